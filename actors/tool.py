@@ -1,0 +1,78 @@
+"""The port to a tool."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from actors.cancel import CancelToken
+from actors.model import ToolSpec
+from actors.records import Diff, Outcome, ToolKind, Value
+
+MAX_RESULT_BYTES = 50_000
+
+Arguments = dict[str, Any]
+
+
+class Effect(enum.Enum):
+    """What a call can do. It decides both when the call runs and whether the gate lets it."""
+
+    READ = enum.auto()  # Changes nothing.
+    ISOLATED = enum.auto()  # Changes only a private copy of the workspace.
+    INTERNAL = enum.auto()  # Changes nothing by itself, but keeps its place in line: a plan, an inherit lane.
+    EDIT = enum.auto()
+    COMMAND = enum.auto()
+    EXTERNAL = enum.auto()  # An MCP or host tool that nobody has vouched for.
+
+    @property
+    def safe(self) -> bool:
+        """Whether the call joins the parallel batch."""
+        return self in (Effect.READ, Effect.ISOLATED)
+
+    @property
+    def mutates(self) -> bool:
+        return self in (Effect.EDIT, Effect.COMMAND, Effect.EXTERNAL)
+
+
+class Label(Value, frozen=True):
+    """How a call is shown."""
+
+    title: str
+    kind: ToolKind = "other"
+    locations: tuple[str, ...] = ()
+
+
+class Intent(Value, frozen=True):
+    """What the gate and the user need to know to judge a call."""
+
+    command: str = ""
+    diffs: tuple[Diff, ...] = ()
+    protected: bool = False  # It edits a folder whose content steers Git or an agent, so it always asks.
+
+
+class Action(Value, frozen=True):
+    """A call that is ready to run. Minutes may pass before ``run``, which may also never be called."""
+
+    run: Callable[[], Outcome]
+    intent: Intent = Intent()
+
+
+class Tool(Protocol):
+    """Several workers may use one tool at once.
+
+    ``prepare`` and ``Action.run`` fail by raising ``ToolError``; the engine adds the ``Error:`` prefix. They
+    may block, but must return or raise ``CancelledError`` within a second of a cancel.
+    """
+
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    @property
+    def effect(self) -> Effect: ...
+
+    def label(self, arguments: Arguments) -> Label:
+        """Runs on the session's thread with unchecked arguments: no I/O, and no exception."""
+
+    def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
+        """Check the call and work out its intent, changing nothing. Top-level nulls are already removed."""

@@ -1,0 +1,1 @@
+"""Anvil: a coding-agent runtime."""

@@ -1,0 +1,46 @@
+"""The errors that Anvil raises to its caller."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from actors.errors import AnvilError
+
+if TYPE_CHECKING:
+    from actors.events import Result
+
+
+class ConfigError(AnvilError):
+    """The config file, the environment or the choice of model is wrong."""
+
+
+class UsageError(AnvilError, ValueError):
+    """An argument is wrong."""
+
+
+class ClosedError(AnvilError):
+    """The runtime or the session has been closed."""
+
+
+class BusyError(AnvilError):
+    """The session is running another prompt, or is open elsewhere."""
+
+
+class LimitError(AnvilError):
+    """The runtime already holds ``max_sessions`` sessions."""
+
+
+class UnknownSessionError(AnvilError):
+    """No stored session has that id."""
+
+
+class StoreError(AnvilError):
+    """The session store cannot be read or written. It has been left as it was."""
+
+
+class PromptError(AnvilError):
+    """A prompt failed, most often because of its model. ``result`` holds what it had done by then."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.error)
+        self.result = result

@@ -1,0 +1,33 @@
+"""Where Anvil keeps its own files. Finding a place creates nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+
+class Places(msgspec.Struct, frozen=True):
+    config: Path  # config.yaml
+    data: Path  # Stored sessions, remembered approvals, and the patches of worktree lanes.
+    cache: Path  # What can be made again: the starter model, Bifrost's index, worktrees.
+
+    @classmethod
+    def find(cls, environ: Mapping[str, str]) -> Places:
+        if home := environ.get("ANVIL_HOME"):
+            root = Path(home).expanduser().absolute()
+            return cls(root, root, root / "cache")
+        import platformdirs
+
+        found = platformdirs.PlatformDirs("anvil", appauthor=False)
+        return cls(found.user_config_path, found.user_data_path, found.user_cache_path)
+
+    @property
+    def config_file(self) -> Path:
+        return self.config / "config.yaml"
+
+
+def git_root(directory: Path) -> Path | None:
+    """The nearest directory at or above this one that holds ``.git``."""
+    return next((folder for folder in (directory, *directory.parents) if (folder / ".git").exists()), None)

@@ -1,0 +1,117 @@
+"""The one event loop of a runtime. It carries model requests, web requests, MCP and timers.
+
+Closing a blocking HTTP client interrupts nothing, while cancelling a task does so at any stage. Nothing
+that blocks may run here: no host code, no slow import, no parsing of a large page.
+
+anyio's ``BlockingPortal`` does a similar job, but makes the caller wait for the loop, and a session never waits.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import anyio
+
+from actors.cancel import CancelToken, Flag
+from actors.errors import CancelledError
+
+T = TypeVar("T")
+
+
+class Portal:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._tasks: dict[asyncio.Task[None], anyio.CancelScope] = {}
+        self._closing = asyncio.Event()
+        self._lock = threading.Lock()
+        self._open = True
+        self._thread = threading.Thread(target=self._run, name="anvil-portal", daemon=True)
+        self._thread.start()
+
+    def spawn(self, work: Callable[[], Awaitable[T]], token: CancelToken | None = None) -> Future[T]:
+        """Start a task without waiting. A cancel, or closing, ends its future with ``CancelledError``."""
+        future: Future[T] = Future()
+        if not self._soon(lambda: self._start(work, token or CancelToken(), future)):
+            future.set_exception(CancelledError("The runtime is closed."))
+        return future
+
+    def call(self, work: Callable[[], Awaitable[T]], token: CancelToken | None = None) -> T:
+        """Run a task and wait for it. For workers, never for sessions or the portal itself."""
+        return self.spawn(work, token).result()
+
+    def later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], object]:
+        """Call back after a delay. Returns a function that calls it off."""
+        timers: list[asyncio.TimerHandle] = []
+        self._soon(lambda: timers.append(self._loop.call_later(seconds, callback)))
+        return lambda: self._soon(lambda: timers[0].cancel())
+
+    def close(self, timeout: float = 5) -> None:
+        """Cancel every task, let each clean up, and end the thread."""
+        with self._lock:
+            if self._open:
+                self._open = False
+                self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(timeout)
+
+    def _soon(self, callback: Callable[[], object]) -> bool:
+        with self._lock:
+            if self._open:
+                self._loop.call_soon_threadsafe(callback)
+            return self._open
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        await self._closing.wait()
+        for scope in self._tasks.values():
+            scope.cancel()
+        await asyncio.gather(*self._tasks)
+
+    def _start(self, work: Callable[[], Awaitable[T]], token: CancelToken, future: Future[T]) -> None:
+        scope = anyio.CancelScope()
+        task = self._loop.create_task(self._guard(work, token, scope, future))
+        self._tasks[task] = scope
+        task.add_done_callback(self._tasks.pop)
+
+    async def _guard(
+        self,
+        work: Callable[[], Awaitable[T]],
+        token: CancelToken,
+        scope: anyio.CancelScope,
+        future: Future[T],
+    ) -> None:
+        withdraw = token.on_cancel(lambda: self._soon(scope.cancel))
+        try:
+            with scope:
+                token.raise_if_cancelled()
+                future.set_result(await work())
+            if not future.done():
+                future.set_exception(CancelledError("Cancelled."))
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            withdraw()
+
+
+async def wait_for(flag: Flag) -> None:
+    """Wait, on the portal, for a flag that another thread sets."""
+    if flag.is_set():
+        return
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(woken.set)
+
+    withdraw = flag.when_set(wake)
+    try:
+        await woken.wait()
+    finally:
+        withdraw()
