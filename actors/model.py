@@ -90,7 +90,7 @@ class Model(Protocol):
         """In tokens, where known."""
 
     def start(self, request: ModelRequest, stream: Stream) -> None:
-        """Deliver events, the last a ``Reply`` or a ``ModelFailure``. On a cancel, hang up and say no more."""
+        """Deliver events, the last a ``Reply`` or a ``ModelFailure``. On a cancel, just hang up."""
 
     def release(self) -> None:
         """Let go of connections and caches. A later ``start`` makes new ones."""

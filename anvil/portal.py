@@ -3,7 +3,7 @@
 Closing a blocking HTTP client interrupts nothing, while cancelling a task does so at any stage. Nothing
 that blocks may run here: no host code, no slow import, no parsing of a large page.
 
-anyio's ``BlockingPortal`` does a similar job, but makes the caller wait for the loop, and a session never waits.
+anyio's ``BlockingPortal`` does a similar job, but its caller waits for the loop, and a session never waits.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """A model server on loopback that plays a script.
 
-A script takes a ``Request`` and returns a ``Refusal`` or a list of parts: bytes are sent, a callable is called
-at that point, ``Pause(seconds)`` is silence, ``HOLD`` waits until the client hangs up, and ``CUT`` drops the
-connection.
+A script takes a ``Request`` and returns a ``Refusal`` or a list of parts: bytes are sent, a callable is
+called at that point, ``Pause(seconds)`` is silence, ``HOLD`` waits until the client hangs up, and ``CUT``
+drops the connection.
 """
 
 import itertools
