@@ -1,0 +1,1 @@
+"""Agent definitions, skills, plugins and project instructions, as found on disk."""

@@ -1,0 +1,37 @@
+"""Finds the entries of tool lists that do nothing. Apart from the scan, since MCP tools are known later."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from anvil.catalog import toolnames
+from anvil.catalog.discovery import Catalog
+from anvil.catalog.files import Diagnostic
+from anvil.catalog.toolnames import KnownTool
+
+
+def check_tools(catalog: Catalog, available: Sequence[KnownTool]) -> list[Diagnostic]:
+    """One diagnostic at most for each agent. Bundled agents name optional servers, so they get none."""
+
+    @functools.cache
+    def is_unknown(entry: str) -> bool:
+        return bool(toolnames.unknown(available, [entry]))
+
+    diagnostics = []
+    for found in catalog.agents:
+        allowed = found.agent.tools or ()
+        denied = [toolnames.unscoped(entry) for entry in found.agent.disallowed_tools if "*" not in entry]
+        scoped = [entry for entry in allowed if "(" in entry]
+        unknown = [entry for entry in (*allowed, *denied) if "(" not in entry and is_unknown(entry)]
+        problems = [f"no tool is named {_quoted(unknown)}"] if unknown else []
+        if scoped:
+            problems.append(f"a scoped entry grants nothing: {_quoted(scoped)}")
+        if problems and found.source != "bundled":
+            path = found.path or f"agent {found.agent.name}"
+            diagnostics.append(Diagnostic(path, f"loaded, but {'; '.join(problems)}"))
+    return diagnostics
+
+
+def _quoted(entries: list[str]) -> str:
+    return ", ".join(map(repr, entries))

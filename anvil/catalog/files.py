@@ -1,0 +1,117 @@
+"""Reads the catalog's files: never blocks, never raises, and parses a file only when it has changed."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from actors.records import Value
+
+MAX_FILE_BYTES = 256 * 1024
+SCANS_REMEMBERED = 100
+
+T = TypeVar("T")
+Parser = Callable[[str, str], T]  # Takes a file's path and text. Raises ValueError with the cause.
+
+
+class Diagnostic(Value, frozen=True):
+    """What is wrong with a file. ``message`` starts with ``skipped:`` or with ``loaded, but``."""
+
+    path: str
+    message: str
+
+
+class _Parsed(Value, frozen=True):
+    signature: tuple[int, ...] | None  # None while another write could still leave it the same.
+    digest: int
+    value: Any = None
+    error: str | None = None
+
+
+_Cache = dict[tuple[str, Parser[Any]], _Parsed]
+
+
+def encodable(text: str) -> str:
+    """Join the surrogate pairs that escapes give, and replace the lone ones that odd file names give."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Files:
+    """The disk as one scan after another sees it. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self.diagnostics: list[Diagnostic] = []
+        self._scans = 0
+        self._recent: _Cache = {}
+        self._older: _Cache = {}
+
+    def begin_scan(self) -> None:
+        self.diagnostics = []
+        self._scans += 1
+        if self._scans % SCANS_REMEMBERED == 0:  # Forgets the files that no scan has asked for in a while.
+            self._recent, self._older = {}, self._recent
+
+    def report(self, path: str, message: str) -> None:
+        self.diagnostics.append(Diagnostic(encodable(path), encodable(message)))
+
+    def skip(self, path: str, cause: object) -> None:
+        if isinstance(cause, FileNotFoundError):
+            cause = "it is a broken link" if os.path.islink(path) else "it does not exist"
+        elif isinstance(cause, OSError):
+            cause = cause.strerror
+        self.report(path, f"skipped: {cause}")
+
+    def entries(self, folder: str) -> list[os.DirEntry[str]]:
+        """What a folder holds, sorted, without the hidden files that editors and file systems leave."""
+        try:
+            with os.scandir(folder) as found:
+                return sorted((entry for entry in found if entry.name[0] != "."), key=lambda e: e.name)
+        except OSError as error:
+            self.skip(folder, error)
+            return []
+
+    def load(self, path: str, parse: Parser[T]) -> T | None:
+        """What ``parse`` makes of a file, or None and a diagnostic."""
+        key = (path, parse)
+        try:
+            parsed = self._recent[key] = _refresh(self._recent.get(key) or self._older.get(key), path, parse)
+        except (OSError, ValueError) as error:
+            self.skip(path, error)
+            return None
+        if parsed.error is not None:
+            self.skip(path, parsed.error)
+        value: T | None = parsed.value
+        return value
+
+
+def _refresh(known: _Parsed | None, path: str, parse: Parser[Any]) -> _Parsed:
+    status = os.stat(path)
+    signature = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if known and known.signature == signature:
+        return known
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file")
+    # File times move in ticks, so a file written within the last tick is read again next time.
+    tick = 0.05 if status.st_ctime_ns % 10**9 else 2
+    trusted = signature if time.time() - status.st_ctime > tick else None
+    text = _read(path)
+    if known and known.digest == hash(text):
+        return _Parsed(trusted, known.digest, known.value, known.error)
+    try:
+        return _Parsed(trusted, hash(text), parse(path, text))
+    except (ValueError, RecursionError) as error:
+        return _Parsed(trusted, hash(text), error=str(error))
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        data = file.read(MAX_FILE_BYTES + 1) or b""
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than {MAX_FILE_BYTES // 1024} KiB")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text") from None
