@@ -5,6 +5,10 @@ class AnvilError(Exception):
     """The base of every error that Anvil raises. Its message is written for the user."""
 
 
+class UsageError(AnvilError, ValueError):
+    """An argument is wrong."""
+
+
 class ToolError(AnvilError):
     """A tool call failed in an expected way. The model reads the message, so say what to do instead."""
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.errors import AnvilError
+from actors.errors import AnvilError as AnvilError
+from actors.errors import UsageError as UsageError
 
 if TYPE_CHECKING:
     from actors.events import Result
@@ -12,10 +13,6 @@ if TYPE_CHECKING:
 
 class ConfigError(AnvilError):
     """The config file, the environment or the choice of model is wrong."""
-
-
-class UsageError(AnvilError, ValueError):
-    """An argument is wrong."""
 
 
 class ClosedError(AnvilError):

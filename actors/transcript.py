@@ -1,0 +1,167 @@
+"""The conversation as the model sees it, folded from the journal's records, and its repair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from actors.records import (
+    CallBegan,
+    CallEnded,
+    Entry,
+    Hint,
+    Image,
+    ImagesDropped,
+    Outcome,
+    PromptEnded,
+    Record,
+    Replied,
+    Summarized,
+    ToolResult,
+    Turn,
+    Usage,
+    UserMessage,
+)
+from actors.results import interrupted, not_run
+
+IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
+SUMMARY_HEADING = "Earlier parts of this conversation were replaced by this summary:\n\n"
+DROPPED_IMAGE = "[An image was left out, because the model refused it.]"
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.call_ids: set[str] = set()
+        self.cards = 0  # How many there have ever been.
+        self.usage = Usage()  # Of all prompts that have ended.
+        self.size = 0  # Of the entries, in bytes.
+        self._measured = (0, 0)  # The tokens that the provider last counted, and the size at that time.
+        self._step: Replied | None = None
+        self._outcomes: dict[str, Outcome | None] = {}
+        self._missing = 0
+        self._began: set[str] = set()
+
+    def restore(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Fold stored records in. Yields them, with a result added for each call that a kill left open."""
+        cause = "Anvil was stopped"
+        for record in records:
+            if not isinstance(record, CallBegan | CallEnded):
+                yield from self.repair(cause)
+            self.add(record)
+            yield record
+        yield from self.repair(cause)
+
+    def repair(self, cause: str) -> list[CallEnded]:
+        """Give a result to each call that has none."""
+        records = [
+            CallEnded(card_id, interrupted(cause) if card_id in self._began else not_run(cause))
+            for card_id, outcome in self._outcomes.items()
+            if outcome is None
+        ]
+        for record in records:
+            self.add(record)
+        return records
+
+    def add(self, record: Record) -> None:
+        match record:
+            case UserMessage():
+                self._append(record)
+            case Replied():
+                self._open_step(record)
+            case CallBegan():
+                self._began.add(record.card_id)
+            case CallEnded() if self._outcomes.get(record.card_id, False) is None:
+                self._outcomes[record.card_id] = record.outcome
+                self._missing -= 1
+                self._close_step_if_complete()
+            case Summarized():
+                self._summarize(record)
+            case ImagesDropped():
+                self._replace([_without_images(entry) for entry in self.entries])
+            case PromptEnded():
+                self.usage += record.usage
+
+    def tokens(self, overhead: int = 0) -> int:
+        """Estimate the next request, given the bytes of its system prompt and tools.
+
+        The provider's last count is the best guide, with what came since counted generously. The bytes alone
+        set a floor, since some servers count nothing, or only what they did not cut.
+        """
+        counted, size_then = self._measured
+        return max(counted + (self.size - size_then) // 3 if counted else 0, (overhead + self.size) // 4)
+
+    @property
+    def request_index(self) -> int | None:
+        """Where the latest request of the user is."""
+        for index in reversed(range(len(self.entries))):
+            entry = self.entries[index]
+            if isinstance(entry, UserMessage) and entry.is_request:
+                return index
+        return None
+
+    @property
+    def has_images(self) -> bool:
+        return any(_without_images(entry) != entry for entry in self.entries)
+
+    def _open_step(self, step: Replied) -> None:
+        self._step, self._missing = step, len(step.cards)
+        self._outcomes = dict.fromkeys(card.id for card in step.cards)
+        self.cards += len(step.cards)
+        self.call_ids.update(call.id for call in step.reply.calls)
+        if (usage := step.reply.usage).input_tokens:
+            self._measured = (usage.input_tokens + usage.output_tokens, self.size + size_of(Turn(step.reply)))
+        self._close_step_if_complete()
+
+    def _close_step_if_complete(self) -> None:
+        if self._step is None or self._missing:
+            return
+        reply = self._step.reply
+        results = tuple(
+            ToolResult(reply.calls[position].id, outcome.text, outcome.failed, outcome.images)
+            for position, outcome in zip(self._step.order, self._outcomes.values(), strict=True)
+            if outcome is not None
+        )
+        self._append(Turn(reply, results))
+        self._step, self._outcomes, self._began = None, {}, set()
+
+    def _summarize(self, summary: Summarized) -> None:
+        cut, request = len(self.entries) - summary.keep, self.request_index
+        pinned = (
+            [self.entries[request]] if summary.keep_request and request is not None and request < cut else []
+        )
+        self._replace([*pinned, UserMessage((Hint(SUMMARY_HEADING + summary.text),)), *self.entries[cut:]])
+
+    def _append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.size += size_of(entry)
+
+    def _replace(self, entries: list[Entry]) -> None:
+        self.entries, self.size, self._measured = entries, sum(map(size_of, entries)), (0, 0)
+
+
+def size_of(entry: Entry) -> int:
+    """About how many bytes of a request an entry takes."""
+    if isinstance(entry, UserMessage):
+        return sum(IMAGE_BYTES if isinstance(part, Image) else _bytes(part.text) for part in entry.parts)
+    reply = entry.reply
+    size = _bytes(reply.text) + _bytes(reply.reasoning) + sum(_bytes(call.arguments) for call in reply.calls)
+    return size + sum(_bytes(result.text) + IMAGE_BYTES * len(result.images) for result in entry.results)
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace")) + 30  # Each piece travels in a frame of its own.
+
+
+def _without_images(entry: Entry) -> Entry:
+    if isinstance(entry, UserMessage):
+        parts = (Hint(DROPPED_IMAGE) if isinstance(part, Image) else part for part in entry.parts)
+        return UserMessage(tuple(parts))
+    results = (
+        msgspec.structs.replace(result, text=f"{result.text}\n{DROPPED_IMAGE}", images=())
+        if result.images
+        else result
+        for result in entry.results
+    )
+    return Turn(entry.reply, tuple(results))
