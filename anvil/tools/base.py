@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, ClassVar, Generic, TypeVar
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
 from actors.cancel import CancelToken
 from actors.errors import ToolError
 from actors.model import ToolSpec
+from actors.records import ToolKind
 from actors.tool import Action, Arguments, Effect, Label
+from anvil.tools.names import escape
+from anvil.tools.workspace import Workspace
 
 A = TypeVar("A", bound=msgspec.Struct)
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def parameters(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +44,19 @@ def shown(arguments: Arguments, name: str) -> str:
     return str(arguments.get(name, ""))
 
 
+@contextlib.contextmanager
+def file_errors(path: str) -> Iterator[None]:
+    """Turn the system's complaints about a path into a failed call."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise ToolError(
+            f"{escape(path)} does not exist. Find the path with glob or list_directory."
+        ) from None
+    except OSError as error:
+        raise ToolError(f"{escape(path)}: {error.strerror}.") from None
+
+
 class BuiltinTool(abc.ABC, Generic[A]):
     spec: ToolSpec
     effect: ClassVar[Effect] = Effect.READ
@@ -51,3 +71,14 @@ class BuiltinTool(abc.ABC, Generic[A]):
     @abc.abstractmethod
     def plan(self, call: A, token: CancelToken) -> Action:
         """As ``Tool.prepare``, with checked arguments."""
+
+
+class WorkspaceTool(BuiltinTool[A]):
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+
+    def label_at(self, path: str, title: str, kind: ToolKind) -> Label:
+        """A one-line label that points at a path, if there is one."""
+        locations = (escape(os.path.normpath(self.workspace.locate(path))),) if path else ()
+        title = escape(title.strip())
+        return Label(title if len(title) <= 200 else f"{title[:100]}…{title[-99:]}", kind, locations)

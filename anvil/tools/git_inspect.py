@@ -1,0 +1,137 @@
+"""``git_inspect``: history and changes, for a reader who may not run commands.
+
+Nothing that the model wrote reaches Git as it is. A revision becomes commit ids, since a tree or a blob could
+be from anywhere in the repository, and a path becomes a literal pathspec inside an allowed folder.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Literal, get_args
+
+import msgspec
+
+from actors.cancel import CancelToken
+from actors.errors import ToolError
+from actors.model import ToolSpec
+from actors.records import Outcome
+from actors.tool import Action, Arguments, Label
+from anvil.places import git_root
+from anvil.tools.base import Count, WorkspaceTool, field, parameters, shown
+from anvil.tools.git import Git
+from anvil.tools.names import escape
+from anvil.tools.page import Page
+from anvil.tools.workspace import Workspace
+
+Operation = Literal["status", "diff", "log", "show", "blame"]
+
+LOG_LINES = 50
+_PATCH = ("--relative", "--stat=120", "--patch")
+_STATUS = ("status", "--short", "--untracked-files=all")
+
+
+class InspectCall(msgspec.Struct):
+    operation: Operation
+    revision: str = ""
+    path: str = ""
+    offset: Count = 0  # These two are in no schema: the note on a cut result tells of them.
+    column: Count = 0
+
+
+class GitInspect(WorkspaceTool[InspectCall]):
+    shape = InspectCall
+    spec = ToolSpec(
+        "git_inspect",
+        "Read Git changes and history. diff with no revision shows all uncommitted changes.",
+        parameters(
+            "operation",
+            operation=field("string", enum=list(get_args(Operation))),
+            revision=field("string", "Such as HEAD~1 or main...HEAD"),
+            path=field("string"),
+        ),
+    )
+
+    def label(self, arguments: Arguments) -> Label:
+        words = filter(None, (shown(arguments, name) for name in ("operation", "revision", "path")))
+        return self.label_at(shown(arguments, "path"), " ".join(("git", *words)), "read")
+
+    def plan(self, call: InspectCall, token: CancelToken) -> Action:
+        return Action(lambda: Outcome(self._inspect(call, token) or "[Nothing to show.]"))
+
+    def _inspect(self, call: InspectCall, token: CancelToken) -> str:
+        revision, colon, file = call.revision.strip().partition(":")
+        if colon and not (revision and file and call.operation == "show"):
+            raise ToolError("Only show takes REVISION:FILE. Give a commit as revision, and a file as path.")
+        if colon and not file.startswith(("./", "../")):  # As in Git, it then starts at the root.
+            file = os.path.relpath(self.workspace.root / file, self.workspace.cwd)
+        view = _View(self.workspace, file or call.path, token)
+        page = Page(call.offset, call.column, LOG_LINES if call.operation == "log" else 0)
+        for command in [view.file_at(revision)] if colon else view.commands(call.operation, revision):
+            view.git.run(*command, sink=page.feed)
+        return page.text()
+
+
+class _View:
+    """The part of a repository that one path covers."""
+
+    def __init__(self, workspace: Workspace, path: str, token: CancelToken) -> None:
+        self._target = workspace.resolve(path)
+        base = workspace.base_of(self._target, write=True)
+        root = git_root(base) if base else None
+        if base is None or root is None:
+            raise ToolError(f"{escape(path) or 'The working directory'} is not in a Git repository.")
+        self.git = Git(base, workspace.environ, token)
+        self._name = str(self._target.relative_to(base))
+        private = [place for place in workspace.private if place.is_relative_to(base)]
+        self._sees_all = base == root and not private
+        excluded = [f":(exclude,literal){place.relative_to(base)}" for place in private]
+        # With any pathspec, even ".", log and show leave out merges and empty commits.
+        whole = self._target == root and not private
+        self._paths = ["--"] if whole else ["--", f":(literal){self._name}", *excluded]
+
+    def commands(self, operation: Operation, revision: str) -> list[tuple[str, ...]]:
+        match operation:
+            case "status":
+                return [(*_STATUS, "--branch", *self._paths)]
+            case "diff" if not revision:  # The status adds what a diff lacks: the untracked files.
+                return [("diff", *_PATCH, self._head(), *self._paths), (*_STATUS, *self._paths)]
+            case "diff":
+                return [("diff", *_PATCH, self._range(revision), *self._paths)]
+            case "log":
+                return [("log", "--format=%h %as %an:%d %s", self._range(revision), *self._paths)]
+            case "show":
+                form = ("--format=medium", "--diff-merges=first-parent", *_PATCH)
+                return [("show", *form, self._range(revision), *self._paths)]
+            case "blame":
+                if self._target.is_dir():
+                    raise ToolError("blame needs a file as path.")
+                renames = () if self._sees_all else ("--no-follow",)  # The old name may lie outside.
+                commits = (self._range(revision),) if revision else ()
+                return [("blame", "--date=short", *renames, *commits, "--", self._name)]
+
+    def file_at(self, revision: str) -> tuple[str, ...]:
+        return ("cat-file", "blob", f"{self._commit(revision)}:./{self._name}")
+
+    def _head(self) -> str:
+        """Before the first commit, everything is compared with the empty tree."""
+        return self._find("HEAD") or self.git.run("hash-object", "-t", "tree", "--stdin").decode().strip()
+
+    def _range(self, revision: str) -> str:
+        parts = re.split(r"(\.\.\.?)", re.sub(r"\s+", "..", revision), maxsplit=1)
+        parts[::2] = map(self._commit, parts[::2])
+        return "".join(parts)
+
+    def _commit(self, name: str) -> str:
+        if commit := self._find(name or "HEAD"):
+            return commit
+        if name in ("", "HEAD"):
+            raise ToolError("The repository has no commits yet.")
+        raise ToolError(
+            f"{escape(name[:200])} is not a commit. As revision, give a branch, a tag, a hash or a range "
+            "such as main...HEAD, with no options; or leave it out."
+        )
+
+    def _find(self, name: str) -> str:
+        query = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+        return self.git.run(*query, ok=(0, 1)).decode().strip()

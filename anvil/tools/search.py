@@ -1,0 +1,209 @@
+"""``glob`` and ``grep_search``. Git does the walking, in a subprocess, and so applies ``.gitignore``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from actors.cancel import CancelToken
+from actors.errors import ToolError
+from actors.model import ToolSpec
+from actors.records import Outcome
+from actors.tool import Action, Arguments, Label
+from anvil.places import git_root
+from anvil.tools.base import Count, WorkspaceTool, field, file_errors, parameters, shown
+from anvil.tools.git import Git
+from anvil.tools.globs import Glob, alternatives
+from anvil.tools.names import escape
+from anvil.tools.page import PAGE_BYTES, Page
+from anvil.tools.process import EnoughError
+from anvil.tools.workspace import Workspace
+
+DEFAULT_MATCHES = 200
+LINE_BYTES = 400
+_LONGEST_LINE = 1 << 20  # No more than this of a line is held.
+_MATCH = re.compile(rb"([^\0]*)\0(\d+)\0(\d+)\0([^\n]*)\n")  # Path, line, column, text.
+_ANY_LINE_END = "(*ANYCRLF)"  # Lets $ match before CRLF.
+_IGNORED = "What .gitignore names is skipped, unless path names it."
+
+
+@contextlib.contextmanager
+def _walker(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[Git]:
+    """Git in a folder, with an empty repository of ours, so that none is needed and no config is read."""
+    import tempfile
+
+    top = git_root(folder) or workspace.base_of(folder) or folder
+    with tempfile.TemporaryDirectory(prefix="anvil-search-") as scratch:
+        for name in ("objects", "refs", "info"):
+            Path(scratch, name).mkdir()
+        Path(scratch, "HEAD").write_text("ref: refs/heads/main\n")
+        Path(scratch, "info/attributes").write_text("* !diff\n")  # Content alone says what is binary.
+        Path(scratch, "info/exclude").symlink_to(top / ".git/info/exclude")
+        git = Git(folder, workspace.environ, token, {"GIT_DIR": scratch, "GIT_WORK_TREE": str(top)})
+        if folder != top and git.run("check-ignore", "--no-index", str(folder), ok=(0, 1)):
+            git = Git(folder, workspace.environ, token, {"GIT_DIR": scratch, "GIT_WORK_TREE": str(folder)})
+        yield git
+
+
+def _existing(workspace: Workspace, path: str) -> Path:
+    real = workspace.resolve(path)
+    with file_errors(path):
+        real.stat()
+    return real
+
+
+class GlobCall(msgspec.Struct):
+    pattern: str
+    path: str = ""
+    offset: Count = 0  # In no schema: the note on a cut list tells of it.
+
+
+class FindFiles(WorkspaceTool[GlobCall]):
+    shape = GlobCall
+    spec = ToolSpec(
+        "glob",
+        "Find files by name.",
+        parameters(
+            "pattern", pattern=field("string", "Such as **/*.py"), path=field("string", "Folder to search")
+        ),
+    )
+
+    def label(self, arguments: Arguments) -> Label:
+        path = shown(arguments, "path")
+        return self.label_at(path, f"Find {shown(arguments, 'pattern')} {path and f'in {path}'}", "search")
+
+    def plan(self, call: GlobCall, token: CancelToken) -> Action:
+        nothing = f"No files match. To look in subfolders, start the pattern with **/. {_IGNORED}"
+        return Action(lambda: Outcome(self._find(call, token) or nothing))
+
+    def _find(self, call: GlobCall, token: CancelToken) -> str:
+        path, pattern = call.path, call.pattern
+        if start := re.match(r"(/|\.\./)([^*?\[{]*/)?", pattern):  # Folders that lead elsewhere are a path.
+            path, pattern = os.path.join(path, start[0]), pattern[start.end() :]
+        glob, folder = Glob(pattern), _existing(self.workspace, path)
+        if not folder.is_dir():
+            raise ToolError(f"{escape(path)} is not a directory. Leave path out, or give a folder.")
+        files = (folder / name for name in sorted(filter(glob.matches, self._walk(folder, token))))
+        lines = (f"{self.workspace.show(file)}\n" for file in files if not self.workspace.is_private(file))
+        return Page(call.offset).of(map(str.encode, lines))
+
+    def _walk(self, folder: Path, token: CancelToken) -> Iterator[str]:
+        with _walker(self.workspace, folder, token) as git:
+            listing = git.run("ls-files", "-z", "--others", "--exclude-standard")
+        for name in os.fsdecode(listing).split("\0")[:-1]:
+            token.raise_if_cancelled()
+            if name.endswith("/"):  # Git stops at a repository inside another.
+                yield from (name + inner for inner in self._walk(folder / name, token))
+            else:
+                yield name
+
+
+class GrepCall(msgspec.Struct):
+    pattern: str
+    path: str = ""
+    glob: str = ""
+    limit: Count = 0
+
+
+class GrepSearch(WorkspaceTool[GrepCall]):
+    shape = GrepCall
+    spec = ToolSpec(
+        "grep_search",
+        "Search the text of files. Returns path:line:text.",
+        parameters(
+            "pattern",
+            pattern=field("string", "Perl regex; (?i) ignores case"),
+            path=field("string", "File or folder to search"),
+            glob=field("string", "Such as *.py"),
+            limit=field("integer"),
+        ),
+    )
+
+    def label(self, arguments: Arguments) -> Label:
+        path = shown(arguments, "path")
+        return self.label_at(path, f"Search {shown(arguments, 'pattern')} {path and f'in {path}'}", "search")
+
+    def plan(self, call: GrepCall, token: CancelToken) -> Action:
+        if "\n" in call.pattern:
+            raise ToolError("A pattern matches within one line. Search for one of the lines.")
+        return Action(lambda: Outcome(self._search(call, token) or f"No matches. {_IGNORED}"))
+
+    def _search(self, call: GrepCall, token: CancelToken) -> str:
+        target = _existing(self.workspace, call.path)
+        if target.is_dir():
+            folder, scope = target, ["--exclude-standard", "--", *_pathspecs(call.glob)]
+        else:
+            folder, scope = target.parent, ["--", f":(literal){target.name}"]
+        matches = _Matches(self.workspace, folder, call.limit or DEFAULT_MATCHES)
+        options = ("--no-index", "--perl-regexp", "-I", "--null", "--line-number", "--column")
+        with _walker(self.workspace, folder, token) as git:
+            try:
+                git.run(
+                    "grep", *options, "-e", _ANY_LINE_END + call.pattern, *scope, sink=matches.feed, ok=(0, 1)
+                )
+            except ToolError as error:
+                raise ToolError(_reworded(str(error))) from None
+        return "".join(matches.lines)
+
+
+def _pathspecs(glob: str) -> list[str]:
+    """A glob with no slash matches at any depth, and one that starts with ! leaves files out."""
+    if not glob:
+        return []
+    magic = ":(exclude,glob)" if glob.startswith("!") else ":(glob)"
+    choices = alternatives(glob.removeprefix("!"))
+    if any(choice.startswith("/") or ".." in choice.split("/") for choice in choices):
+        raise ToolError("glob cannot be absolute or hold '..'. Give the folder as path.")
+    return [magic + (choice if "/" in choice else f"**/{choice}") for choice in choices]
+
+
+def _reworded(complaint: str) -> str:
+    if complaint.startswith("pcre2"):
+        return f"The pattern is too slow ({complaint}). Avoid nested repeats such as (a+)+."
+    if _ANY_LINE_END in complaint:
+        cause = complaint.rpartition("': ")[2]
+        return f"Invalid regular expression: {cause}. Put a backslash before ( [ * + ? to match them as text."
+    return complaint
+
+
+class _Matches:
+    """Reads the output of ``git grep`` as it comes, and stops it once there is enough."""
+
+    def __init__(self, workspace: Workspace, folder: Path, limit: int) -> None:
+        self._workspace, self._folder, self._limit = workspace, folder, limit
+        self._pending = b""
+        self._room = PAGE_BYTES
+        self.lines: list[str] = []
+
+    def feed(self, chunk: bytes) -> None:
+        if len(self._pending) > _LONGEST_LINE and b"\n" not in chunk:
+            return
+        data, start = self._pending + chunk, 0
+        while match := _MATCH.match(data, start):
+            self._add(self._folder / os.fsdecode(match[1]), int(match[2]), int(match[3]), match[4])
+            start = match.end()
+        self._pending = data[start:]
+
+    def _add(self, file: Path, number: int, column: int, text: bytes) -> None:
+        if self._workspace.is_private(file):
+            return
+        line = f"{self._workspace.show(file)}:{number}:{_around(text, column)}\n"
+        self._room -= len(line.encode())
+        if self._room < 0 or len(self.lines) == self._limit:
+            advice = "Narrow pattern, path or glob" + ("" if self._room < 0 else ", or raise limit")
+            self.lines.append(f"[Cut after {len(self.lines)} matches; there are more. {advice}.]")
+            raise EnoughError
+        self.lines.append(line)
+
+
+def _around(text: bytes, column: int) -> str:
+    """A long line is cut to the part around its first match."""
+    text = text.removesuffix(b"\r")
+    start = max(column - LINE_BYTES // 4, 0) if len(text) > LINE_BYTES and column < _LONGEST_LINE else 0
+    part = text[start : start + LINE_BYTES].decode("utf-8-sig", "replace")
+    return f"{'…' if start else ''}{part}{'…' if len(text) > start + LINE_BYTES else ''}"

@@ -1,0 +1,112 @@
+"""``run_shell_command``."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from actors.cancel import CancelToken
+from actors.errors import ToolError
+from actors.model import ToolSpec
+from actors.records import Outcome
+from actors.tool import Action, Arguments, Effect, Intent, Label
+from anvil.tools import process
+from anvil.tools.base import WorkspaceTool, field, parameters, shown
+from anvil.tools.names import escape
+from anvil.tools.page import PAGE_BYTES
+
+DEFAULT_SECS = 60
+MAX_SECS = 600
+
+
+class ShellCall(msgspec.Struct):
+    command: str
+    timeout: Annotated[float, msgspec.Meta(ge=0)] = 0
+    directory: str = ""
+
+    @property
+    def seconds(self) -> int:
+        return math.ceil(min(self.timeout / 1000, MAX_SECS)) or DEFAULT_SECS
+
+
+class RunShellCommand(WorkspaceTool[ShellCall]):
+    shape = ShellCall
+    effect = Effect.COMMAND
+    spec = ToolSpec(
+        "run_shell_command",
+        "Run a bash command in a new shell with no stdin. End it with & to leave a server running.",
+        parameters(
+            "command",
+            command=field("string"),
+            timeout=field("integer", f"Milliseconds, default {DEFAULT_SECS * 1000}"),
+            directory=field("string", "Relative path"),
+            description=field("string"),
+        ),
+    )
+
+    def label(self, arguments: Arguments) -> Label:
+        # Never shortened: the user approves what the title shows.
+        command, directory = shown(arguments, "command"), shown(arguments, "directory")
+        title = command if directory in ("", ".") else f"{command} (in {escape(directory)})"
+        return Label(title.encode(errors="replace").decode() or "Run a command", "execute")
+
+    def plan(self, call: ShellCall, token: CancelToken) -> Action:
+        if not call.command.strip():
+            raise ToolError("command is empty.")
+        folder = self._folder(call.directory)
+        return Action(lambda: self._run(call, folder, token), Intent(command=call.command))
+
+    def _folder(self, directory: str) -> Path:
+        folder = self.workspace.resolve(directory, write=True) if directory else self.workspace.cwd
+        if not os.path.isdir(folder):
+            raise ToolError(f"{escape(directory or folder)} is not a directory.")
+        return folder
+
+    def _run(self, call: ShellCall, folder: Path, token: CancelToken) -> Outcome:
+        import shutil
+
+        if self._folder(call.directory) != folder:
+            raise ToolError(f"{escape(call.directory)} now leads elsewhere, so the command was not run.")
+        environ = self.workspace.environ
+        shell = shutil.which("bash", path=environ.get("PATH", os.defpath)) or "/bin/sh"
+        done = process.run(
+            [shell, "-c", "--", call.command],
+            cwd=folder,
+            env=environ,
+            token=token,
+            timeout=call.seconds,
+            keep=PAGE_BYTES,
+            merge_stderr=True,
+            adopt=self.workspace.background.adopt,
+        )
+        output = _output(done)
+        if done.code == 0:
+            return Outcome(output or "[The command succeeded with no output.]")
+        raise ToolError(f"{_failure(done.code, call.seconds)}\n{output}".rstrip("\n"))
+
+
+def _failure(code: int | None, seconds: int) -> str:
+    if code is None:
+        return (
+            f"The command timed out after {seconds} s and was stopped. Raise timeout (at most "
+            f"{MAX_SECS * 1000} ms), or run it in the background with its output in a file."
+        )
+    return f"The command failed with exit code {code}." if code > 0 else f"Signal {-code} ended the command."
+
+
+def _output(done: process.Finished) -> str:
+    text = done.stdout.decode(errors="replace")
+    data = text.encode()  # Each invalid byte has become three.
+    if max(done.size, len(data)) <= PAGE_BYTES:
+        return text
+    head, tail = (
+        part.decode(errors="ignore") for part in (data[: PAGE_BYTES // 2], data[-PAGE_BYTES // 2 :])
+    )
+    return (
+        f"{head}\n[The middle of {done.size} bytes of output is cut. To see it, send the output to a file "
+        f"and use read_file or grep_search.]\n{tail}"
+    )
