@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from actors.cancel import CancelToken
+from actors.errors import ToolError
+from actors.tool import Arguments
 from anvil.places import Places
 from anvil.settings import McpServer
+from anvil.tools.git import Git
 from anvil.tools.mcp import names
 from anvil.tools.mcp.server import Server
 from anvil.tools.mcp.tool import McpTool
+
+if TYPE_CHECKING:
+    from anvil.portal import Portal
 
 NAME = "bifrost"
 
@@ -35,6 +44,8 @@ SAFE_TOOLS = (
     "usage_graph",
 )
 WITHHELD = "activate_workspace"  # It would point the server, for every session, at any directory.
+WHOLE_AS_TEXT = ("get_summaries", "get_symbol_sources", "search_symbols")  # Their JSON says it all again.
+WATCHER_SECS = 0.05
 
 
 def find_executable() -> Path | None:
@@ -47,31 +58,105 @@ def find_executable() -> Path | None:
     return None
 
 
-def configuration(executable: Path, root: Path, places: Places) -> McpServer:
-    import hashlib
+class Bifrost(Server):
+    """The one that Anvil itself starts. Its calls run unasked, so it is held to a built-in tool's rules."""
 
-    cache = places.cache / NAME / hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
-    return McpServer(
-        command=str(executable),
-        args=("--root", str(root), "--mcp", "core"),
-        # Left alone, it keeps its index in the workspace and downloads packs.
-        env={"BIFROST_CACHE_DIR": str(cache), "BIFROST_OPEN_PACKS_OFFLINE": "1"},
-        safe_tools=SAFE_TOOLS,
-    )
-
-
-def tools(server: Server, taken: Collection[str], has_namesake: bool) -> list[McpTool]:
-    """A namesake is a server of the user's that is also called ``bifrost``. It keeps the ``mcp__`` names."""
-
-    def name(bare: str) -> str:
-        if names.can_stand_bare(bare, taken):
-            return bare
-        return (
-            names.digested(NAME, bare, salt="built in")
-            if has_namesake
-            else names.qualified(NAME, bare, taken)
+    def __init__(
+        self,
+        executable: Path,
+        root: Path,
+        places: Places,
+        environ: Mapping[str, str],
+        portal: Callable[[], Portal],
+    ) -> None:
+        config = McpServer(
+            command=str(executable), args=("--root", str(root), "--mcp", "core"), safe_tools=SAFE_TOOLS
         )
+        super().__init__(NAME, config, root, environ, portal)
+        self._places = places
+        self._refreshing = threading.Lock()
 
-    return [
-        McpTool(name(listed.name), listed, server) for listed in server.listing if listed.name != WITHHELD
-    ]
+    def start(self) -> None:
+        self._refreshed = False
+        super().start()
+
+    def tools(self, taken: Collection[str], has_namesake: bool) -> list[McpTool]:
+        """A namesake is a server of the user's called ``bifrost``. It keeps the plain ``mcp__`` names."""
+
+        def name(bare: str) -> str:
+            if names.can_stand_bare(bare, taken):
+                return bare
+            if has_namesake:
+                return names.digested(NAME, bare, salt="built in")
+            return names.qualified(NAME, bare, taken)
+
+        return [McpTool(name(spec.name), spec, self) for spec in self.listing if spec.name != WITHHELD]
+
+    def call(self, tool: str, arguments: Arguments, token: CancelToken) -> dict[str, Any]:
+        self._refuse_forbidden_paths(arguments)
+        self._catch_up(token)
+        result = super().call(tool, arguments, token)
+        self._refuse_forbidden_paths(result.get("structuredContent"))
+        return result | {"structuredContent": None} if tool in WHOLE_AS_TEXT else result
+
+    def _catch_up(self, token: CancelToken) -> None:
+        """A read must see earlier writes. Its watcher lags, and misses all during the first indexing."""
+        while not self._refreshing.acquire(timeout=WATCHER_SECS):
+            token.raise_if_cancelled()
+        try:
+            if not self._refreshed:
+                super().call("refresh", {}, token)
+                self._refreshed = True
+        finally:
+            self._refreshing.release()
+        token.wait(WATCHER_SECS)
+        token.raise_if_cancelled()
+
+    def _environment(self, token: CancelToken) -> Mapping[str, str]:
+        import hashlib
+
+        inherited = super()._environment(token)
+        cache = self._places.cache / NAME / hashlib.sha256(os.fsencode(self.cwd)).hexdigest()[:16]
+        return {
+            **inherited,
+            **_tame_git(self.cwd, inherited, token),
+            "BIFROST_CACHE_DIR": str(cache),  # Left alone, it keeps its index in the workspace
+            "BIFROST_OPEN_PACKS_OFFLINE": "1",  # and downloads packs.
+        }
+
+    def _refuse_forbidden_paths(self, value: Any) -> None:
+        """Bifrost refuses ``..`` but follows symlinks. Each result names the files that it was read from."""
+        own = [place.resolve() for place in (self._places.config, self._places.data)]
+        private = [place for place in own if not self.cwd.is_relative_to(place)]
+        private.append(self._places.config_file.resolve())
+        for text in set(_strings(value)):
+            path = os.path.join(self.cwd, text)
+            if os.path.exists(path) and Path(os.path.normpath(path)).is_relative_to(self.cwd):
+                real = Path(path).resolve()
+                if not real.is_relative_to(self.cwd) or any(map(real.is_relative_to, private)):
+                    raise ToolError(
+                        f"The answer is withheld: {text!r} leads outside the workspace or to Anvil's own "
+                        "files. Narrow the query so that it leaves this path out."
+                    )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+def _tame_git(root: Path, environ: Mapping[str, str], token: CancelToken) -> dict[str, str]:
+    """Bifrost runs ``git status``, which runs what a repository names. So it gets our own Git's settings."""
+    fields = os.fsdecode(Git(root, environ, token).run("config", "--list", "--null", "--show-scope")).split(
+        "\0"
+    )
+    ours = [entry for scope, entry in zip(fields[::2], fields[1::2], strict=False) if scope == "command"]
+    ours.append("diff.ignoreSubmodules\ndirty")
+    variables = {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "", "GIT_CONFIG_COUNT": str(len(ours))}
+    for number, entry in enumerate(ours):
+        key, _, value = entry.partition("\n")
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables

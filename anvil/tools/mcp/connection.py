@@ -43,7 +43,7 @@ class Connection:
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         """Connect and shake hands. One task must both enter and leave this."""
-        self._lost = anyio.Event()
+        self.lost = anyio.Event()
         async with self._transport.opened() as streams, anyio.create_task_group() as tasks:
             passed, answers = anyio.create_memory_object_stream[SessionMessage | Exception]()
             tasks.start_soon(self._screen, streams, passed)
@@ -71,13 +71,16 @@ class Connection:
 
     async def call(self, tool: str, arguments: Arguments) -> dict[str, Any]:
         """Cancelling this sends ``notifications/cancelled``."""
+        params = {"name": tool, "arguments": arguments}
+        try:  # In the transport, this failure would end the connection.
+            wire.JSONRPCRequest(jsonrpc="2.0", id=0, method="tools/call", params=params).model_dump_json()
+        except ValueError:
+            raise AnvilError("the arguments are nested too deeply, or are not valid Unicode") from None
         with self._explained():
-            return await self._dispatcher.send_raw_request(
-                "tools/call", {"name": tool, "arguments": arguments}
-            )
+            return await self._dispatcher.send_raw_request("tools/call", params)
 
     async def wait_until_lost(self) -> None:
-        await self._lost.wait()
+        await self.lost.wait()
         raise AnvilError(self._transport.ending or "the connection was lost")
 
     @contextlib.contextmanager
@@ -85,7 +88,7 @@ class Connection:
         try:
             yield
         except SessionNotFoundError:
-            self._lost.set()
+            self.lost.set()
             raise AnvilError("it no longer knows this connection") from None
         except ConnectionClosedError as error:
             cause = explain(error.__cause__) if error.__cause__ else error.message
@@ -104,7 +107,7 @@ class Connection:
                     case SessionMessage(message=wire.JSONRPCRequest() as request):
                         with anyio.move_on_after(REPLY_SECS):
                             await outgoing.send(SessionMessage(_reply(request)))
-        self._lost.set()
+            self.lost.set()
 
 
 def _reply(request: wire.JSONRPCRequest) -> wire.JSONRPCMessage:

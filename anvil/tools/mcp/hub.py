@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from actors.cancel import CancelToken
 from anvil.errors import ClosedError, ConfigError
 from anvil.places import Places
 from anvil.settings import McpServer, Settings
-from anvil.tools.mcp import bifrost
+from anvil.tools.mcp.bifrost import Bifrost, find_executable
 from anvil.tools.mcp.names import qualified
 from anvil.tools.mcp.server import Server
 from anvil.tools.mcp.tool import McpTool
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 __all__ = ["Attachment", "McpHub", "McpTool"]
 
 logger = logging.getLogger("anvil")
+
+S = TypeVar("S", bound=Server)
 
 CLOSE_SECS = 1.5  # A process is gone in under a second. An import that is under way may need longer.
 ONE_ADDRESS = "needs either a command or a url, and not both"
@@ -41,13 +42,12 @@ class McpHub:
             if not _has_one_address(config):
                 raise ConfigError(f"mcp_servers: {name!r} {ONE_ADDRESS}.")
         self._configured = settings.mcp_servers
-        self._bifrost = None if settings.no_bifrost else bifrost.find_executable()
+        self._executable = None if settings.no_bifrost else find_executable()
         self._places = places
-        self._new_server = functools.partial(Server, environ=environ, portal=portal)
+        self._environ = environ
+        self._portal = portal
         self._lock = threading.Lock()
-        self._shared: dict[
-            tuple[Path, str | None], Server
-        ] = {}  # None is Bifrost, so no name can pose as it.
+        self._shared: dict[tuple[type[Server], Path, str], Server] = {}
         self._users: Counter[Server] = Counter()
         self._stopping: list[Server] = []
         self._closed = False
@@ -58,20 +58,18 @@ class McpHub:
         with self._lock:
             if self._closed:
                 raise ClosedError("The runtime is closed.")
-            named = [
-                self._share((cwd, name), name, config)
-                for name, config in self._configured.items()
-                if name not in servers
-            ]
-            for name, config in servers.items():
-                if _has_one_address(config):
-                    named.append(self._use(self._new_server(name, config, cwd)))
-                else:
+            named = []
+            for name, config in {**self._configured, **servers}.items():
+                if not _has_one_address(config):
                     logger.warning("MCP server %r is skipped: it %s.", name, ONE_ADDRESS)
+                    continue
+                server = Server(name, config, cwd, self._environ, self._portal)
+                named.append(self._use(server) if name in servers else self._share(server))
             builtin = None
-            if self._bifrost:
-                config = bifrost.configuration(self._bifrost, cwd, self._places)
-                builtin = self._share((cwd, None), bifrost.NAME, config)
+            if self._executable:
+                builtin = self._share(
+                    Bifrost(self._executable, cwd, self._places, self._environ, self._portal)
+                )
         return Attachment(sorted(named, key=lambda server: server.name), builtin, self._release)
 
     def close(self) -> None:
@@ -85,10 +83,10 @@ class McpHub:
         for server in servers:
             server.join(deadline)
 
-    def _share(self, key: tuple[Path, str | None], name: str, config: McpServer) -> Server:
-        if key not in self._shared:
-            self._shared[key] = self._new_server(name, config, key[0])
-        return self._use(self._shared[key])
+    def _share(self, candidate: S) -> S:
+        """The candidate starts only if no session of its directory has such a server yet."""
+        key = (type(candidate), candidate.cwd, candidate.name)
+        return cast("S", self._use(self._shared.setdefault(key, candidate)))
 
     def _use(self, server: Server) -> Server:
         if not self._users[server]:
@@ -110,7 +108,7 @@ class Attachment:
     """One session's hold on its servers."""
 
     def __init__(
-        self, named: list[Server], builtin: Server | None, release: Callable[[list[Server]], None]
+        self, named: list[Server], builtin: Bifrost | None, release: Callable[[list[Server]], None]
     ) -> None:
         self._named = named
         self._builtin = builtin
@@ -130,8 +128,8 @@ class Attachment:
             for listed in server.listing
         ]
         if self._builtin:
-            has_namesake = any(server.name == bifrost.NAME for server in self._named)
-            tools += bifrost.tools(self._builtin, taken, has_namesake)
+            has_namesake = any(server.name == self._builtin.name for server in self._named)
+            tools += self._builtin.tools(taken, has_namesake)
         return tools
 
     def close(self) -> None:

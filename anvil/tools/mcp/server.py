@@ -110,6 +110,8 @@ class Server:
         except CancelledError:
             raise
         except Exception as error:
+            if connection.lost.is_set():
+                _wait(run.ended, token, deadline)  # So that the very next prompt can start it again.
             raise ToolError(f"MCP server {self.name!r} failed the call: {_describe(error)}") from None
 
     def stop(self) -> None:
@@ -119,6 +121,10 @@ class Server:
     def join(self, deadline: float) -> None:
         self._launcher.join(deadline - time.monotonic())
         self._run.ended.wait(deadline - time.monotonic())
+
+    def _environment(self, token: CancelToken) -> Mapping[str, str]:
+        """What the process inherits. Asked for at each start, on a thread that may block."""
+        return self._environ
 
     def _timed_out(self) -> ToolError:
         return ToolError(
@@ -134,7 +140,7 @@ class Server:
                 importlib.import_module(module)
             from anvil.tools.mcp.connection import Connection
 
-            connection = Connection(self.config, self.cwd, self._environ)
+            connection = Connection(self.config, self.cwd, self._environment(self._stop.token))
             self._stop.token.raise_if_cancelled()
             future = self._portal().spawn(lambda: self._hold(run, connection), self._stop.token)
         except Exception as error:

@@ -1,0 +1,38 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from anvil.places import Places
+from anvil.settings import Settings
+from anvil.tools.mcp.hub import McpHub
+from tests.mcp_tools.rig import offered
+
+
+@pytest.fixture
+def new_hub(portal):
+    hubs = []
+
+    def make(no_bifrost=True, **configured):
+        settings = Settings(mcp_servers=configured, no_bifrost=no_bifrost)
+        hubs.append(McpHub(settings, dict(os.environ), Places.find(os.environ), lambda: portal))
+        return hubs[-1]
+
+    yield make
+    for hub in hubs:
+        hub.close()
+
+
+@pytest.fixture
+def connect(new_hub, tmp_path):
+    """Bring one server, and return its tools by their bare names."""
+    return lambda config: {
+        tool.bare: tool for tool in offered(new_hub().attach(tmp_path, {"one": config})).values()
+    }
+
+
+@pytest.fixture
+def pool():
+    workers = ThreadPoolExecutor(6)
+    yield workers
+    workers.shutdown(wait=False)

@@ -1,0 +1,111 @@
+"""Against the real Bifrost."""
+
+import os
+import subprocess
+import threading
+
+import psutil
+import pytest
+
+from actors.errors import ToolError
+from actors.tool import Effect
+from anvil.tools.mcp import bifrost
+from tests.mcp_tools.rig import odd, offered, run
+
+pytestmark = pytest.mark.skipif(not bifrost.find_executable(), reason="the bifrost extra is not installed")
+
+
+def git(repo, *args):
+    return subprocess.check_output(["git", *args], cwd=repo, text=True)
+
+
+@pytest.fixture
+def repo(tmp_path):
+    folder = tmp_path / "repo"
+    (folder / "sub").mkdir(parents=True)
+    (folder / "top.py").write_text("".join(f"def shape_{n}():\n    return {n}\n" for n in range(6)))
+    (folder / "sub" / "inner.py").write_text("def inner():\n    pass\n")
+    for args in (["init"], ["add", "."], ["commit", "-m", "First"]):
+        git(folder, *args)
+    return folder
+
+
+@pytest.fixture
+def hub(new_hub):
+    return new_hub(no_bifrost=False)
+
+
+def test_the_safe_table_fits_the_real_list_and_an_unlisted_tool_stays_serial(hub, repo, monkeypatch):
+    tools = offered(hub.attach(repo, {}))
+    assert {name for name, tool in tools.items() if tool.effect is Effect.READ} == set(bifrost.SAFE_TOOLS)
+    assert tools["refresh"].effect is Effect.EXTERNAL
+    assert "activate_workspace" not in tools
+    assert {tool.server for tool in tools.values()} == {"bifrost"}
+    monkeypatch.setattr(bifrost, "SAFE_TOOLS", ("get_summaries",))
+    assert offered(hub.attach(repo / "sub", {}))["search_symbols"].effect is Effect.EXTERNAL
+
+
+def test_six_sessions_query_one_process_side_by_side_and_leave_the_workspace_clean(hub, repo, pool):
+    together = threading.Barrier(6)
+
+    def query(n):
+        tool = offered(hub.attach(repo, {}))["get_symbol_sources"]
+        together.wait()
+        return run(tool, symbols=[f"shape_{n}"]).text
+
+    assert all(f"return {n}" in text for n, text in enumerate(pool.map(query, range(6))))
+    assert [child.name() for child in psutil.Process().children()].count("bifrost") == 1
+    hub.close()
+    assert git(repo, "status", "--porcelain", "--ignored") == ""
+
+
+def test_a_query_sees_the_write_just_before_it(hub, repo):
+    search = offered(hub.attach(repo, {}))["search_symbols"]
+    for n in range(5):
+        (repo / "new.py").write_text(f"def fresh_{n}():\n    pass\n")
+        assert f"def fresh_{n}" in run(search, patterns=["fresh"]).text
+
+
+def test_trust_and_names_follow_the_real_server_and_not_a_namesake(hub, repo):
+    session = hub.attach(repo, {"bifrost": odd(tools=["search_symbols"])})
+    assert offered(session)["mcp__bifrost__search_symbols"].effect is Effect.EXTERNAL
+    clashing = [
+        tool for tool in offered(session, {"search_symbols"}).values() if tool.bare == "search_symbols"
+    ]
+    assert [tool.effect for tool in clashing] == [Effect.EXTERNAL, Effect.READ]
+    assert offered(hub.attach(repo, {}), {"search_symbols"})["mcp__bifrost__search_symbols"].effect.safe
+
+
+def test_a_session_in_a_subfolder_reads_nothing_above_it_even_through_links(hub, repo):
+    (repo / "sub" / "link.py").symlink_to(repo / "top.py")
+    (repo / "sub" / "alias.py").symlink_to("inner.py")
+    (repo / "notes").mkdir()
+    (repo / "notes" / "plan.txt").write_text("secret")
+    (repo / "sub" / "door").symlink_to(repo / "notes")
+    tools = offered(hub.attach(repo / "sub", {}))
+    assert "inner" in run(tools["get_summaries"], targets=["alias.py"]).text
+    for target in ("../top.py", str(repo / "top.py")):
+        assert "shape_0" not in run(tools["get_summaries"], targets=[target]).text
+    for target in ("link.py", "li*.py", "door", "door/../top.py", "door/plan.txt", "door\\plan.txt"):
+        with pytest.raises(ToolError, match="withheld"):
+            run(tools["get_summaries"], targets=[target])
+    with pytest.raises(ToolError, match="withheld"):
+        run(tools["search_symbols"], patterns=["shape"])
+
+
+def test_anvils_own_config_is_withheld_from_a_session_in_the_home_folder(hub, home):
+    (home / "anvil").mkdir()
+    (home / "anvil" / "config.yaml").write_text("token: secret\n")
+    with pytest.raises(ToolError, match="withheld"):
+        run(offered(hub.attach(home, {}))["get_summaries"], targets=["anvil/config.yaml"])
+
+
+def test_a_repositorys_settings_make_it_run_nothing(hub, repo, tmp_path):
+    (repo / ".gitattributes").write_text("*.py filter=spy\n")
+    for key in ("filter.spy.clean", "core.fsmonitor"):
+        git(repo, "config", key, f"touch '{tmp_path}/ran'; cat")
+    os.utime(repo / "top.py", (0, 0))
+    index = (repo / ".git" / "index").read_bytes()
+    assert "def inner" in run(offered(hub.attach(repo, {}))["search_symbols"], patterns=["inner"]).text
+    assert not (tmp_path / "ran").exists()
+    assert (repo / ".git" / "index").read_bytes() == index

@@ -1,0 +1,122 @@
+"""A server at a URL that refuses, floods or stalls fails only its own calls."""
+
+import contextlib
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from actors.errors import ToolError
+from anvil.settings import McpServer
+from tests.mcp_tools.rig import offered, run
+
+JSON, EVENTS = "application/json", "text/event-stream"
+GREETING = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {},
+    "serverInfo": {"name": "odd", "version": "1"},
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Answers a call with the status, headers and endlessly repeated text that its arguments give."""
+
+    def do_POST(self):
+        message = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.methods.append(message["method"])
+        results = {"initialize": GREETING, "tools/list": {"tools": [{"name": "act"}]}, "tools/call": {}}
+        told = message.get("params", {}).get("arguments", {})
+        if self.path.startswith("/locked") or "id" not in message:
+            self.begin(401 if "id" in message else 202)
+            return
+        self.begin(told.get("status", 200), {"content-type": JSON, **told.get("headers", {})})
+        with contextlib.suppress(OSError):
+            while "repeat" in told:
+                self.wfile.write(told["repeat"].encode() * 1000)
+            answer = {"jsonrpc": "2.0", "id": message["id"], "result": results[message["method"]]}
+            self.wfile.write(told.get("body", json.dumps(answer)).encode())
+
+    def do_GET(self):
+        self.begin(401 if self.path.startswith("/locked") else 405)
+
+    def do_DELETE(self):
+        self.server.methods.append("DELETE")
+        self.rfile.read(1)  # Never answers.
+
+    def begin(self, status, headers=None):
+        self.send_response_only(status)
+        for name, value in {"mcp-session-id": "1", **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+
+@pytest.fixture
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.methods, running.url = [], f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+        yield running
+        running.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("told", "cause"),
+    [
+        ({"status": 503}, "HTTP 503"),
+        ({"body": "<html>"}, "Failed to parse"),
+        ({"repeat": " " * 100}, "more than 16 MiB"),
+        ({"repeat": "x" * 100, "headers": {"content-type": EVENTS}}, "byte limit"),
+        ({"headers": {"content-encoding": "gzip"}}, "compressed"),
+    ],
+)
+def test_a_bad_answer_fails_one_call_which_is_not_replayed(connect, site, told, cause):
+    act = connect(McpServer(url=site.url))["act"]
+    with pytest.raises(ToolError, match=f"'one'.*{cause}"):
+        run(act, **told)
+    assert not run(act).failed
+    assert site.methods.count("tools/call") == 2
+
+
+@pytest.mark.parametrize("event", [": hello\n", 'data: {"jsonrpc": "2.0", "method": "notifications/x"}\n\n'])
+def test_an_endless_stream_times_out_and_the_server_still_serves(connect, site, event):
+    act = connect(McpServer(url=site.url, timeout_secs=0.7))["act"]
+    with pytest.raises(ToolError, match="timed out"):
+        run(act, repeat=event, headers={"content-type": EVENTS})
+    assert not run(act).failed
+
+
+def test_a_forgotten_connection_is_made_again_at_the_next_prompt(new_hub, tmp_path, site):
+    session = new_hub().attach(tmp_path, {"s": McpServer(url=site.url)})
+    with pytest.raises(ToolError, match="no longer knows"):
+        run(offered(session)["mcp__s__act"], status=404)
+    assert not run(offered(session)["mcp__s__act"]).failed
+    assert site.methods.count("initialize") == 2
+
+
+@pytest.mark.parametrize("transport", ["http", "sse"])
+def test_a_refusal_is_named_without_quoting_the_url(connect, site, dead_url, caplog, transport):
+    for url in (f"{site.url}/locked?key=secret", f"{dead_url}/?key=secret"):
+        assert connect(McpServer(url=url, transport=transport)) == {}
+    refused, unreachable = caplog.messages
+    assert "HTTP 401 Unauthorized" in refused
+    assert "ConnectError" in unreachable
+    assert "secret" not in caplog.text
+
+
+def test_the_packages_tracebacks_stay_off_stderr(connect, site, monkeypatch, capsys):
+    act = connect(McpServer(url=site.url))["act"]
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with pytest.raises(ToolError):
+        run(act, body="<html>")
+    assert capsys.readouterr().err == ""
+
+
+def test_closing_says_goodbye_but_does_not_wait_for_an_answer(new_hub, tmp_path, site):
+    hub = new_hub()
+    act = offered(hub.attach(tmp_path, {"s": McpServer(url=site.url)}))["mcp__s__act"]
+    hub.close()
+    assert site.methods[-1] == "DELETE"
+    with pytest.raises(ToolError, match="stopped"):
+        run(act)
