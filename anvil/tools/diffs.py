@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from actors.records import Diff
 from anvil.tools.overlap import shared_ends
 
-WHOLE_BYTES = 32_000  # Up to this size, a file or a region is shown in one piece.
+WHOLE_BYTES = 32_000  # A file up to this size is shown whole.
+REGION_BYTES = 4000  # A region up to this size is not split.
 SIDE_BYTES = 256_000  # The most that is shown of the old text, and of the new.
 MAX_REGIONS = 20
 
@@ -35,7 +36,7 @@ def _regions(old: bytes, new: bytes) -> Iterator[tuple[bytes, bytes]]:
     start, keep = head - sum(map(len, before)), tail - sum(map(len, after))
     old, new = old[start : len(old) - keep], new[start : len(new) - keep]
     middle = old.find(b"\n", len(old) // 2, len(old) * 3 // 4) + 1
-    if len(old) > WHOLE_BYTES and middle and new.count(anchor := old[middle : middle + 200]) == 1:
+    if len(old) > REGION_BYTES and middle and new.count(anchor := old[middle : middle + 200]) == 1:
         yield from _regions(old[:middle], new[: new.find(anchor)])
         yield from _regions(old[middle:], new[new.find(anchor) :])
     else:

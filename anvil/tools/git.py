@@ -36,7 +36,7 @@ _CONFIG = {
     "diff.submodule": "short",
     # These write.
     "diff.autoRefreshIndex": "false",
-    "core.splitIndex": "false",
+    "index.sparse": "false",
     # These read any file, or follow one out of the paths asked for.
     "diff.orderFile": os.devnull,
     "mailmap.file": os.devnull,
@@ -72,12 +72,14 @@ class Git:
     def __init__(
         self, directory: Path, environ: Mapping[str, str], token: CancelToken, env: Mapping[str, str] = {}
     ) -> None:
-        self.directory = directory
+        self._directory = directory
         self._token = token
         top = git_root(directory) or directory
         self._env = {
             **{name: value for name, value in environ.items() if name[:4] != "GIT_" or name in _INHERITED},
             **_ENVIRON,
+            # A relative entry would find a program named git in the workspace.
+            "PATH": os.pathsep.join(filter(os.path.isabs, os.get_exec_path(environ))),
             "GIT_WORK_TREE": str(top),  # Overrules core.worktree.
             "GIT_CEILING_DIRECTORIES": str(top.parent),  # A broken .git must not lead to an outer one.
             **env,
@@ -116,7 +118,7 @@ class Git:
         command, *rest = args
         done = process.run(
             ["git", "--no-pager", "--no-optional-locks", command, *_FLAGS.get(command, ()), *rest],
-            cwd=self.directory,
+            cwd=self._directory,
             env={**self._env, **env, **settings},
             token=self._token,
             timeout=TIMEOUT_SECS,

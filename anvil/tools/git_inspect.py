@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 import msgspec
@@ -28,7 +29,6 @@ Operation = Literal["status", "diff", "log", "show", "blame"]
 
 LOG_LINES = 50
 _PATCH = ("--relative", "--stat=120", "--patch")
-_STATUS = ("status", "--short", "--untracked-files=all")
 
 
 class InspectCall(msgspec.Struct):
@@ -61,14 +61,18 @@ class GitInspect(WorkspaceTool[InspectCall]):
 
     def _inspect(self, call: InspectCall, token: CancelToken) -> str:
         revision, colon, file = call.revision.strip().partition(":")
+        revision = "..".join(revision.split())  # "main HEAD" is a range too.
         if colon and not (revision and file and call.operation == "show"):
             raise ToolError("Only show takes REVISION:FILE. Give a commit as revision, and a file as path.")
         if colon and not file.startswith(("./", "../")):  # As in Git, it then starts at the root.
             file = os.path.relpath(self.workspace.root / file, self.workspace.cwd)
         view = _View(self.workspace, file or call.path, token)
         page = Page(call.offset, call.column, LOG_LINES if call.operation == "log" else 0)
-        for command in [view.file_at(revision)] if colon else view.commands(call.operation, revision):
-            view.git.run(*command, sink=page.feed)
+        view.git.run(
+            *(view.file_at(revision) if colon else view.command(call.operation, revision)), sink=page.feed
+        )
+        if call.operation == "diff" and ".." not in revision:
+            return page.of(view.untracked())
         return page.text()
 
 
@@ -90,25 +94,27 @@ class _View:
         whole = self._target == root and not private
         self._paths = ["--"] if whole else ["--", f":(literal){self._name}", *excluded]
 
-    def commands(self, operation: Operation, revision: str) -> list[tuple[str, ...]]:
+    def command(self, operation: Operation, revision: str) -> tuple[str, ...]:
         match operation:
             case "status":
-                return [(*_STATUS, "--branch", *self._paths)]
-            case "diff" if not revision:  # The status adds what a diff lacks: the untracked files.
-                return [("diff", *_PATCH, self._head(), *self._paths), (*_STATUS, *self._paths)]
+                return ("status", "--short", "--branch", "--untracked-files=all", *self._paths)
             case "diff":
-                return [("diff", *_PATCH, self._range(revision), *self._paths)]
+                return ("diff", *_PATCH, self._range(revision) if revision else self._head(), *self._paths)
             case "log":
-                return [("log", "--format=%h %as %an:%d %s", self._range(revision), *self._paths)]
+                return ("log", "--format=%h %as %an:%d %s", self._range(revision), *self._paths)
             case "show":
                 form = ("--format=medium", "--diff-merges=first-parent", *_PATCH)
-                return [("show", *form, self._range(revision), *self._paths)]
+                return ("show", *form, self._range(revision), *self._paths)
             case "blame":
-                if self._target.is_dir():
+                if os.path.isdir(self._target):
                     raise ToolError("blame needs a file as path.")
                 renames = () if self._sees_all else ("--no-follow",)  # The old name may lie outside.
                 commits = (self._range(revision),) if revision else ()
-                return [("blame", "--date=short", *renames, *commits, "--", self._name)]
+                return ("blame", "--date=short", *renames, *commits, "--", self._name)
+
+    def untracked(self) -> Iterator[bytes]:
+        if names := self.git.run("ls-files", "--others", "--exclude-standard", *self._paths):
+            yield b"\nUntracked files, which no diff shows (use read_file):\n" + names
 
     def file_at(self, revision: str) -> tuple[str, ...]:
         return ("cat-file", "blob", f"{self._commit(revision)}:./{self._name}")
@@ -118,7 +124,7 @@ class _View:
         return self._find("HEAD") or self.git.run("hash-object", "-t", "tree", "--stdin").decode().strip()
 
     def _range(self, revision: str) -> str:
-        parts = re.split(r"(\.\.\.?)", re.sub(r"\s+", "..", revision), maxsplit=1)
+        parts = re.split(r"(\.\.\.?)", revision, maxsplit=1)
         parts[::2] = map(self._commit, parts[::2])
         return "".join(parts)
 
@@ -134,4 +140,5 @@ class _View:
 
     def _find(self, name: str) -> str:
         query = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-        return self.git.run(*query, ok=(0, 1)).decode().strip()
+        found = self.git.run(*query, ok=(0, 1)).decode(errors="replace").strip()
+        return found if found.isalnum() else ""

@@ -54,7 +54,7 @@ class Page:
             if room < 0 or 0 < self._limit == len(lines):
                 return self._noted(lines, f"Continue with offset={self._offset + len(lines)}.")
             lines.append(line)
-        return self._noted(lines, "That is the end.") if self._offset else "".join(lines)
+        return self._noted(lines, "That is the end.") if self._offset or self._column else "".join(lines)
 
     def _noted(self, lines: list[str], advice: str) -> str:
         return f"{''.join(lines)}\n[Lines {self._offset + 1}-{self._offset + len(lines)}. {advice}]"

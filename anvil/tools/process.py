@@ -113,7 +113,7 @@ class Child:
             raise ToolError(f"Cannot run {argv[0]}: {error}") from None
         self._unsent = memoryview(stdin)
         self._gone = False
-        self._selector = selectors.PollSelector()
+        self._selector = selectors.DefaultSelector()
         self._sinks: dict[int, Sink] = {}
         for pipe, sink in (self._process.stdout, out), (self._process.stderr, err):
             if pipe and sink:
@@ -172,11 +172,12 @@ class Child:
         if self.alive():
             self._signal(signal.SIGTERM)
             deadline = time.monotonic() + GRACE_SECS
-            while self.alive() and time.monotonic() < deadline:
+            while self.alive() and _running_groups(self._process.pid) and time.monotonic() < deadline:
                 with contextlib.suppress(Exception):  # Whatever a sink does, the KILL must follow.
                     self.pump(0.002)
             if self.alive() and self._signal(signal.SIGKILL):
                 self._process.wait()
+        self._selector.close()
         for pipe in filter(None, (self._process.stdin, self._process.stdout, self._process.stderr)):
             pipe.close()
 
@@ -190,21 +191,24 @@ class Child:
             self._process.stdin.close()
 
     def _signal(self, number: int) -> bool:
-        """Signal every process group of the session. Returns whether there was any."""
+        """Signal every group of the session: ``timeout`` starts its own. Returns whether there was any."""
         reached = False
-        for group in _groups_in_session(self._process.pid):
+        for group in {self._process.pid, *_running_groups(self._process.pid)}:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
                 reached = True
         return reached
 
 
-def _groups_in_session(leader: int) -> set[int]:
-    """``timeout`` and job control start groups of their own. Only a system with /proc can list those."""
-    groups = {leader}
-    with contextlib.suppress(OSError):
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with contextlib.suppress(OSError):
-                if os.getsid(pid) == leader:
-                    groups.add(os.getpgid(pid))
+def _running_groups(leader: int) -> set[int]:
+    """The groups of a session that hold more than zombies, which in a container may stay for ever."""
+    if not os.path.exists("/proc/self/stat"):
+        return {leader}
+    groups = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):  # It may end while we look.
+            if os.getsid(int(pid)) == leader:
+                state, _, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                if state != b"Z":
+                    groups.add(int(group))
     return groups

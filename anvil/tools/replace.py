@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
+from array import array
 from collections.abc import Iterator
 
 from actors.errors import ToolError
@@ -48,7 +49,8 @@ def _matches(text: bytes, old: bytes, step: int) -> Iterator[int]:
 
 def _replace_keeping_line_ends(data: bytes, text: bytes, old: bytes, new: bytes) -> bytes:
     """Only what differs is touched. A new line ends as the one it replaces did, or else as its neighbour."""
-    crlf = [found.start() - count for count, found in enumerate(re.finditer(b"\r\n", data))]  # In ``text``.
+    # Where in ``text`` a carriage return was taken out.
+    crlf = array("L", (found.start() - count for count, found in enumerate(re.finditer(b"\r\n", data))))
     head, tail = (0, 0) if b"\r" in new else shared_ends(old, new)
     first, *more = new[head : len(new) - tail].split(b"\n")
     last_newline = data.rfind(b"\n")
