@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 MAX_DEPTH = 32
+MAX_NODES = 10_000
 MAX_ALIASED = 100_000  # Nodes and characters that aliases may add to a document.
 
 
@@ -13,17 +14,17 @@ class YamlError(ValueError):
 
 
 class YamlLimitError(YamlError):
-    """The text nests too deeply, or its aliases expand too far."""
+    """The text holds too much, nests too deeply, or has aliases that expand too far."""
 
 
-def load_yaml(text: str) -> Any:
-    """Read one document. A repeated key is an error."""
+def load_yaml(text: str, first_line: int = 1) -> Any:
+    """Read one document. A repeated key is an error. Messages count lines from ``first_line``."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError
     from ruamel.yaml.reader import ReaderError
 
     yaml = YAML(typ="safe", pure=True)
-    _bound(yaml)
+    _bound(yaml, first_line)
     try:
         return yaml.load(text)
     except YamlLimitError:
@@ -33,9 +34,9 @@ def load_yaml(text: str) -> Any:
         mark = error.context_mark if "scanning" in (error.context or "") else error.problem_mark
         # The values of a repeated key may be secrets.
         problem = ", ".join(filter(None, (error.context, error.problem))).partition(" with value")[0]
-        line = (mark or error.problem_mark).line + 1
+        line = (mark or error.problem_mark).line + first_line
     except ReaderError as error:
-        line, problem = text.count("\n", 0, error.position) + 1, "control characters are not allowed"
+        line, problem = text.count("\n", 0, error.position) + first_line, "control characters are not allowed"
     except Exception as error:  # Such as the date 2024-13-45, which ruamel leaves to datetime to reject.
         raise YamlError(f"a value is not valid: {_one_line(str(error))}") from None
     raise YamlError(f"line {line}: {_one_line(problem)}")
@@ -45,7 +46,7 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())[:200]
 
 
-def _bound(yaml: Any) -> None:
+def _bound(yaml: Any, first_line: int) -> None:
     """Weigh each node as it is composed, so that a bomb is refused before any of it is built."""
     from ruamel.yaml.events import AliasEvent
 
@@ -57,9 +58,11 @@ def _bound(yaml: Any) -> None:
     def compose_node(parent: Any, index: Any) -> Any:
         nonlocal depth, total, aliased
         event = yaml.parser.peek_event()
-        line, before = event.start_mark.line + 1, total
+        line, before = event.start_mark.line + first_line, total
         if depth == MAX_DEPTH:
             raise YamlLimitError(f"line {line}: nested more than {MAX_DEPTH} levels deep")
+        if len(weights) >= MAX_NODES:
+            raise YamlLimitError(f"line {line}: more than {MAX_NODES:,} keys and values")
         depth += 1
         node = compose(parent, index)
         depth -= 1

@@ -58,7 +58,7 @@ class Agent(msgspec.Struct, frozen=True):
         allowed = ("*",) if self.tools is None else tool_list("tools", self.tools)
         denied = tool_list("disallowed_tools", self.disallowed_tools)
         for entry in denied:  # One that matched nothing would leave the agent what it was meant to lose.
-            is_name = re.fullmatch(r"\*|[^\W\d][\w.*-]*", toolnames.unscoped(entry))
+            is_name = re.fullmatch(r"(?i)\*|(?!all$|true$)[^\W\d][\w.*-]*", toolnames.unscoped(entry))
             _require(bool(is_name), f"the disallowed tool {entry[:60]!r} is not a tool name")
         msgspec.structs.force_setattr(self, "tools", None if "*" in allowed else allowed)
         msgspec.structs.force_setattr(self, "disallowed_tools", denied)

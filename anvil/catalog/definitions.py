@@ -43,12 +43,12 @@ def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:
     caveats: list[str] = []
     name, description = _heading(fields, os.path.basename(path).rpartition(".")[0])
     model = _first(fields, "model")
-    denied = [value for value in fields.get("disallowedtools", []) if value is not None]
+    allowed, denied = _tool_lists(fields)
     agent = Agent(
         name,
         description,
         body,
-        tools=_allowed(fields, caveats),
+        tools=_common(allowed, caveats),
         disallowed_tools=[entry for value in denied for entry in _entries("disallowedTools", value)],
         read_only=_read_only(fields, caveats),
         max_turns=_lowest(fields, "max_turns", Positive, "a positive integer"),
@@ -83,10 +83,20 @@ def _entries(key: str, value: object) -> list[str]:
     return [encodable(entry) for entry in tool_list(key, value)]
 
 
-def _allowed(fields: Fields, caveats: list[str]) -> list[str] | None:
-    values = fields.get("tools", []) + fields.get("allowedtools", [])
+def _tool_lists(fields: Fields) -> tuple[list[Any], list[Any]]:
+    """Every allowlist and every denylist. A mapping such as ``{read: true, bash: false}`` is one of each."""
+    allowed, denied = [], [value for value in fields.get("disallowedtools", []) if value is not None]
+    for value in fields.get("tools", []) + fields.get("allowedtools", []):
+        if isinstance(value, dict) and all(isinstance(switch, bool) for switch in value.values()):
+            denied.append([name for name, switch in value.items() if not switch and name != "*"])
+            value = [name for name, switch in value.items() if switch] or None
+        allowed.append(value)
+    return allowed, denied
+
+
+def _common(values: list[Any], caveats: list[str]) -> list[str] | None:
     if None in values or "" in values:
-        caveats.append("tools is empty, so it has no tools; write * for all of them")
+        caveats.append("tools names no tool, so it has none; write * for all of them")
         return []
     lists = [entries for value in values if "*" not in (entries := _entries("tools", value))]
     if not lists:

@@ -23,6 +23,10 @@ class Diagnostic(Value, frozen=True):
     path: str
     message: str
 
+    def __str__(self) -> str:
+        """One line that is safe to print, whatever the file is called."""
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{self.path}: {self.message}")
+
 
 class _Parsed(Value, frozen=True):
     signature: tuple[int, ...] | None  # None while another write could still leave it the same.

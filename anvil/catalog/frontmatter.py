@@ -1,11 +1,12 @@
 """Front matter as people write it, which is often not quite YAML.
 
 The header is cut into its top-level entries. An unquoted value is taken as the text that it is, so a colon
-in a description does no harm, and most files never need the YAML parser. All other values go to that parser.
+in a description does no harm, and most files never need the YAML parser. Lists and the rest go to it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import re
 import textwrap
 from collections.abc import Collection
@@ -23,10 +24,17 @@ Fields = dict[str, list[Any]]  # For each key in its `canonical` form, every val
 _FENCE = re.compile(r"^---+[ \t]*$", re.MULTILINE)
 _KEY = re.compile(r"""(["']?(?:[\w$][\w$. -]{0,63}|<<)["']?)[ \t]{0,64}:(.*)""")
 _NOT_DIALOGUE = re.compile(r"(?!(?:user|assistant):)[a-z][\w.-]*:(?:\s|$)")
-_MISPLACED_KEY = re.compile(r"""^[^\w\n]*([a-z][\w-]*)["'*`]*[ \t]*(?:[:=\uff1a]|$| [A-Z\[])""", re.MULTILINE)
+_MISPLACED_KEY = re.compile(
+    r"""^(?: [^\S\n]* ([\w-]+) [^\S\n]* [:=\uff1a]    # Indented, or with another sign for the colon.
+           | [^\w\n]+ ([a-z][\w-]*) ["'*`]* :         # In a bullet or in bold. A capital would mean prose.
+           | \?\ + ([\w-]+)                           # YAML's explicit key.
+           | ([a-z][\w-]*) \ [A-Z\[]                  # With no colon.
+         )""",
+    re.MULTILINE | re.VERBOSE,
+)
 _INDICATORS = "\"'[{|>&*!#-"
 _CLOSERS = {'"': '"', "'": "'", "[": "]", "{": "}"}
-_CONSTANTS = {"null": None, "~": None, "true": True, "false": False}
+_NULLS = ("null", "Null", "NULL", "~")
 
 
 class _Entry(msgspec.Struct):
@@ -46,6 +54,12 @@ class _Entry(msgspec.Struct):
     def is_plain(self) -> bool:
         start = self.text if self.key == "description" else self.lines[0]
         return bool(self.key) and start[:1] not in _INDICATORS
+
+    @property
+    def may_be_text(self) -> bool:
+        """Whether a value that is not YAML reads as text, as ``[WIP] Reviews code`` does."""
+        is_closed = _CLOSERS.get(self.text[:1], "") in self.text[1:]
+        return is_closed if self.key in ("name", "description") else self.key != "<<"
 
     @property
     def source(self) -> str:
@@ -74,8 +88,9 @@ def parse(text: str, limits: Collection[str]) -> tuple[Fields, str]:
 
     doubtful = [entry.source for entry in as_text]
     if entries[-1].runs_on and len(entries[-1].lines) > 2 and (fence := _FENCE.search(body)):
-        doubtful.append(body[: fence.start()])  # What closed the header may be a rule in the description.
-    for key in _MISPLACED_KEY.findall("\n".join(doubtful)):
+        # What closed the header may be a rule in the description, with more keys above the real end.
+        doubtful.append(body[: fence.start()].rpartition("\n\n")[2])
+    for key in map("".join, _MISPLACED_KEY.findall("\n".join(doubtful))):
         if canonical(key) in limits and canonical(key) not in fields:
             raise ValueError(f"{key} is inside another value; start a line of the front matter with '{key}:'")
     return fields, body.strip()
@@ -86,11 +101,10 @@ def _cut(header: str, first_line: int, limits: Collection[str]) -> list[_Entry]:
     for number, line in enumerate(header.split("\n"), first_line):
         last, match = entries[-1], _KEY.match(line)
         key = canonical(match[1]) if match else ""
-        is_ours = key in limits or key in ("name", "description")
+        is_ours = key in limits or key in ("name", "description", "<<")
         if match and (is_ours or (_NOT_DIALOGUE.match(line) if last.runs_on else match[2][:1] in " \t")):
-            entry = _Entry(match[1], key, number, [match[2].strip()])
-            entry.runs_on = key == "description" and entry.is_plain and ": " in f"{entry.text} "
-            entries.append(entry)
+            value = match[2].strip()
+            entries.append(_Entry(match[1], key, number, [value], key == "description" and _runs_on(value)))
         elif line.startswith("#"):
             last.lines.append("")
         else:
@@ -102,11 +116,25 @@ def _cut(header: str, first_line: int, limits: Collection[str]) -> list[_Entry]:
     return entries
 
 
+def _runs_on(value: str) -> bool:
+    """Whether a description that starts like this may go on over lines that look like keys."""
+    if value.startswith(('"', "'")):
+        return value[0] not in value[1:]
+    return ": " in f"{value} "
+
+
 def _read(entries: list[_Entry]) -> tuple[Fields, list[_Entry]]:
     """The fields, and the entries that were taken as text."""
     as_text = [entry for entry in entries if entry.is_plain]
-    structured = [entry for entry in entries if not entry.is_plain and entry.source.strip()]
-    values = [(entry.line, entry.key, _text(entry)) for entry in as_text]
+    values: list[tuple[int, str, Any]] = []
+    structured = []
+    for entry in entries:
+        if entry.is_plain:
+            values.append((entry.line, entry.key, _text(entry)))
+        elif prose := _prose(entry):
+            values.append((entry.line, entry.key, prose))
+        elif entry.source.strip():
+            structured.append(entry)
     try:
         values += _yaml(structured)  # Together, so that anchors reach from one to another.
     except YamlLimitError:
@@ -116,9 +144,7 @@ def _read(entries: list[_Entry]) -> tuple[Fields, list[_Entry]]:
             try:
                 values += _yaml([entry])
             except YamlError as error:
-                closer = _CLOSERS.get(entry.text[:1], "")
-                is_unclosed = entry.key in ("name", "description") and closer not in entry.text[1:]
-                if is_unclosed or isinstance(error, YamlLimitError):
+                if isinstance(error, YamlLimitError) or not entry.may_be_text:
                     raise
                 as_text.append(entry)
                 values.append((entry.line, entry.key, _text(entry)))
@@ -128,13 +154,26 @@ def _read(entries: list[_Entry]) -> tuple[Fields, list[_Entry]]:
     return fields, as_text
 
 
+def _prose(entry: _Entry) -> str | None:
+    """A description in one of its usual YAML forms. It can run to pages, which the parser is slow on."""
+    if entry.key != "description":
+        return None
+    if entry.lines[0] in ("|", "|-") and not entry.runs_on:
+        return textwrap.dedent("\n".join(entry.lines[1:]))
+    if entry.lines[0] in (">", ">-") and not entry.runs_on:
+        return _fold(entry.lines[1:])
+    with contextlib.suppress(msgspec.MsgspecError):
+        return msgspec.json.decode(entry.text, type=str)
+    return None
+
+
 def _yaml(entries: list[_Entry]) -> list[tuple[int, str, Any]]:
     if not entries:
         return []
     lines: list[str] = []
-    for entry in entries:  # Each on its own line of the file, so that an error names the right one.
-        lines += [""] * (entry.line - 1 - len(lines)) + entry.source.split("\n")
-    document = load_yaml("\n".join(lines)) or {}
+    for entry in entries:  # Spaced as in the file, so that an error names the right line.
+        lines += [""] * (entry.line - entries[0].line - len(lines)) + entry.source.split("\n")
+    document = load_yaml("\n".join(lines), entries[0].line) or {}
     starts = {entry.key: entry.line for entry in entries if entry.key}
     # A key goes missing when a quote or a bracket from an earlier line swallows it.
     if not isinstance(document, dict) or not starts.keys() - {"<<"} <= set(map(canonical, document)):
@@ -142,15 +181,21 @@ def _yaml(entries: list[_Entry]) -> list[tuple[int, str, Any]]:
     return [(starts.get(canonical(key), 0), canonical(key), value) for key, value in document.items()]
 
 
-def _text(entry: _Entry) -> Any:
+def _text(entry: _Entry) -> str | None:
     text = entry.text
+    if text in _NULLS:
+        return None
     if entry.key != "description":
-        text = re.sub(r"(?m)(?:^|[ \t])#.*", "", text).strip()
-        return _CONSTANTS.get(text.casefold(), text)
+        return re.sub(r"(?m)(?:^|[ \t])#.*", "", text).strip()
     if not entry.runs_on:
         text = re.sub(r"\s#\s.*", "", text)  # A comment, unlike the # of "issue #42".
     text = re.sub(r"\A[|>][-+]?\n", "", text)
     if text[:1] in "\"'" and text[:1] == text[-1:]:
         text = text[1:-1]
-    paragraphs = "\n".join(line.strip() for line in text.split("\n")).split("\n\n")
+    return _fold(text.split("\n"))
+
+
+def _fold(lines: list[str]) -> str:
+    """Each paragraph on one line."""
+    paragraphs = "\n".join(line.strip() for line in lines).split("\n\n")
     return "\n".join(paragraph.strip().replace("\n", " ") for paragraph in paragraphs if paragraph)

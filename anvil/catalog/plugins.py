@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from actors.records import Value
-from anvil.catalog.files import Files, encodable
+from anvil.catalog.files import Files
 
 
 class Plugin(Value, frozen=True):
@@ -31,11 +31,11 @@ class _Install(Value, frozen=True, rename="camel"):
 
 
 class _Registry(Value, frozen=True):
-    plugins: dict[str, Any] = {}  # Checked one by one, so that a bad record costs only its own plugin.
+    plugins: dict[str, Any]  # Checked one by one, so that a bad record costs only its own plugin.
 
 
 class _Switches(Value, frozen=True, rename="camel"):
-    enabled_plugins: dict[str, Any] = {}
+    enabled_plugins: dict[str, Any] | None = None
 
 
 def installed(files: Files, home: Path, project: Sequence[Path], cwd: Path) -> Iterator[Plugin]:
@@ -55,7 +55,7 @@ def installed(files: Files, home: Path, project: Sequence[Path], cwd: Path) -> I
             files.skip(str(path), f"the plugin {key!r}: {error}")
             continue
         if install:
-            folder = path.parent / os.path.expanduser(install.install_path)
+            folder = home / install.install_path.removeprefix("~/")
             yield from in_folder(files, str(folder), key.rpartition("@")[0] or key)
 
 
@@ -77,7 +77,7 @@ def in_folder(files: Files, folder: str, default_name: str) -> Iterator[Plugin]:
             agents.append(place)
         else:
             files.skip(path, f"the agents path {entry!r} is outside the plugin")
-    name = " ".join(encodable(manifest.name or default_name).split())
+    name = "".join(filter(str.isprintable, manifest.name or default_name))
     yield Plugin(name, tuple(agents), os.path.join(folder, "skills"))
 
 
@@ -87,7 +87,7 @@ def _switches(files: Files, folders: Sequence[Path]) -> dict[str, Any]:
         for name in ("settings.json", "settings.local.json"):
             path = os.path.join(folder, ".claude", name)
             if os.path.lexists(path) and (switches := files.load(path, _parse_switches)):
-                enabled |= switches.enabled_plugins
+                enabled |= switches.enabled_plugins or {}
     return enabled
 
 

@@ -70,10 +70,10 @@ def split(text: str) -> list[str]:
     for item in _outside_parentheses(text, ",;\n"):
         item = item.removeprefix("- ").strip("[]\"'` ")
         words = list(_outside_parentheses(re.sub(r"(?<=\S)\s+\(", "(", item), " \t"))
-        negated = len(words) > 1 and not _NEGATIONS.isdisjoint(map(str.casefold, words))
-        if not negated and all(expand(word) or word[0].isupper() or "_" in word for word in words):
+        is_prose = any(word.casefold() in _NEGATIONS or word.endswith(":") for word in words)
+        if not is_prose and all(expand(unscoped(word)) or word[0].isupper() or "_" in word for word in words):
             entries += words
-        elif negated or len(words) > 2:
+        elif is_prose or len(words) > 2:
             # Read as names, "all except Write, Bash" would grant what it means to withhold.
             raise UsageError(f"{item[:60]!r} is not a tool name")
         else:
