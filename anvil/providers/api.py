@@ -1,0 +1,139 @@
+"""What the three model APIs have in common: how a request is written and how a reply is read."""
+
+from __future__ import annotations
+
+import abc
+import json
+import re
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from actors.model import ModelRequest, OutputSchema, TextArrived, ThoughtArrived
+from actors.records import Image, Reply, ToolCall, Turn, Usage, UserMessage, Value
+from anvil.providers.failures import RequestError
+from anvil.providers.families import Family
+from anvil.providers.presets import Provider
+
+MAX_REPLY_CHARACTERS = 16 * 1024 * 1024
+
+Json = dict[str, Any]
+Delta = type[TextArrived] | type[ThoughtArrived]
+T = TypeVar("T")
+
+
+class Target(Value, frozen=True):
+    """A model, and how it is to be asked."""
+
+    provider: Provider
+    model: str
+    family: Family
+    effort: str | None
+    window: int | None
+
+
+class Reader(abc.ABC):
+    """Builds one reply from the events of a stream."""
+
+    def __init__(self, show: Callable[[Delta, str], None]) -> None:
+        self.progress = 0  # Grows with every meaningful event.
+        self.complete = False  # The reply stands, even if nothing more comes.
+        self.ended = False  # Nothing more will come.
+        self.stop: Literal["end_turn", "max_tokens", "refusal"] = "end_turn"
+        self._show = show
+        self._size = 0
+        self._text: list[str] = []
+        self._thoughts: list[str] = []
+        self._usage = Usage()
+        self._has_surrogates = False
+
+    @abc.abstractmethod
+    def feed(self, data: str) -> None:
+        """Take in one event. Raises ``RequestError`` for an error, and ``ValueError`` for nonsense."""
+
+    @abc.abstractmethod
+    def _finish(self) -> tuple[list[ToolCall], Json]:
+        """The reply's calls, and what else must return to the provider with it."""
+
+    def reply(self, provider: str) -> Reply:
+        calls, sealed = self._finish()
+        text, thoughts = "".join(self._text), "".join(self._thoughts)
+        reply = Reply(text, thoughts, tuple(calls), self.stop, self._usage, provider, sealed or None)
+        if self._has_surrogates:
+            halves = json.dumps(msgspec.to_builtins(reply), ensure_ascii=False)
+            mended = halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return msgspec.json.decode(mended, type=Reply)
+        return reply
+
+    def _decode(self, data: str, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(data, type=shape, strict=False)
+        except msgspec.DecodeError:
+            # A JavaScript server can cut an emoji between two events, and msgspec refuses each half.
+            self._has_surrogates = True
+            return msgspec.convert(json.loads(data), shape, strict=False)
+
+    def _grow(self, characters: int) -> None:
+        self.progress += characters
+        self._size += characters
+        if self._size > MAX_REPLY_CHARACTERS:
+            raise RequestError(f"the reply is longer than the limit of {MAX_REPLY_CHARACTERS:,} characters")
+
+    def _say(self, text: str | None) -> None:
+        if text:
+            self._grow(len(text))
+            self._text.append(text)
+            self._show(TextArrived, text)
+
+    def _think(self, text: str | None) -> None:
+        if text:
+            self._grow(len(text))
+            self._thoughts.append(text)
+            self._show(ThoughtArrived, text)
+
+    def _count(self, usage: Usage) -> None:
+        if usage != Usage():
+            self.progress += 1
+            self._usage = usage
+
+
+class Api(abc.ABC):
+    """Writes requests. Each entry's items depend on that entry alone, so they are written only once."""
+
+    path: str
+    conversation_key: str
+    reader: Callable[[Callable[[Delta, str], None]], Reader]
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abc.abstractmethod
+    def fields(self, request: ModelRequest) -> Json:
+        """All of a request but its entries. Items under ``conversation_key`` go before those."""
+
+    @abc.abstractmethod
+    def user_items(self, message: UserMessage) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def turn_items(self, turn: Turn) -> list[Json]: ...
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
+
+
+def legal_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+
+
+def named_schema(output: OutputSchema) -> Json:
+    """Not strict, since OpenAI's strict mode refuses most schemas that were not written for it."""
+    return {"name": legal_name(output.name), "schema": output.schema, "strict": False}
+
+
+def arguments_text(arguments: object) -> str:
+    """Some servers send a call's arguments as an object rather than as its text."""
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

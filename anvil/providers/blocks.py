@@ -1,0 +1,53 @@
+"""Replies made of ordered blocks, as in Messages and Responses, which must go back as they came.
+
+A ``Reply`` holds the text and the calls, and the engine may repair the calls. So only a layout is sealed:
+the order of the blocks, and the fields of each that nobody but the provider understands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from actors.records import Reply, ToolCall
+from anvil.providers.api import Json
+
+
+@dataclass
+class Block:
+    """A block that is arriving. ``pieces`` are its text, its arguments or its thoughts."""
+
+    kind: Literal["text", "call", "sealed"]
+    fields: Json
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+def layout_of(blocks: Iterable[Block]) -> list[Json]:
+    return [
+        {"kind": block.kind, "fields": block.fields}
+        | ({"length": len(block.content)} if block.kind == "text" else {})
+        for block in blocks
+    ]
+
+
+def lay_out(reply: Reply, key: str) -> Iterator[tuple[str | ToolCall | None, Json]]:
+    """Each block's text or call, None for a sealed one, and its fields. ``key`` names the sealed layout."""
+    text, calls = reply.text, iter(reply.calls)
+    for slot in (reply.sealed or {}).get(key, ()):
+        if slot["kind"] == "sealed":
+            yield None, slot["fields"]
+        elif slot["kind"] == "text":
+            part, text = text[: slot["length"]], text[slot["length"] :]
+            if part.strip():
+                yield part, slot["fields"]
+        elif call := next(calls, None):
+            yield call, slot["fields"]
+    if text.strip():
+        yield text, {}
+    for call in calls:
+        yield call, {}

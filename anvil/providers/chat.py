@@ -1,0 +1,212 @@
+"""The Chat Completions API, as OpenAI and the servers that imitate it speak it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from actors.model import ModelRequest
+from actors.records import Image, Part, Reply, Text, ToolCall, Turn, Usage, UserMessage, Value
+from anvil.providers.api import Api, Delta, Json, Reader, data_url, named_schema
+from anvil.providers.chat_calls import CallAssembler, Piece
+from anvil.providers.failures import RequestError, reported
+
+# Gemini refuses a call without a signature, and takes this one for calls that another model made.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class _ContentPart(Value, frozen=True):
+    text: str | None = None
+    thinking: tuple[_ContentPart, ...] = ()
+
+
+class _Delta(Value, frozen=True):
+    content: str | list[_ContentPart] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Json] | None = None
+    extra_content: Json | None = None
+    tool_calls: list[Piece] | None = None
+
+
+class _Choice(Value, frozen=True):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _TokenDetails(Value, frozen=True):
+    cached_tokens: int | None = None
+
+
+class _Usage(Value, frozen=True):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek
+
+
+class _Chunk(Value, frozen=True):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+class ChatReader(Reader):
+    def __init__(self, show: Callable[[Delta, str], None]) -> None:
+        super().__init__(show)
+        self._calls = CallAssembler()
+        self._details: list[Json] = []
+        self._sealed: Json = {}
+
+    def feed(self, data: str) -> None:
+        if data == "[DONE]":
+            self.complete = self.ended = True
+            return
+        chunk = self._decode(data, _Chunk)
+        if chunk.error or chunk.object == "error":
+            raise reported(data)
+        if usage := chunk.usage:
+            details = usage.prompt_tokens_details or _TokenDetails()
+            cached = details.cached_tokens or usage.prompt_cache_hit_tokens
+            self._count(Usage(usage.prompt_tokens or 0, cached or 0, usage.completion_tokens or 0))
+        for choice in chunk.choices or ():
+            if choice.error:
+                raise reported(json.dumps(choice.error))
+            if choice.delta:
+                self._take(choice.delta)
+            if choice.finish_reason:
+                self._end(choice.finish_reason.lower())
+
+    def _take(self, delta: _Delta) -> None:
+        if thought := delta.reasoning_content or delta.reasoning:
+            self._sealed["reasoning_field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._think(thought)
+        for detail in delta.reasoning_details or ():
+            self._grow(len(str(detail)))
+            self._details.append(detail)
+            if not thought:
+                self._think(str(detail.get("text") or detail.get("summary") or ""))
+        if delta.extra_content:
+            self._sealed["extra_content"] = delta.extra_content
+        if isinstance(delta.content, list):  # Mistral
+            for part in delta.content:
+                self._think("".join(inner.text or "" for inner in part.thinking))
+                self._say(part.text)
+        else:
+            self._say(delta.content)
+        if delta.refusal:
+            self.stop = "refusal"
+            self._say(delta.refusal)
+        for piece in delta.tool_calls or ():
+            self._grow(self._calls.add(piece))
+
+    def _end(self, reason: str) -> None:
+        if reason in ("error", "abort", "insufficient_system_resource"):
+            raise RequestError("the server gave up on the reply", reason, transient=True)
+        self.complete = True
+        if reason in ("length", "max_tokens", "model_length"):
+            self.stop = "max_tokens"
+        elif reason == "content_filter":
+            self.stop = "refusal"
+
+    def _finish(self) -> tuple[list[ToolCall], Json]:
+        if self._details:
+            self._sealed["reasoning_details"] = _join_details(self._details)
+        return self._calls.calls(), self._sealed
+
+
+def _join_details(fragments: list[Json]) -> list[Json]:
+    """OpenRouter streams each block of reasoning in fragments, and its signature covers the whole."""
+    details = []
+    for _, group in itertools.groupby(fragments, lambda part: (part.get("type"), part.get("index"))):
+        parts = list(group)
+        if parts[0].get("type") not in ("reasoning.text", "reasoning.summary"):
+            details += parts
+            continue
+        key = parts[0]["type"].removeprefix("reasoning.")
+        fields = parts[0] | {name: value for part in parts for name, value in part.items() if value}
+        details.append(fields | {key: "".join(part.get(key) or "" for part in parts)})
+    return details
+
+
+class ChatCompletions(Api):
+    path = "chat/completions"
+    conversation_key = "messages"
+    reader = ChatReader
+
+    def fields(self, request: ModelRequest) -> Json:
+        provider, model, effort = self.target.provider.name, self.target.model, self.target.effort
+        fields: Json = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+        if provider == "local":
+            fields["temperature"] = 0
+        if provider == "openrouter" and model.startswith("anthropic/"):
+            fields["cache_control"] = {"type": "ephemeral"}
+        if effort:
+            fields |= (
+                {"reasoning": {"effort": effort}}
+                if provider == "openrouter"
+                else {"reasoning_effort": effort}
+            )
+        if request.tools:
+            fields["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
+            if not request.allow_calls:
+                fields["tool_choice"] = "none"
+        if request.schema:
+            fields["response_format"] = {"type": "json_schema", "json_schema": named_schema(request.schema)}
+        if request.system:
+            fields["messages"] = [{"role": "system", "content": request.system}]
+        return fields
+
+    def user_items(self, message: UserMessage) -> list[Json]:
+        return [{"role": "user", "content": _content(message.parts)}]
+
+    def turn_items(self, turn: Turn) -> list[Json]:
+        # Many chat templates pair calls and results by position, so the two lists must agree. A signature
+        # covers the order of the calls, so there it is the results that move.
+        calls = {call.id: call for call in turn.reply.calls}
+        results = {result.call_id: result for result in turn.results}
+        order = list(calls if any(call.sealed for call in calls.values()) else results)
+        items = [self._assistant(turn.reply, [calls[key] for key in order])]
+        items += [{"role": "tool", "tool_call_id": key, "content": results[key].text} for key in order]
+        pictured: list[Part] = []
+        for key in order:  # A tool message holds only text.
+            if images := results[key].images:
+                pictured += [Text(f"Images from the call {key} of {calls[key].name}:"), *images]
+        return items + (self.user_items(UserMessage(tuple(pictured))) if pictured else [])
+
+    def _assistant(self, reply: Reply, calls: list[ToolCall]) -> Json:
+        sealed = reply.sealed or {}
+        message: Json = {"role": "assistant", "content": reply.text or None}
+        message |= {key: sealed[key] for key in ("reasoning_details", "extra_content") if key in sealed}
+        if "reasoning_field" in sealed:
+            message[sealed["reasoning_field"]] = reply.reasoning
+        if calls:
+            message["tool_calls"] = [_call(call) for call in calls]
+            if self.target.provider.name == "gemini" and not any(call.sealed for call in calls):
+                message["tool_calls"][0]["extra_content"] = _UNSIGNED
+            if self.target.provider.name == "deepseek":  # It refuses calls without this field.
+                message.setdefault("reasoning_content", "")
+        return message
+
+
+def _call(call: ToolCall) -> Json:
+    item = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return item | {"extra_content": call.sealed} if call.sealed else item
+
+
+def _content(parts: Sequence[Part]) -> str | list[Json]:
+    texts = [part.text for part in parts if not isinstance(part, Image)]
+    if len(texts) == len(parts):  # Every server takes a string, and not every one a list.
+        return "\n\n".join(texts)
+    return [
+        {"type": "image_url", "image_url": {"url": data_url(part)}}
+        if isinstance(part, Image)
+        else {"type": "text", "text": part.text}
+        for part in parts
+        if isinstance(part, Image) or part.text
+    ]

@@ -1,0 +1,142 @@
+"""A conversation's line to a model: one connection, and the retries of each request."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from typing import TYPE_CHECKING
+
+import anyio
+import httpx
+from msgspec.structs import replace
+
+from actors.errors import explain
+from actors.model import ModelFailure, ModelRequest, Remark, Retrying, Stream
+from actors.records import Reply
+from anvil.portal import wait_for
+from anvil.providers.api import Api, Target
+from anvil.providers.attempt import Attempt, StaleConnectionError
+from anvil.providers.body import BodyWriter
+from anvil.providers.chat import ChatCompletions
+from anvil.providers.failures import RequestError
+from anvil.providers.messages import Messages
+from anvil.providers.network import Network, headers_of, url_of
+from anvil.providers.presets import Provider
+from anvil.providers.responses import Responses
+from anvil.settings import Settings
+
+if TYPE_CHECKING:
+    from anvil.providers.local.servers import LocalServers
+
+MAX_RETRY_AFTER = 300
+_SMALLEST_WINDOW = 2048
+
+_APIS: dict[str, type[Api]] = {"openai": ChatCompletions, "anthropic": Messages, "responses": Responses}
+
+
+class ModelClient:
+    """Implements ``actors.model.Model``. Its state changes only on the portal."""
+
+    def __init__(self, target: Target, settings: Settings, network: Network) -> None:
+        self.name = f"{target.provider.name}::{target.model}"
+        self.context_window = target.window
+        self._settings, self._network = settings, network
+        self._api = _APIS[target.provider.api](target)
+        self._writer = BodyWriter(self._api)
+        self._client: httpx.AsyncClient | None = None
+        self._kept_alive = False
+        self._warned = False
+        self._aim_at(target.provider)
+
+    def start(self, request: ModelRequest, stream: Stream) -> None:
+        self._network.portal.spawn(lambda: self._answer(request, stream), stream.token)
+
+    def release(self) -> None:
+        self._network.portal.spawn(self._release)
+
+    async def _release(self) -> None:
+        client, self._client, self._kept_alive = self._client, None, False
+        self._writer = BodyWriter(self._api)
+        if client is not None:
+            await self._network.disconnect(client)
+
+    def _aim_at(self, provider: Provider) -> None:
+        self._provider = provider
+        self._url = url_of(provider, self._api.path)
+        self._headers = headers_of(provider) | {"content-type": "application/json"}
+
+    async def _answer(self, request: ModelRequest, stream: Stream) -> None:
+        ending: Reply | ModelFailure
+        try:
+            ending = await self._ask(request, stream)
+            self._warn_if_cut(ending, stream)
+        except RequestError as error:
+            ending = ModelFailure(self._describe(error), error.kind)
+        except Exception as error:  # Whatever happens, the session must hear an ending.
+            ending = ModelFailure(self._network.redact(f"{self._provider.name}: {explain(error)}"))
+        stream.deliver(ending)
+
+    async def _ask(self, request: ModelRequest, stream: Stream) -> Reply:
+        body = self._writer.write(request)
+        retries = itertools.count(1)
+        while True:
+            await wait_for(stream.credit)
+            client = self._client = self._client or self._network.connect(self._provider)
+            post = client.build_request("POST", self._url, content=body, headers=self._headers)
+            attempt = Attempt(self._api, self._settings, stream)
+            reused, self._kept_alive = self._kept_alive, False
+            try:
+                reply = await attempt.run(client, post)
+            except RequestError as error:
+                if reused and isinstance(error, StaleConnectionError):
+                    continue
+                if not error.transient or (request.shown and attempt.relay.has_text):
+                    raise
+                await self._back_off(next(retries), error, stream)
+            else:
+                self._kept_alive = True
+                return reply
+
+    async def _back_off(self, retry: int, error: RequestError, stream: Stream) -> None:
+        """Wait until it is time for that retry, or raise the error if there is to be none."""
+        if retry > self._settings.llm_retries:
+            raise error
+        if error.retry_after and error.retry_after > MAX_RETRY_AFTER:
+            error.cause += f", with a Retry-After of {error.retry_after:.0f} s, too long to wait"
+            raise error
+        spread = 0.25 * 2 ** min(retry, 6)
+        # The system's generator, since a host that seeds ``random`` would bring all its lanes back at once.
+        delay = (error.retry_after or spread / 2) + random.SystemRandom().uniform(0, spread)
+        stream.deliver(Retrying(retry, delay, self._describe(error)))
+        await anyio.sleep(delay)
+
+    def _describe(self, error: RequestError) -> str:
+        return error.describe(self._provider, self._network.redact)
+
+    def _warn_if_cut(self, reply: Reply, stream: Stream) -> None:
+        read, sent = reply.usage.input_tokens, self._writer.fewest_tokens
+        if self._warned or sent < _SMALLEST_WINDOW or not 0 < read < 0.9 * sent:
+            return
+        self._warned = True
+        text = (
+            f"{self.name} read only {read} tokens of at least {sent}, so the request was truncated. "
+            "Raise the server's context length (for Ollama, OLLAMA_CONTEXT_LENGTH) and set context_window."
+        )
+        stream.deliver(Remark("warning", text))
+
+
+class LocalModel(ModelClient):
+    """The embedded server may have to be fetched and started, or started again, before a request."""
+
+    def __init__(self, target: Target, settings: Settings, network: Network, servers: LocalServers) -> None:
+        super().__init__(target, settings, network)
+        self._servers = servers
+
+    async def _ask(self, request: ModelRequest, stream: Stream) -> Reply:
+        def report(text: str) -> None:
+            stream.deliver(Remark("progress", text))
+
+        endpoint = await self._servers.endpoint(self._api.target.model, report)
+        self.context_window = endpoint.context_window
+        self._aim_at(replace(self._provider, base_url=endpoint.base_url, key=endpoint.api_key))
+        return await super()._ask(request, stream)

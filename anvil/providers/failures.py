@@ -1,0 +1,182 @@
+"""Why a request failed, whether to try again, and what the user can change."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import json
+import os
+import re
+import ssl
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import httpx
+
+from anvil.providers.network import read_up_to
+from anvil.providers.presets import Provider
+
+MAX_ERROR_BYTES = 64 * 1024
+_MAX_QUOTED = 500
+
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window|limit)[ _](has been |is )?exceeded"  # OpenAI, llama.cpp
+    r"|maximum (context|prompt|model) length"  # OpenAI, DeepSeek, OpenRouter, vLLM, xAI
+    r"|exceed.{0,40}context[ _](length|size|window|limit)"  # Responses, Anthropic, llama.cpp, Ollama
+    r"|(prompt|input) (is )?too long|request_too_large"  # Anthropic, Bedrock
+    r"|input token count.{0,40}exceeds"  # Gemini
+    r"|reduce the length of the (messages|input)|exceeded model token limit"  # Groq, Moonshot
+    r"|(greater|longer|larger) than the.{0,20}context (length|size)",  # LM Studio, SGLang
+    re.IGNORECASE,
+)
+
+# An error inside a stream has no status of its own.
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "api_error": 500,
+    "server_error": 500,
+    "server_is_overloaded": 503,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+
+Advice = Literal["address", "key", "model", "window", "api"]
+
+
+class RequestError(Exception):
+    """One attempt failed. ``quoted`` is the server's own wording, which may hold anything."""
+
+    def __init__(
+        self,
+        cause: str,
+        quoted: str = "",
+        *,
+        kind: Literal["overflow", "rejected", "other"] = "other",
+        advice: Advice | None = None,
+        transient: bool = False,
+    ) -> None:
+        super().__init__(cause)
+        self.cause, self.quoted, self.kind = cause, quoted, kind
+        self.advice, self.transient = advice, transient
+        self.retry_after: float | None = None
+
+    def describe(self, provider: Provider, redact: Callable[[str], str]) -> str:
+        """One printable line. Keys go before the cut, which could otherwise leave half of one."""
+        quoted = " ".join("".join(c if c.isprintable() else " " for c in redact(self.quoted)).split())
+        if len(quoted) > _MAX_QUOTED:
+            quoted = quoted[:_MAX_QUOTED] + "…"
+        line = ": ".join(filter(None, (provider.name, self.cause, quoted))).removesuffix(".")
+        return f"{line}. {self._advise(provider)}".rstrip()
+
+    def _advise(self, provider: Provider) -> str:
+        match self.advice:
+            case "key":
+                return f"Check {provider.key_variable or 'api_key_env, which is not set for this provider'}."
+            case "model":
+                address = f" and {provider.url_setting}" if provider.has_own_url else ""
+                return f"Check --model{address}; `anvil models` lists the names."
+            case "address" if provider.url_setting:
+                return f"Check {provider.url_setting}, and that the server is running."
+            case "window":
+                return "Shorten the request, or set context_window to the model's real window."
+            case "api":
+                return "Choose the model as responses::NAME."
+        return ""
+
+
+async def refusal(response: httpx.Response) -> RequestError:
+    """The error in a response whose status is not a success."""
+    body = b""
+    with contextlib.suppress(httpx.HTTPError):  # The status says enough.
+        body = await read_up_to(response, MAX_ERROR_BYTES)
+    text = body.decode(errors="replace")
+    if response.is_redirect:
+        text = f"a redirect to {response.headers.get('location')} is not followed"
+    error = _classify(f"HTTP {response.status_code}", text, response.status_code)
+    error.retry_after = _retry_after(response.headers)
+    return error
+
+
+def reported(text: str) -> RequestError:
+    """The error that a server sent after it had answered 200."""
+    return _classify("the server reported an error", text[:MAX_ERROR_BYTES], None)
+
+
+def not_a_stream(start: bytes) -> RequestError:
+    error = _classify("the answer is not an event stream", start.decode(errors="replace"), None)
+    error.advice = error.advice or "address"
+    return error
+
+
+def unreachable(error: httpx.HTTPError, url: httpx.URL) -> RequestError:
+    """A failure below HTTP. httpx's own message is often empty, so look for the one beneath it."""
+    root: BaseException = error
+    while beneath := root.__cause__ or root.__context__:
+        root = beneath.exceptions[0] if isinstance(beneath, ExceptionGroup) else beneath
+    detail = os.strerror(root.errno) if isinstance(root, ConnectionError) and root.errno else str(error)
+    host = url.netloc.decode()
+    if isinstance(root, ssl.SSLCertVerificationError):
+        return RequestError(f"the certificate of {host} is not trusted (see SSL_CERT_FILE)", detail)
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+        return RequestError(
+            f"cannot connect to {host}", detail or "timed out", advice="address", transient=True
+        )
+    return RequestError(f"the connection to {host} was lost", detail, transient=True)
+
+
+def _classify(cause: str, text: str, status: int | None) -> RequestError:
+    message, named_status = _read_error(text)
+    status = status or named_status or 0
+    if status == 413 or (status != 429 and _OVERFLOW.search(text)):
+        return RequestError(cause, message, kind="overflow", advice="window")
+    if status in (408, 429) or status >= 500:
+        return RequestError(cause, message, transient=True)
+    if status in (401, 403) or re.search(r"(?i)valid api.key|api.key.(is.)?(not.|in)valid", message):
+        return RequestError(cause, message, advice="key")
+    if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):
+        return RequestError(cause, message, advice="model")
+    if status in (400, 415, 422):
+        return RequestError(
+            cause, message, kind="rejected", advice="api" if "/v1/responses" in text else None
+        )
+    return RequestError(cause, message, advice="address" if 300 <= status < 400 or status == 405 else None)
+
+
+def _read_error(text: str) -> tuple[str, int | None]:
+    """The message in an error body of any of the usual shapes, and the status that it implies."""
+    try:
+        error: Any = json.loads(text)
+    except (ValueError, RecursionError):
+        if not text.lstrip().startswith("<"):
+            return text, None
+        title = re.search(r"(?i)<title>([^<]*)", text)
+        return "an HTML page" + (f" ({title[1].strip()})" if title else ""), None
+    if isinstance(error, list) and error:  # Gemini
+        error = error[0]
+    while isinstance(error, dict) and (inner := error.get("error") or error.get("response")):
+        if isinstance(inner, str) and error.get("message"):
+            break
+        error = inner
+    if not isinstance(error, dict):
+        return str(error), None
+    message = str(error.get("message") or error.get("detail") or text)
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter
+        message += f": {metadata['raw']}"
+    code = str(error.get("code"))
+    if re.fullmatch(r"[45]\d\d", code):
+        return message, int(code)
+    return message, _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(error.get("type")))
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    value = headers.get("retry-after", "")
+    if re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    with contextlib.suppress(ValueError, OverflowError):
+        if date := email.utils.parsedate_tz(value):
+            return max(0, email.utils.mktime_tz(date) - time.time())
+    return None

@@ -1,0 +1,136 @@
+"""The HTTP clients of one runtime, with the certificates and proxies that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import encodings.idna  # noqa: F401
+import ipaddress
+import ssl
+import threading
+import urllib.request
+from collections.abc import Mapping
+
+# These, like the codec above, would otherwise be imported by the first request, on the portal.
+import anyio._backends._asyncio  # noqa: F401
+import httpcore  # noqa: F401
+import httpx
+
+from actors.errors import CancelledError
+from anvil.errors import ConfigError
+from anvil.portal import Portal
+from anvil.providers.keys import Redactor
+from anvil.providers.presets import Provider
+from anvil.version import VERSION
+
+_TIMEOUT = httpx.Timeout(None, connect=30)  # Once connected, the idle and stall clocks take over.
+_LIMITS = httpx.Limits(keepalive_expiry=60)
+_HEADERS = {"user-agent": f"anvil/{VERSION}", "accept-encoding": "identity"}
+
+
+class Network:
+    def __init__(self, environ: Mapping[str, str], portal: Portal, redact: Redactor) -> None:
+        self.portal, self.redact = portal, redact
+        self._environ = environ
+        self._lock = threading.Lock()
+        self._routes: dict[str, tuple[ssl.SSLContext, httpx.Proxy | None]] = {}
+        self._trusting: ssl.SSLContext | None = None
+        self._clients: set[httpx.AsyncClient] = set()
+
+    def prepare(self, provider: Provider) -> None:
+        """Do the slow part of reaching a provider. Not for the portal."""
+        with self._lock:
+            if provider.name not in self._routes:
+                self._routes[provider.name] = self._route(provider)
+
+    def connect(self, provider: Provider) -> httpx.AsyncClient:
+        """A client for a prepared provider. It follows no redirect, so a key goes nowhere else."""
+        tls, proxy = self._routes[provider.name]
+        transport = httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_LIMITS)
+        client = httpx.AsyncClient(transport=transport, headers=_HEADERS, timeout=_TIMEOUT, trust_env=False)
+        self._clients.add(client)
+        return client
+
+    async def disconnect(self, client: httpx.AsyncClient) -> None:
+        self._clients.discard(client)
+        await client.aclose()
+
+    def close(self) -> None:
+        async def disconnect_all() -> None:
+            while self._clients:
+                await self._clients.pop().aclose()
+
+        with contextlib.suppress(CancelledError):
+            self.portal.call(disconnect_all)
+
+    def _route(self, provider: Provider) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
+        try:
+            url = httpx.URL(provider.base_url)
+        except httpx.InvalidURL:
+            raise ConfigError(f"{provider.name}: {provider.url_setting} is not a valid URL.") from None
+        # Loading certificates takes tens of milliseconds, so plain HTTP gets a context that trusts nobody.
+        tls = self._certificates() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        return tls, None if provider.name == "local" else self._proxy(url)
+
+    def _certificates(self) -> ssl.SSLContext:
+        if self._trusting is None:
+            file, folder = (self._environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+            try:
+                self._trusting = (
+                    ssl.create_default_context(cafile=file, capath=folder)
+                    if file or folder
+                    else httpx.create_ssl_context(trust_env=False)
+                )
+            except OSError as error:
+                raise ConfigError(f"Cannot load the certificates in SSL_CERT_FILE: {error}") from None
+        return self._trusting
+
+    def _proxy(self, url: httpx.URL) -> httpx.Proxy | None:
+        variable = next((name for name in (f"{url.scheme}_proxy", "all_proxy") if self._read(name)), None)
+        exempt = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+        if (
+            not variable
+            or _is_loopback(url.host)
+            or exempt(url.netloc.decode(), {"no": self._read("no_proxy")})
+        ):
+            return None
+        address = self._read(variable)
+        try:
+            proxy = httpx.URL(address if "://" in address else f"http://{address}")
+            return httpx.Proxy(proxy, ssl_context=self._certificates() if proxy.scheme == "https" else None)
+        except (httpx.InvalidURL, ValueError):
+            raise ConfigError(f"{variable.upper()} is not the URL of a proxy.") from None
+
+    def _read(self, variable: str) -> str:
+        return self._environ.get(variable, self._environ.get(variable.upper(), "")).strip()
+
+
+def url_of(provider: Provider, path: str) -> httpx.URL:
+    """The address of an endpoint. A query in the base URL, such as Azure's ``api-version``, is kept."""
+    base = httpx.URL(provider.base_url)
+    prefix = base.path.rstrip("/")
+    if provider.api == "anthropic":
+        prefix = prefix.removesuffix("/v1") + "/v1"
+    return base.copy_with(path=f"{prefix}/{path}")
+
+
+def headers_of(provider: Provider) -> dict[str, str]:
+    if provider.api == "anthropic":
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": provider.key} if provider.key else {})
+    return {"authorization": f"Bearer {provider.key}"} if provider.key else {}
+
+
+async def read_up_to(response: httpx.Response, limit: int) -> bytes:
+    body = bytearray()
+    async for data in response.aiter_bytes():
+        body += data
+        if len(body) >= limit:
+            break
+    return bytes(body[:limit])
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,171 @@
+"""OpenAI's Responses API, used without storing anything at the provider."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from actors.model import ModelRequest
+from actors.records import Image, Part, Text, ToolCall, ToolResult, Turn, Usage, UserMessage, Value
+from anvil.providers.api import Api, Delta, Json, Reader, arguments_text, data_url, named_schema
+from anvil.providers.blocks import Block, lay_out, layout_of
+from anvil.providers.failures import reported
+
+
+class _TokenDetails(Value, frozen=True):
+    cached_tokens: int | None = None
+
+
+class _Usage(Value, frozen=True):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _TokenDetails | None = None
+
+
+class _Response(Value, frozen=True):
+    status: str | None = None
+    output: list[Json] | None = None
+    usage: _Usage | None = None
+    incomplete_details: Json | None = None
+    error: Any = None
+
+
+class _Event(Value, frozen=True):
+    type: str = ""
+    delta: Any = None
+    item: Json = msgspec.field(default_factory=dict)
+    response: _Response = _Response()
+    error: Any = None
+
+
+class _Part(Value, frozen=True):
+    text: str = ""
+    refusal: str = ""
+
+
+class ResponsesReader(Reader):
+    """Deltas are only shown. The reply is made of the finished items, which hold everything again."""
+
+    def __init__(self, show: Callable[[Delta, str], None]) -> None:
+        super().__init__(show)
+        self._items: list[Json] = []
+
+    def feed(self, data: str) -> None:
+        event = self._decode(data, _Event)
+        if event.error or event.response.error or event.type in ("error", "response.failed"):
+            raise reported(data)
+        match event.type.removeprefix("response."):
+            case "output_text.delta" | "refusal.delta" if isinstance(event.delta, str):
+                self._say(event.delta)
+            case "reasoning_summary_text.delta" | "reasoning_text.delta" if isinstance(event.delta, str):
+                self._think(event.delta)
+            case "reasoning_summary_part.added" if self._thoughts:
+                self._think("\n\n")
+            case "function_call_arguments.delta":
+                self._grow(len(arguments_text(event.delta)))
+            case "output_item.added" if event.item.get("type") == "function_call":
+                self._grow(len(data))
+            case "output_item.done":
+                self._grow(len(data))
+                self._items.append(event.item)
+            case "completed" | "incomplete":
+                self._end(event.response, cut=event.type == "response.incomplete")
+
+    def _end(self, response: _Response, cut: bool) -> None:
+        if usage := response.usage:
+            cached = (usage.input_tokens_details or _TokenDetails()).cached_tokens
+            self._count(Usage(usage.input_tokens or 0, cached or 0, usage.output_tokens or 0))
+        if len(response.output or ()) > len(self._items):
+            self._items = response.output or []
+        parts = [part for item in self._items if item.get("type") == "message" for part in _parts(item)]
+        text, said = "".join(part.text or part.refusal for part in parts), "".join(self._text)
+        if text.startswith(said):  # A server need not send deltas.
+            self._say(text.removeprefix(said))
+        reason = (response.incomplete_details or {}).get("reason")
+        if reason == "content_filter" or any(part.refusal for part in parts):
+            self.stop = "refusal"
+        elif cut or response.status == "incomplete":
+            self.stop = "max_tokens"
+        self.complete = self.ended = True
+
+    def _finish(self) -> tuple[list[ToolCall], Json]:
+        calls, blocks = [], []
+        for item in self._items:
+            fields = {key: item[key] for key in ("id", "phase") if item.get(key)}
+            if item.get("type") == "function_call":
+                call_id, name = (str(item.get(key) or "") for key in ("call_id", "name"))
+                calls.append(ToolCall(call_id, name, arguments_text(item.get("arguments"))))
+                blocks.append(Block("call", fields))
+            elif item.get("type") == "message":
+                blocks.append(Block("text", fields, [part.text or part.refusal for part in _parts(item)]))
+            elif item.get("encrypted_content") or item.get("content"):  # Else it names what was not stored.
+                blocks.append(Block("sealed", item))
+        return calls, {"items": layout_of(blocks)}
+
+
+def _parts(message: Json) -> list[_Part]:
+    return msgspec.convert(message.get("content") or [], list[_Part])
+
+
+class Responses(Api):
+    path = "responses"
+    conversation_key = "input"
+    reader = ResponsesReader
+
+    def fields(self, request: ModelRequest) -> Json:
+        efforts, effort = self.target.family.efforts, self.target.effort
+        fields: Json = {"model": self.target.model, "stream": True, "store": False}
+        if efforts != ():
+            fields["include"] = ["reasoning.encrypted_content"]
+        if efforts or effort:
+            fields["reasoning"] = {"summary": "auto"} | ({"effort": effort} if effort else {})
+        if request.system:
+            fields["instructions"] = request.system
+        if request.tools:  # Strict mode, the default here, would make every optional argument required.
+            fields["tools"] = [
+                {"type": "function", **msgspec.structs.asdict(tool), "strict": False}
+                for tool in request.tools
+            ]
+            if not request.allow_calls:
+                fields["tool_choice"] = "none"
+        if request.schema:
+            fields["text"] = {"format": {"type": "json_schema", **named_schema(request.schema)}}
+        return fields
+
+    def user_items(self, message: UserMessage) -> list[Json]:
+        return [{"type": "message", "role": "user", "content": _content(message.parts)}]
+
+    def turn_items(self, turn: Turn) -> list[Json]:
+        blocks = list(lay_out(turn.reply, "items"))
+        while blocks and blocks[-1][0] is None:  # The API refuses reasoning that led to nothing.
+            blocks.pop()
+        return [*(_item(part, fields) for part, fields in blocks), *map(_output, turn.results)]
+
+
+def _item(part: str | ToolCall | None, fields: Json) -> Json:
+    if isinstance(part, ToolCall):
+        call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
+        return {"type": "function_call", **fields, **call}
+    if part is None:
+        return fields
+    message = {"type": "message", "role": "assistant", **fields}
+    if "id" not in fields:
+        return message | {"content": part}
+    content = [{"type": "output_text", "text": part, "annotations": []}]
+    return message | {"status": "completed", "content": content}
+
+
+def _output(result: ToolResult) -> Json:
+    output = _content([Text(result.text), *result.images]) if result.images else result.text
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+
+def _content(parts: Iterable[Part]) -> list[Json]:
+    return [
+        {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+        if isinstance(part, Image)
+        else {"type": "input_text", "text": part.text}
+        for part in parts
+    ]
