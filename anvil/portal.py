@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import anyio
 
-from actors.cancel import CancelToken, Flag
+from actors.cancel import CancelSource, CancelToken, Flag
 from actors.errors import CancelledError
 
 T = TypeVar("T")
@@ -26,7 +26,8 @@ T = TypeVar("T")
 class Portal:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._tasks: dict[asyncio.Task[None], anyio.CancelScope] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._shutdown = CancelSource()
         self._closing = asyncio.Event()
         self._lock = threading.Lock()
         self._open = True
@@ -70,24 +71,20 @@ class Portal:
 
     async def _serve(self) -> None:
         await self._closing.wait()
-        for scope in self._tasks.values():
-            scope.cancel()
+        self._shutdown.cancel()
         await asyncio.gather(*self._tasks)
 
     def _start(self, work: Callable[[], Awaitable[T]], token: CancelToken, future: Future[T]) -> None:
-        scope = anyio.CancelScope()
-        task = self._loop.create_task(self._guard(work, token, scope, future))
-        self._tasks[task] = scope
-        task.add_done_callback(self._tasks.pop)
+        task = self._loop.create_task(self._guard(work, token, future))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _guard(
-        self,
-        work: Callable[[], Awaitable[T]],
-        token: CancelToken,
-        scope: anyio.CancelScope,
-        future: Future[T],
-    ) -> None:
-        withdraw = token.on_cancel(lambda: self._soon(scope.cancel))
+    async def _guard(self, work: Callable[[], Awaitable[T]], token: CancelToken, future: Future[T]) -> None:
+        scope = anyio.CancelScope()
+        withdrawals = (
+            token.on_cancel(lambda: self._soon(scope.cancel)),
+            self._shutdown.token.on_cancel(scope.cancel),
+        )
         try:
             with scope:
                 token.raise_if_cancelled()
@@ -97,7 +94,8 @@ class Portal:
         except BaseException as error:
             future.set_exception(error)
         finally:
-            withdraw()
+            for withdraw in withdrawals:
+                withdraw()
 
 
 async def wait_for(flag: Flag) -> None:
