@@ -17,7 +17,7 @@ from actors.records import Reply
 from anvil.portal import wait_for
 from anvil.providers import failures
 from anvil.providers.api import Api, Delta
-from anvil.providers.failures import RequestError
+from anvil.providers.failures import RequestError, StaleConnectionError
 from anvil.settings import Settings
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
@@ -27,10 +27,6 @@ _WAIT_FOR_USAGE = 1.0
 _WAIT_FOR_CLOSE = 0.1  # Only a response that was read to its end leaves a connection to use again.
 
 _HANG_UPS = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
-
-
-class StaleConnectionError(RequestError):
-    """The server hung up before it answered, as it may on a connection that had been idle."""
 
 
 class Attempt:

@@ -21,24 +21,36 @@ class BodyWriter:
         self._api = api
         self._entries: list[Entry] = []
         self._encoded: list[bytes] = []
+        self._unsealed: dict[int, Turn] = {}  # By identity.
         self.fewest_tokens = 0  # No tokenizer makes fewer of the last request's entries.
 
     def write(self, request: ModelRequest) -> bytes:
         entries = request.entries
         if len(entries) < len(self._entries) or not all(map(operator.is_, entries, self._entries)):
-            self._entries, self._encoded, self.fewest_tokens = [], [], 0
+            self._forget()
         for entry in entries[len(self._entries) :]:
             self._add(entry)
         fields, key = self._api.fields(request), self._api.conversation_key
         items = [*map(encode, fields.pop(key, ())), *self._encoded]
         return b'%b,"%b":[%b]}' % (encode(fields)[:-1], key.encode(), b",".join(items))
 
+    def unseal(self) -> bool:
+        """Leave out the sealed data of the last request's turns from now on. False if that is no change."""
+        turns = {id(entry): entry for entry in self._entries if isinstance(entry, Turn)}
+        changed, self._unsealed = turns.keys() != self._unsealed.keys(), turns
+        self._forget()
+        return changed
+
+    def _forget(self) -> None:
+        self._entries, self._encoded, self.fewest_tokens = [], [], 0
+
     def _add(self, entry: Entry) -> None:
         if isinstance(entry, UserMessage):
             items = self._api.user_items(entry)
             texts = [part.text for part in entry.parts if not isinstance(part, Image)]
         else:
-            items = self._api.turn_items(_acceptable(entry, self._api.target.provider.name))
+            is_own = entry.reply.provider == self._api.target.provider.name
+            items = self._api.turn_items(_acceptable(entry, is_own and id(entry) not in self._unsealed))
             texts = [entry.reply.text, *(result.text for result in entry.results)]
         if items:
             self._encoded.append(encode(items)[1:-1])
@@ -46,13 +58,13 @@ class BodyWriter:
         self.fewest_tokens += sum(max(len(text.split()), len(text) // 12) for text in texts)
 
 
-def _acceptable(turn: Turn, provider: str) -> Turn:
+def _acceptable(turn: Turn, is_own: bool) -> Turn:
     """The turn without another provider's private data, and without what an API would refuse for ever."""
     reply, results = turn.reply, turn.results
     calls = tuple(replace(call, name=legal_name(call.name)) for call in reply.calls)
     if not calls and not reply.text.strip():
         reply = replace(reply, text="(no answer)", sealed=None)
-    if reply.provider != provider:
+    if not is_own:
         reply = replace(reply, reasoning="", sealed=None)
         calls = tuple(replace(call, id=_legal_id(call.id), sealed=None) for call in calls)
         results = tuple(replace(result, call_id=_legal_id(result.call_id)) for result in results)

@@ -15,10 +15,10 @@ from actors.model import ModelFailure, ModelRequest, Remark, Retrying, Stream
 from actors.records import Reply
 from anvil.portal import wait_for
 from anvil.providers.api import Api, Target
-from anvil.providers.attempt import Attempt, StaleConnectionError
+from anvil.providers.attempt import Attempt
 from anvil.providers.body import BodyWriter
 from anvil.providers.chat import ChatCompletions
-from anvil.providers.failures import RequestError
+from anvil.providers.failures import BrokenSealError, RequestError, StaleConnectionError
 from anvil.providers.messages import Messages
 from anvil.providers.network import Network, headers_of, url_of
 from anvil.providers.presets import Provider
@@ -77,11 +77,11 @@ class ModelClient:
         stream.deliver(ending)
 
     async def _ask(self, request: ModelRequest, stream: Stream) -> Reply:
-        body = self._writer.write(request)
         retries = itertools.count(1)
         while True:
             await wait_for(stream.credit)
             client = self._client = self._client or self._network.connect(self._provider)
+            body = self._writer.write(request)
             post = client.build_request("POST", self._url, content=body, headers=self._headers)
             attempt = Attempt(self._api, self._settings, stream)
             reused, self._kept_alive = self._kept_alive, False
@@ -90,8 +90,10 @@ class ModelClient:
             except RequestError as error:
                 if reused and isinstance(error, StaleConnectionError):
                     continue
-                if not error.transient or (request.shown and attempt.relay.has_text):
+                if request.shown and attempt.relay.has_text:
                     raise
+                if isinstance(error, BrokenSealError) and self._writer.unseal():
+                    continue
                 await self._back_off(next(retries), error, stream)
             else:
                 self._kept_alive = True
@@ -99,7 +101,7 @@ class ModelClient:
 
     async def _back_off(self, retry: int, error: RequestError, stream: Stream) -> None:
         """Wait until it is time for that retry, or raise the error if there is to be none."""
-        if retry > self._settings.llm_retries:
+        if not error.transient or retry > self._settings.llm_retries:
             raise error
         if error.retry_after and error.retry_after > MAX_RETRY_AFTER:
             error.cause += f", with a Retry-After of {error.retry_after:.0f} s, too long to wait"

@@ -31,6 +31,11 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 
+_BROKEN_SEAL = re.compile(
+    r"invalid .?signature.? in .?thinking|invalid_encrypted_content|corrupted thought signature",
+    re.IGNORECASE,
+)
+
 # An error inside a stream has no status of its own.
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
@@ -88,6 +93,14 @@ class RequestError(Exception):
         return ""
 
 
+class StaleConnectionError(RequestError):
+    """The server hung up before it answered, as it may on a connection that had been idle."""
+
+
+class BrokenSealError(RequestError):
+    """The provider disowns reasoning that it sealed, as it may after a summary or a change of key."""
+
+
 async def refusal(response: httpx.Response) -> RequestError:
     """The error in a response whose status is not a success."""
     body = b""
@@ -135,6 +148,8 @@ def _classify(cause: str, text: str, status: int | None) -> RequestError:
         return RequestError(cause, message, kind="overflow", advice="window")
     if status in (408, 429) or status >= 500:
         return RequestError(cause, message, transient=True)
+    if _BROKEN_SEAL.search(text):
+        return BrokenSealError(cause, message, kind="rejected")
     if status in (401, 403) or re.search(r"(?i)valid api.key|api.key.(is.)?(not.|in)valid", message):
         return RequestError(cause, message, advice="key")
     if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import encodings.idna  # noqa: F401
+import importlib.util
 import ipaddress
 import ssl
 import threading
@@ -94,6 +95,8 @@ class Network:
         ):
             return None
         address = self._read(variable)
+        if address.startswith("socks") and not importlib.util.find_spec("socksio"):
+            raise ConfigError(f"{variable.upper()} names a SOCKS proxy, which needs: pip install socksio")
         try:
             proxy = httpx.URL(address if "://" in address else f"http://{address}")
             return httpx.Proxy(proxy, ssl_context=self._certificates() if proxy.scheme == "https" else None)

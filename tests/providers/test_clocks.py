@@ -1,0 +1,56 @@
+"""The idle and stall clocks, and the credit that stops them."""
+
+import itertools
+import time
+
+import pytest
+
+from actors.model import TextArrived
+from tests.providers.asking import Asked
+from tests.providers.streams import messages_stream, responses_stream
+from tests.support.model_server import Pause, delta, says, sse
+from tests.support.waiting import eventually
+
+NOISE = [b": ping\n\n", sse({"type": "ping"}), delta(role="assistant", content=""), Pause(0.02)]
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "clock"),
+    [
+        ("openai", [], "idle"),
+        ("openai", [delta(content="hi")], "stall"),
+        ("openai", [delta(reasoning="hm")], "stall"),
+        ("openai", [delta(tool_calls=[{"function": {"name": "read"}}])], "stall"),
+        ("anthropic", messages_stream()[:1], "stall"),
+        ("responses", responses_stream()[:1], "idle"),
+    ],
+)
+def test_noise_does_not_hold_off_a_clock(server, model, name, opening, clock):
+    server.script = lambda request: itertools.chain(opening, itertools.cycle(NOISE))
+    asked = Asked(model(f"{name}::test", **{f"llm_{clock}_timeout_secs": 0.3}))
+    assert f"0.3 s (--llm-{clock}-timeout-secs)" in asked.failure().message
+    assert server.requests[0].hung_up.wait(5)
+
+
+def test_neither_clock_is_a_deadline(server, model):
+    server.script = lambda request: [*[delta(content="x"), Pause(0.1)] * 12, *says()]
+    assert Asked(model(llm_idle_timeout_secs=1, llm_stall_timeout_secs=1)).reply().text == "x" * 12
+
+
+def test_nothing_is_sent_without_credit_and_the_wait_is_not_timed(server, model):
+    asked = Asked(model(llm_idle_timeout_secs=0.5), credit=False)
+    time.sleep(0.6)
+    assert not server.requests
+    asked.credit.set()
+    assert asked.reply().text == "done"
+
+
+def test_nothing_is_read_without_credit_and_the_wait_is_not_timed(server, model):
+    asked = Asked(model(llm_stall_timeout_secs=0.5), credit=False)
+    server.script = lambda request: [asked.credit.clear, *says("one ", "two")]
+    asked.credit.set()
+    eventually(lambda: asked.events)
+    time.sleep(0.6)
+    assert asked.events == [TextArrived("one ")]
+    asked.credit.set()
+    assert asked.reply().text == "one two"
