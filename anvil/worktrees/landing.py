@@ -1,0 +1,64 @@
+"""Merges a lane's changes with the workspace as it is now, into one edit for the gate to judge."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from actors.cancel import CancelToken
+from actors.errors import ToolError
+from actors.records import Outcome
+from actors.tool import Action, Intent
+from anvil.tools.diffs import diffs
+from anvil.tools.names import escape
+from anvil.tools.workspace import Workspace
+from anvil.tools.write import _content
+from anvil.worktrees.comparing import merged
+from anvil.worktrees.isolated import Change
+from anvil.worktrees.transaction import Rewrite, rewrite_all
+
+MAX_NAMED = 50
+
+
+def prepare_landing(workspace: Workspace, changes: Sequence[Change], token: CancelToken) -> Action:
+    rewrites, conflicts = [], []
+    for change in changes:
+        token.raise_if_cancelled()
+        try:
+            current = _current(workspace, change.path)
+            if (new := merged(workspace, change, current, token)) != current:
+                rewrites.append(Rewrite(change.path, current, new))
+        except ToolError as error:
+            conflicts.append(f"\n- {workspace.show(change.path)}: {error}")
+    if conflicts:
+        raise ToolError(f"It conflicts with the workspace:{listed(conflicts, MAX_NAMED, '')}")
+    intent = Intent(
+        diffs=tuple(diff for each in rewrites for diff in diffs(escape(each.path), each.old, each.new)),
+        protected=any(change.protected or workspace.is_protected(change.path) for change in changes),
+    )
+
+    def confirm() -> None:
+        for each in rewrites:
+            token.raise_if_cancelled()
+            if _current(workspace, each.path) != each.old:
+                raise ToolError(f"{workspace.show(each.path)} changed while the edit was waiting.")
+
+    def run() -> Outcome:
+        confirm()  # Before any folder is made, and again after the slow part.
+        rewrite_all(rewrites, confirm, token)
+        names = listed([workspace.show(each.path) for each in rewrites], MAX_NAMED)
+        text = f"Applied its changes to {names}." if rewrites else "The workspace already had its changes."
+        return Outcome(text, diffs=intent.diffs)
+
+    return Action(run, intent)
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _current(workspace: Workspace, path: Path) -> bytes | None:
+    name = workspace.show(path)
+    if workspace.resolve(name, write=True) != path:
+        raise ToolError(f"{name} leads through a symlink that the lane did not have.")
+    return _content(path, name)
