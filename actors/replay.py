@@ -38,21 +38,18 @@ def replay(session_id: str, stored: Iterable[tuple[str | None, Record]]) -> Iter
             lane_of_card[record.card_id] = lane
 
     def conversation(lane: str | None) -> Iterator[events.Event]:
-        ending = PromptEnded("error", error="Anvil was stopped.")
         for record in Transcript().restore(by_lane[lane]):
             if isinstance(record, CallEnded) and record.card_id in lane_of_card:
                 yield from conversation(lane_of_card.pop(record.card_id))
-            if isinstance(record, PromptEnded):
-                ending = record
-            for event in (*_streamed(record), *events_of(record)):
+            for event in (*_only_in_replay(record, lane), *events_of(record)):
                 yield msgspec.structs.replace(event, session_id=session_id, lane=lane)
-        if lane is not None:
-            yield events.LaneFinished(ending.stop_reason, ending.error, session_id=session_id, lane=lane)
 
     return conversation(None)
 
 
-def _streamed(record: Record) -> Iterator[events.Event]:
+def _only_in_replay(record: Record, lane: str | None) -> Iterator[events.Event]:
+    if isinstance(record, PromptEnded) and lane is not None:
+        yield events.LaneFinished(record.stop_reason, record.error)
     if isinstance(record, LaneOpened):
         yield events.LaneStarted(record.card_id, record.agent, record.description, record.cwd)
     if isinstance(record, Replied) and record.reply.reasoning:

@@ -14,8 +14,6 @@ from actors.results import storable
 from actors.schedule import dispatch_order
 from actors.tool import Arguments, Effect, Label, Tool
 
-MAX_TITLE = 500
-
 
 class Call(Value, frozen=True):
     """One call of a step. It has a ``tool``, a ``delegator``, or a ``problem`` that keeps it from running."""
@@ -74,8 +72,7 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, briefing: Bri
 
 
 def _card(name: str, label: Label) -> Card:
-    title = label.title if len(label.title) <= MAX_TITLE else label.title[: MAX_TITLE - 1] + "…"
-    return Card("", name, storable(title), label.kind, tuple(map(storable, label.locations)))
+    return Card("", name, storable(label.title), label.kind, tuple(map(storable, label.locations)))
 
 
 def _numbered(call: Call, card_id: str) -> Call:

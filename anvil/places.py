@@ -27,6 +27,26 @@ class Places(msgspec.Struct, frozen=True):
     def config_file(self) -> Path:
         return self.config / "config.yaml"
 
+    @property
+    def database(self) -> Path:
+        return self.data / "sessions.db"
+
+    @property
+    def approvals(self) -> Path:
+        return self.data / "approvals"
+
+    @property
+    def worktrees(self) -> Path:
+        return self.cache / "worktrees"
+
+    @property
+    def private(self) -> tuple[Path, ...]:
+        """What no file tool may reach."""
+        return self.config, self.data, self.cache, self.config_file  # The last may be a link to elsewhere.
+
+    def patches(self, session_id: str) -> Path:
+        return self.data / "patches" / session_id
+
 
 def git_root(directory: Path) -> Path | None:
     """The nearest directory at or above this one that holds ``.git``."""

@@ -1,0 +1,1 @@
+"""Stored sessions, in SQLite."""

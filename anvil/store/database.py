@@ -1,0 +1,152 @@
+"""The queries. One thread at a time may use a ``Database``."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from actors.records import PromptEnded, Record, Text, UserMessage
+from anvil.errors import BusyError, StoreError, UnknownSessionError
+from anvil.store import schema
+from anvil.store.info import Choices, SessionInfo
+from anvil.store.owners import Owner
+
+TITLE_LENGTH = 80
+
+Row = tuple[str, str | None, Record]  # A session, a lane and a record.
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self.explained(), contextlib.ExitStack() as undo:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._owner = Owner(path.parent / "locks")
+            undo.callback(self._owner.close)
+            with self._owner.alone():
+                self._sql = schema.connect(path)
+            undo.pop_all()
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn a failure of the disk or the file into a message for the user."""
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreError(
+                f"Sessions cannot be stored in {self._path}: {error}. "
+                "Check the space and the permissions there, set ANVIL_HOME, or pass --no-store."
+            ) from None
+        except (sqlite3.Error, msgspec.DecodeError, UnicodeError) as error:
+            raise StoreError(
+                f"The session store {self._path} is damaged: {error}. It was left as it is. "
+                "Move it away to start a new one, or pass --no-store."
+            ) from None
+
+    def create(self, session: str, cwd: str, additional: Sequence[str]) -> None:
+        self._sql.execute(
+            "INSERT INTO sessions (id, cwd, additional, choices, updated, owner) "
+            "VALUES (?, ?, ?, '{}', ?, ?)",
+            (session, cwd, _json(additional), time.time(), self._owner.name),
+        )
+
+    def claim(self, session: str) -> tuple[SessionInfo, Choices]:
+        with schema.transaction(self._sql):
+            if not self._exists_unowned(session):
+                raise UnknownSessionError(f"No stored session has the id {session!r:.100}.")
+            self._sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (self._owner.name, session))
+            (choices,) = self._sql.execute("SELECT choices FROM sessions WHERE id = ?", (session,)).fetchone()
+            return self._find("id = ?", session)[0], msgspec.json.decode(choices, type=Choices)
+
+    def release(self, session: str) -> None:
+        self._sql.execute(
+            "UPDATE sessions SET owner = NULL WHERE id = ? AND owner = ?", (session, self._owner.name)
+        )
+
+    def relocate(self, session: str, cwd: str, additional: Sequence[str]) -> None:
+        self._sql.execute(
+            "UPDATE sessions SET cwd = ?, additional = ? WHERE id = ?", (cwd, _json(additional), session)
+        )
+
+    def choose(self, session: str, choices: Choices) -> None:
+        self._sql.execute("UPDATE sessions SET choices = ? WHERE id = ?", (_json(choices), session))
+
+    def append(self, rows: Sequence[Row]) -> None:
+        with schema.transaction(self._sql):
+            for session, lane, record in rows:
+                values = (session, lane, msgspec.json.encode(record))
+                self._sql.execute("INSERT INTO records (session, lane, body) VALUES (?, ?, ?)", values)
+                if lane is None and isinstance(record, UserMessage | PromptEnded):
+                    self._sql.execute(
+                        "UPDATE sessions SET updated = ?, title = coalesce(title, ?) WHERE id = ?",
+                        (time.time(), _title(record), session),
+                    )
+
+    def records(self, session: str, lanes: bool) -> list[tuple[str | None, Record]]:
+        decode = msgspec.json.Decoder(Record).decode
+        rows = self._sql.execute(
+            "SELECT lane, body FROM records WHERE session = ? AND (? OR lane IS NULL) ORDER BY id",
+            (session, lanes),
+        )
+        return [(lane, decode(body)) for lane, body in rows.fetchall()]
+
+    def sessions(self, cwd: str | None) -> list[SessionInfo]:
+        return self._find("cwd = coalesce(?, cwd)", cwd)
+
+    def delete(self, session: str) -> bool:
+        """Returns whether there was such a session."""
+        with schema.transaction(self._sql):
+            if existed := self._exists_unowned(session):
+                self._sql.execute("DELETE FROM records WHERE session = ?", (session,))
+                self._sql.execute("DELETE FROM sessions WHERE id = ?", (session,))
+        # The text lives on in the write-ahead log until that is emptied.
+        for _ in range(3):
+            if not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                return existed
+            time.sleep(0.1)  # Another process is at its own checkpoint.
+        raise StoreError(
+            "The session is deleted, but another program keeps its text in the log. Delete it again."
+        )
+
+    def close(self) -> None:
+        self._sql.close()
+        self._owner.close()
+
+    def _exists_unowned(self, session: str) -> bool:
+        row = self._sql.execute("SELECT owner FROM sessions WHERE id = ?", (session,)).fetchone()
+        if row and row[0] not in (None, self._owner.name) and self._owner.is_alive(row[0]):
+            raise BusyError(f"The session {session} is open in another process. Close it there first.")
+        return row is not None
+
+    def _find(self, condition: str, value: str | None) -> list[SessionInfo]:
+        rows = self._sql.execute(
+            "SELECT id, cwd, title, updated, additional FROM sessions "
+            f"WHERE {condition} ORDER BY updated DESC",
+            (value,),
+        )
+        return [
+            SessionInfo(
+                session,
+                cwd,
+                title,
+                datetime.fromtimestamp(updated, UTC),
+                msgspec.json.decode(more, type=tuple[str, ...]),
+            )
+            for session, cwd, title, updated, more in rows.fetchall()
+        ]
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _title(record: Record) -> str | None:
+    parts = record.parts if isinstance(record, UserMessage) else ()
+    words = (word for part in parts if isinstance(part, Text) for word in part.text[:1000].split())
+    return " ".join(words)[:TITLE_LENGTH] or None

@@ -1,0 +1,27 @@
+"""What the store knows of a session besides its records."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+import msgspec
+
+from anvil.settings import PermissionMode
+
+
+class SessionInfo(msgspec.Struct, frozen=True):
+    """A stored session. ``title`` is the start of its first prompt."""
+
+    id: str
+    cwd: str
+    title: str | None
+    updated_at: datetime
+    additional_directories: tuple[str, ...] = ()
+
+
+class Choices(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the user chose while the session was open. Part of the stored format."""
+
+    permission_mode: PermissionMode | None = None
+    model: str | None = None
+    reasoning_effort: str | None = None
