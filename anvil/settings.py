@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
-PermissionMode = Literal["default", "acceptEdits", "readOnly", "bypassPermissions"]
+from actors.gate import Mode
+
+PermissionMode = Mode
+StrPath = str | os.PathLike[str]
 Api = Literal["openai", "anthropic", "responses"]
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -80,3 +85,41 @@ class Settings(Section, frozen=True, kw_only=True):
     worktree_lanes: bool = False
 
     trace_jsonl: str | None = None
+
+    # Only the command line reads these.
+    cwd: str | None = None
+    output_format: Literal["text", "json", "stream-json"] = "text"
+    response_schema: str | None = None
+    timeout_secs: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0
+    no_store: bool = False
+
+
+class Options(TypedDict, total=False):
+    """The settings that ``Runtime`` takes as keywords. Each has the meaning that it has in the config."""
+
+    reasoning_effort: str | None
+    context_window: int | None
+    model_aliases: Mapping[str, str]
+    providers: Mapping[str, Mapping[str, str]]
+    llm_idle_timeout_secs: float
+    llm_stall_timeout_secs: float
+    llm_retries: int
+    permission_mode: PermissionMode | None
+    allow: Sequence[str]
+    add_dir: Sequence[StrPath]
+    agents_dir: Sequence[StrPath]
+    plugin_dir: Sequence[StrPath]
+    no_bundled_agents: bool
+    no_project_files: bool
+    mcp_servers: Mapping[str, McpServer | Mapping[str, Any]]
+    no_bifrost: bool
+    web: Mapping[str, Any]
+    no_web: bool
+    max_turns: int
+    max_parallel: int
+    max_sessions: int
+    lane_controls: bool
+    lane_timeout_secs: float
+    lane_token_budget: int
+    worktree_lanes: bool
+    trace_jsonl: StrPath | None

@@ -1,0 +1,52 @@
+"""Checks the arguments of the public API, so that a wrong one fails at the call that passed it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar, get_args
+
+from anvil.errors import UsageError
+from anvil.settings import PermissionMode, StrPath
+
+T = TypeVar("T")
+
+
+def check_keywords(given: Mapping[str, object], known: type) -> None:
+    for name in given.keys() - known.__annotations__.keys():
+        raise UsageError(f"There is no option {name!r}. The options are {', '.join(known.__annotations__)}.")
+
+
+def checked_list(items: Iterable[T], name: str) -> list[T]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise UsageError(f"{name} must be a list.")
+    return list(items)
+
+
+def checked_mode(mode: PermissionMode) -> PermissionMode:
+    if mode not in get_args(PermissionMode):
+        raise UsageError(
+            f"{mode!r:.40} is no permission mode. They are {', '.join(get_args(PermissionMode))}."
+        )
+    return mode
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (type(timeout) in (int, float) and timeout >= 0):
+        raise UsageError(f"timeout must be a number of seconds, or None, not {timeout!r:.40}.")
+    return timeout and min(timeout, threading.TIMEOUT_MAX)
+
+
+def checked_directory(path: StrPath) -> Path:
+    if not os.path.isdir(real := resolved(path)):
+        raise UsageError(f"{os.fspath(path)!r:.300} is not a directory.")
+    return real
+
+
+def resolved(path: StrPath) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"{path!r:.300} is no usable path: {error}") from None

@@ -1,0 +1,87 @@
+"""Wires one session's actor to its workspace, model, servers and journal, and takes it all down again."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from actors.cancel import Flag
+from actors.events import Event
+from actors.messages import Report
+from actors.ports import Address, Services, Tracer
+from actors.session import RootSession
+from actors.transcript import Transcript
+from anvil.approvals import SessionApprovals
+from anvil.briefer import SessionBriefer
+from anvil.selection import Selection
+from anvil.settings import McpServer, PermissionMode
+from anvil.shared import Shared
+from anvil.store.archive import Archive
+from anvil.tools.workspace import Workspace
+
+# A cancelled prompt ends within about a second. Only a store that another program has locked takes longer.
+STOP_SECONDS = 15
+
+
+class Assembly:
+    def __init__(
+        self,
+        shared: Shared,
+        archive: Archive,
+        transcript: Transcript,
+        selection: Selection,
+        cwd: Path,
+        additional: Sequence[Path],
+        mode: PermissionMode,
+        mcp_servers: Mapping[str, McpServer],
+        sink: Callable[[Event], object] | None,
+    ) -> None:
+        settings, places = shared.settings, shared.places
+        self.shared, self.archive, self.selection, self.mode = shared, archive, selection, mode
+        self.workspace = Workspace(cwd, environ=shared.environ, additional=additional, private=places.private)
+        self.credit = Flag()
+        self.credit.set()
+        self._closing = threading.Lock()
+        self._servers = shared.mcp.attach(cwd, mcp_servers)
+        approvals = SessionApprovals(shared.remembered(self.workspace.root))
+        trace: Tracer = functools.partial(shared.trace.add, archive.session) if shared.trace else _no_trace
+        services = Services(
+            archive.session,
+            shared.stage,
+            archive,
+            trace,
+            approvals,
+            self.credit,
+            settings.max_parallel,
+            watch_lanes=settings.lane_controls,
+        )
+
+        def behavior(me: Address) -> RootSession:
+            def emit(event: Event) -> None:
+                me.tell(Report(event))
+
+            brief = SessionBriefer(
+                shared, archive.session, self.workspace, selection, approvals, self._servers, emit
+            )
+            return RootSession(me, services, brief, transcript, mode, sink)
+
+        try:
+            self.actor = shared.stage.spawn(behavior)
+        except BaseException:
+            self._servers.close()
+            raise
+
+    def close(self) -> None:
+        """Call it once the actor has been told to close."""
+        if threading.current_thread() is not self.actor.thread:
+            self.actor.thread.join(STOP_SECONDS)
+        with self._closing:
+            self._servers.close()
+            self.workspace.close()
+            self.archive.close()
+
+
+def _no_trace(kind: str, lane: str | None, /, **fields: object) -> None:
+    pass

@@ -1,0 +1,178 @@
+"""Tools made from a host program's functions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import msgspec
+
+from actors.cancel import CancelToken
+from actors.errors import CancelledError, ToolError
+from actors.model import ToolSpec
+from actors.records import Image, Outcome
+from actors.tool import Action, Arguments, Effect, Label
+from anvil.errors import UsageError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Tool(Generic[P, R]):
+    """A function that a model can call. Make one with ``anvil.tool``; you can still call it yourself."""
+
+    def __init__(
+        self, function: Callable[P, R], read_only: bool, name: str | None, description: str | None
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._adapter = HostTool(function, read_only, name, description)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    read_only: bool = False,
+    name: str | None = None,
+    description: str | None = None,
+) -> Tool[P, R]: ...
+
+
+@overload
+def tool(
+    *, read_only: bool = False, name: str | None = None, description: str | None = None
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+
+
+def tool(
+    function: Callable[P, R] | None = None,
+    /,
+    *,
+    read_only: bool = False,
+    name: str | None = None,
+    description: str | None = None,
+) -> Tool[P, R] | Callable[[Callable[P, R]], Tool[P, R]]:
+    """Make a tool of a function, plain or ``async``, from its name, docstring and type hints.
+
+    A ``read_only`` tool runs unasked, side by side with others, and in read-only lanes. Any other is serial
+    and needs permission. A parameter typed ``anvil.CancelToken`` gets the token, unseen by the model.
+    Return text, an ``anvil.Image``, or anything that JSON can hold. An exception fails that one call.
+    """
+    if function is None:
+        return lambda function: Tool(function, read_only, name, description)
+    return Tool(function, read_only, name, description)
+
+
+def adapt(function: Callable[..., Any]) -> HostTool:
+    """A function that was not decorated is serial and gated."""
+    return (function if isinstance(function, Tool) else tool(function))._adapter
+
+
+class HostTool:
+    def __init__(
+        self, function: Callable[..., Any], read_only: bool, name: str | None, description: str | None
+    ) -> None:
+        name = getattr(function, "__name__", "") if name is None else name
+        if (
+            not callable(function)
+            or inspect.isgeneratorfunction(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise UsageError(f"A tool must be a function that returns its result, not {function!r:.80}.")
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise UsageError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, _ or -.")
+        if not isinstance(read_only, bool) or not isinstance(description, str | None):
+            raise UsageError(f"For the tool {name}, read_only must be True or False, and description text.")
+        self._function = function
+        self.effect = Effect.READ if read_only else Effect.EXTERNAL
+        try:
+            self._signature = inspect.signature(function, eval_str=True)
+            self._parameters = list(self._signature.parameters.values())
+            schema = _schema([p for p in self._parameters if not _is_token(p)])
+        except (NameError, TypeError, ValueError) as error:
+            raise UsageError(f"The tool {name} cannot be described to a model: {error}") from None
+        self.spec = ToolSpec(name, description or inspect.getdoc(function) or name, schema)
+
+    def label(self, arguments: Arguments) -> Label:
+        shown = ", ".join(f"{key}={value!r:.100}" for key, value in arguments.items())
+        return Label(f"{self.spec.name}({shown})", "read" if self.effect is Effect.READ else "other")
+
+    def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
+        bound = self._signature.bind_partial()
+        for parameter in self._parameters:
+            bound.arguments[parameter.name] = (
+                token if _is_token(parameter) else self._convert(parameter, arguments)
+            )
+
+        def run() -> Outcome:
+            value = self._function(*bound.args, **bound.kwargs)
+            return _outcome(_await(value, token) if inspect.iscoroutine(value) else value)
+
+        return Action(run)
+
+    def _convert(self, parameter: inspect.Parameter, arguments: Arguments) -> object:
+        if parameter.name not in arguments and parameter.default is not parameter.empty:
+            return parameter.default
+        try:
+            return msgspec.convert(arguments.get(parameter.name), parameter.annotation, strict=False)
+        except msgspec.ValidationError as error:
+            problem = error if parameter.name in arguments else "it is required"
+            raise ToolError(f"Invalid argument {parameter.name} for {self.spec.name}: {problem}") from None
+
+
+def _is_token(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation is CancelToken or set(typing.get_args(parameter.annotation)) == {
+        CancelToken,
+        type(None),
+    }
+
+
+def _schema(parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(f"{parameter} takes any number of arguments.")
+        if parameter.annotation is parameter.empty:
+            raise TypeError(f"its parameter {parameter.name} has no type hint.")
+    schemas, definitions = msgspec.json.schema_components([parameter.annotation for parameter in parameters])
+    return {
+        "type": "object",
+        "properties": {parameter.name: schema for parameter, schema in zip(parameters, schemas, strict=True)},
+        "required": [parameter.name for parameter in parameters if parameter.default is parameter.empty],
+        **({"$defs": definitions} if definitions else {}),
+    }
+
+
+def _await(coroutine: Coroutine[Any, Any, object], token: CancelToken) -> object:
+    """Each call gets an event loop on its worker's thread, so a tool that blocks holds up nothing else."""
+    import asyncio
+
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(coroutine)
+        withdraw = token.on_cancel(lambda: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
+        try:
+            return loop.run_until_complete(task)
+        except asyncio.CancelledError:
+            raise CancelledError("The tool's task was cancelled.") from None
+        finally:
+            withdraw()
+
+
+def _outcome(value: object) -> Outcome:
+    match value:
+        case str():
+            return Outcome(value)
+        case None:
+            return Outcome("Done.")
+        case Image():
+            return Outcome("An image.", images=(value,))
+    return Outcome(msgspec.json.encode(value, enc_hook=str).decode())
