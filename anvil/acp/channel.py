@@ -1,0 +1,107 @@
+"""One session as its client sees it: the sink that turns events into frames."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+import msgspec
+
+import anvil
+from anvil.acp import requests, wire
+from anvil.acp.content import from_block
+from anvil.acp.rpc import Connection, Id
+from anvil.acp.updates import Lanes, Translator, commands_update, structured_output
+
+logger = logging.getLogger("anvil")
+
+
+class Channel:
+    session: anvil.Session  # Set as soon as it exists, which is before any event.
+
+    def __init__(self, connection: Connection, lanes: Lanes, notices: bool) -> None:
+        self.translator = Translator(lanes, notices=notices)
+        self._connection = connection
+        self._lanes = lanes
+        self._prompts: deque[Id | msgspec.UnsetType] = deque()  # They finish in the order that they came.
+        self._questions: list[Id] = []
+        self._lock = threading.Lock()
+        self._was_prompted = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._prompts)
+
+    def prompt(self, request_id: Id | msgspec.UnsetType, params: requests.Prompt) -> None:
+        """The response is sent when the prompt finishes."""
+        content, output = [from_block(block) for block in params.prompt], params.structured_output
+        with self._lock:
+            self._prompts.append(request_id)
+            try:
+                if output:
+                    self.session.prompt(
+                        content, response_schema=output.schema, schema_name=output.schema_name
+                    )
+                else:
+                    self.session.prompt(content)
+            except BaseException:
+                self._prompts.pop()
+                raise
+            self._was_prompted = True
+
+    def tell(self, event: anvil.Event) -> None:
+        self._send(self.translator.updates(event))
+        match event:
+            case anvil.PermissionRequested():
+                self._ask(event)
+            case anvil.Notice(text=text):
+                logger.warning("%s", text)
+            case anvil.PromptFinished(result=result):
+                while self._questions:
+                    self._connection.forget(self._questions.pop())
+                self._connection.respond(self._prompts.popleft(), _response(result))
+        if self._connection.outlet.is_behind:
+            self._connection.outlet.throttle(self.session.pause, self.session.unpause)
+
+    def update(self, update: wire.Update) -> None:
+        self._send([wire.Notification(self.session.id, update)])
+
+    def replay(self) -> None:
+        as_sessions = self._lanes is Lanes.AS_SESSIONS
+        translator = Translator(Lanes.AS_SESSIONS if as_sessions else Lanes.HIDDEN, replay=True)
+        for event in self.session.history(lanes=as_sessions):
+            self._send(translator.updates(event))
+            if self._connection.outlet.is_behind:
+                self._connection.outlet.wait()
+
+    def announce_commands(self) -> None:
+        """Unless a prompt has come, which announces them itself."""
+        with contextlib.suppress(anvil.ClosedError):
+            commands = () if self._was_prompted else self.session.commands()
+            with self._lock:
+                if not self._was_prompted:
+                    self.update(commands_update(commands))
+
+    def _ask(self, event: anvil.PermissionRequested) -> None:
+        def answer(result: object) -> None:
+            with contextlib.suppress(anvil.ClosedError):
+                self.session.answer(event.request_id, requests.chosen_option(result))
+
+        params = self.translator.permission(event)
+        self._questions.append(self._connection.ask("session/request_permission", params, answer))
+
+    def _send(self, notifications: Iterable[wire.Notification]) -> None:
+        for notification in notifications:
+            self._connection.notify("session/update", notification)
+
+
+def _response(result: anvil.Result) -> object:
+    meta: dict[str, object] = {"usage": msgspec.structs.asdict(result.usage)}
+    if result.stop_reason == "error":
+        return wire.Error(wire.INTERNAL_ERROR, result.error or "The prompt failed.", {"anvil": meta})
+    if result.structured_output:
+        meta["structuredOutput"] = structured_output(result.structured_output)
+    return {"stopReason": result.stop_reason, "_meta": {"anvil": meta}}

@@ -1,0 +1,162 @@
+"""What a client sends. Fields that Anvil does not use are left out, and ignored."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import msgspec
+
+import anvil
+
+
+class Params(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    pass
+
+
+class SessionCapabilities(Params, frozen=True, kw_only=True):
+    notices: Any = None
+
+
+class ClientCapabilities(Params, frozen=True, kw_only=True):
+    subagents: Any = None  # An empty object means yes.
+    session: SessionCapabilities | None = None
+
+
+class Initialize(Params, frozen=True, kw_only=True):
+    protocol_version: int
+    client_capabilities: ClientCapabilities | None = None
+
+
+class Pair(Params, frozen=True, kw_only=True):
+    name: str
+    value: str
+
+
+class McpServer(Params, frozen=True, kw_only=True):
+    """One struct for all three transports, because the stdio form has no ``type`` to tell it by."""
+
+    name: str
+    type: str | None = None
+    command: str | None = None
+    args: list[str] | None = None
+    env: list[Pair] | None = None
+    url: str | None = None
+    headers: list[Pair] | None = None
+
+    def setting(self) -> dict[str, Any]:
+        return {
+            "command": self.command,
+            "args": self.args,
+            "env": {pair.name: pair.value for pair in self.env or ()},
+            "url": self.url,
+            "headers": {pair.name: pair.value for pair in self.headers or ()},
+            "transport": self.type if self.type in ("http", "sse") else None,
+        }
+
+
+class NewSession(Params, frozen=True, kw_only=True):
+    cwd: str
+    mcp_servers: list[McpServer] | None = None
+    additional_directories: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        for path in (self.cwd, *(self.additional_directories or ())):
+            _require_absolute(path)
+
+    def servers(self) -> dict[str, dict[str, Any]]:
+        servers: dict[str, dict[str, Any]] = {}
+        for number, server in enumerate(self.mcp_servers or (), 1):
+            servers[f"{server.name}-{number}" if server.name in servers else server.name] = server.setting()
+        return servers
+
+
+class LoadSession(NewSession, frozen=True, kw_only=True):
+    session_id: str
+
+
+class ListSessions(Params, frozen=True, kw_only=True):
+    cwd: str | None = None
+    cursor: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cursor:
+            raise ValueError("that cursor is not Anvil's, whose list is one page")
+        if self.cwd is not None:
+            _require_absolute(self.cwd)
+
+
+class OfSession(Params, frozen=True, kw_only=True):
+    session_id: str
+
+
+class SetMode(OfSession, frozen=True, kw_only=True):
+    mode_id: anvil.PermissionMode
+
+
+class SetConfigOption(OfSession, frozen=True, kw_only=True):
+    config_id: str
+    value: str
+
+
+class TextBlock(Params, frozen=True, kw_only=True, tag="text"):
+    text: str
+
+
+class ImageBlock(Params, frozen=True, kw_only=True, tag="image"):
+    data: str
+    mime_type: str
+
+
+class LinkBlock(Params, frozen=True, kw_only=True, tag="resource_link"):
+    uri: str
+    name: str = ""
+
+
+class Embedded(Params, frozen=True, kw_only=True, omit_defaults=True):
+    uri: str
+    text: str | None = None
+    blob: str | None = None
+    mime_type: str | None = None
+
+
+class ResourceBlock(Params, frozen=True, kw_only=True, tag="resource"):
+    resource: Embedded
+
+
+Block = TextBlock | ImageBlock | LinkBlock | ResourceBlock
+
+
+class StructuredOutput(Params, frozen=True, kw_only=True):
+    schema: dict[str, Any]
+    schema_name: str = "response"
+
+
+class AnvilMeta(Params, frozen=True, kw_only=True):
+    structured_output: StructuredOutput | None = None
+
+
+class Meta(Params, frozen=True, kw_only=True):
+    anvil: AnvilMeta | None = None
+
+
+class Prompt(OfSession, frozen=True, kw_only=True):
+    prompt: list[Block]
+    meta: Meta | None = msgspec.field(default=None, name="_meta")
+
+    @property
+    def structured_output(self) -> StructuredOutput | None:
+        return self.meta.anvil.structured_output if self.meta and self.meta.anvil else None
+
+
+def chosen_option(result: object) -> str:
+    """What the response to a permission request picks. Any other shape picks nothing."""
+    match result:
+        case {"outcome": {"outcome": "selected", "optionId": str(option)}}:
+            return option
+    return "reject"
+
+
+def _require_absolute(path: str) -> None:
+    if not os.path.isabs(path):
+        raise ValueError(f"{path!r:.200} must be an absolute path")

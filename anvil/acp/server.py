@@ -1,0 +1,235 @@
+"""ACP's methods.
+
+The thread that reads requests must always be free to read a cancel. So it serves the quick methods itself,
+and passes whatever touches the disk or waits for a session to one other thread, which keeps their order.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+import anvil
+from anvil.acp import options, requests, wire
+from anvil.acp.channel import Channel
+from anvil.acp.chores import Chores
+from anvil.acp.rpc import Connection, Request
+from anvil.acp.updates import Lanes
+
+P = TypeVar("P", bound=requests.Params)
+
+logger = logging.getLogger("anvil")
+
+ANNOUNCE_DELAY = 0.1  # Zed drops updates that arrive with the response to session/new.
+
+_LATER = object()  # In place of a result: the response is sent from elsewhere.
+_CLIENT_ERRORS = (anvil.UsageError, anvil.BusyError, anvil.ClosedError, anvil.UnknownSessionError)
+
+
+class Setup(msgspec.Struct, frozen=True):
+    runtime: anvil.Runtime
+    stores: bool
+    lane_controls: bool
+
+
+class Server:
+    def __init__(self, connection: Connection, setup: Callable[[], Setup]) -> None:
+        """``setup`` may fail, as with a broken config, and is then tried again by the next request."""
+        self._connection = connection
+        self._setup = setup
+        self._client = requests.ClientCapabilities()
+        self._channels: dict[str, Channel] = {}
+        self._slow = Chores()
+        self._announcements = Chores(ANNOUNCE_DELAY)
+
+    def serve(self) -> None:
+        """Until the end of input."""
+        for request in self._connection.requests():
+            self._answer(request, self._route)
+
+    def wind_down(self) -> None:
+        """Cancel every prompt, and give the requests that are under way a moment to be answered."""
+        for channel in list(self._channels.values()):
+            channel.session.cancel()
+        self._slow.wait(timeout=0.7)
+
+    def _route(self, request: Request) -> object:
+        match request.method:
+            case "session/cancel":
+                return self._cancel(_params(request, requests.OfSession).session_id)
+            case "session/prompt":
+                prompt = _params(request, requests.Prompt)
+                self._channel(prompt.session_id).prompt(request.id, prompt)
+                return _LATER
+            case "initialize":
+                return self._initialize(_params(request, requests.Initialize))
+            case "session/set_mode":
+                return self._set_mode(_params(request, requests.SetMode))
+            case "session/set_config_option":
+                return self._set_config_option(_params(request, requests.SetConfigOption))
+            case "session/new":
+                return self._later(request, self._new)
+            case "session/load" | "session/resume":
+                return self._later(request, self._load)
+            case "session/list":
+                return self._later(request, self._list)
+            case "session/close" | "session/delete":
+                return self._end(request)
+        return wire.Error(wire.METHOD_NOT_FOUND, f"Anvil has no method {request.method!r:.100}.")
+
+    def _answer(self, request: Request, handler: Callable[[Request], object]) -> None:
+        try:
+            result = handler(request)
+        except Exception as error:
+            cause = (
+                str(error) if isinstance(error, anvil.AnvilError) else f"Anvil failed unexpectedly: {error!r}"
+            )
+            code = wire.INVALID_PARAMS if isinstance(error, _CLIENT_ERRORS) else wire.INTERNAL_ERROR
+            result = wire.Error(code, cause.encode(errors="replace").decode())
+            if code == wire.INTERNAL_ERROR:
+                logger.warning("%s", cause)
+        if result is not _LATER:
+            self._connection.respond(request.id, result)
+
+    def _later(self, request: Request, handler: Callable[[Request], object]) -> object:
+        self._slow.add(lambda: self._answer(request, handler))
+        return _LATER
+
+    def _channel(self, session_id: str) -> Channel:
+        if channel := self._channels.get(session_id):
+            return channel
+        raise anvil.UnknownSessionError(f"No open session has the id {session_id!r:.100}.")
+
+    def _parent_of(self, session_id: str) -> Channel | None:
+        return next((c for c in list(self._channels.values()) if c.translator.is_child(session_id)), None)
+
+    # Quick methods
+
+    def _initialize(self, params: requests.Initialize) -> dict[str, Any]:
+        self._client = params.client_capabilities or self._client
+        try:
+            stores = self._setup().stores
+        except anvil.ConfigError:  # session/new reports it, where an editor shows it.
+            stores = True
+        always: dict[str, Any] = {"close": {}, "delete": {}, "additionalDirectories": {}}
+        return {
+            "protocolVersion": 1,
+            "agentInfo": {"name": "anvil", "title": "Anvil", "version": anvil.__version__},
+            "authMethods": [],
+            "agentCapabilities": {
+                "loadSession": stores,
+                "promptCapabilities": {"image": True, "embeddedContext": True},
+                "mcpCapabilities": {"http": True, "sse": True},
+                "sessionCapabilities": always | ({"list": {}, "resume": {}} if stores else {}),
+            },
+        }
+
+    def _cancel(self, session_id: str) -> object:
+        if channel := self._channels.get(session_id):
+            channel.session.cancel()
+        elif parent := self._parent_of(session_id):
+            parent.session.cancel(lane=session_id)
+        return {}
+
+    def _set_mode(self, params: requests.SetMode) -> object:
+        channel = self._channel(params.session_id)
+        channel.session.permission_mode = params.mode_id
+        channel.update(wire.CurrentModeUpdate(params.mode_id))
+        channel.update(wire.ConfigOptionUpdate(options.config_options(channel.session)))
+        return {}
+
+    def _set_config_option(self, params: requests.SetConfigOption) -> object:
+        channel = self._channel(params.session_id)
+        options.set_option(channel.session, params.config_id, params.value)
+        if params.config_id == "permission_mode":
+            channel.update(wire.CurrentModeUpdate(params.value))
+        return {"configOptions": options.config_options(channel.session)}
+
+    def _end(self, request: Request) -> object:
+        """The cancel is sent at once. Only the waiting is left for later."""
+        session_id = _params(request, requests.OfSession).session_id
+        if channel := self._channels.pop(session_id, None):
+            channel.session.cancel()
+        elif request.method == "session/close" or self._parent_of(session_id):
+            self._channel(session_id)
+
+        def finish(_: Request) -> object:
+            if closing := channel or self._channels.pop(session_id, None):  # It may have been loaded since.
+                closing.session.close()
+            if request.method == "session/delete":
+                self._setup().runtime.delete_session(session_id)
+            return {}
+
+        return self._later(request, finish)
+
+    # Slow methods
+
+    def _new(self, request: Request) -> object:
+        params, channel = _params(request, requests.NewSession), self._new_channel()
+        channel.session = self._setup().runtime.new_session(
+            params.cwd,
+            additional_directories=params.additional_directories or (),
+            mcp_servers=params.servers(),
+            sink=channel,
+        )
+        return self._opened(channel, channel.session.id)
+
+    def _load(self, request: Request) -> object:
+        params, channel = _params(request, requests.LoadSession), self._new_channel()
+        mode = None
+        if earlier := self._channels.get(params.session_id):  # An editor loads a thread that it reopens.
+            if earlier.is_busy:
+                raise anvil.BusyError("The session is running a prompt. Cancel that first.")
+            mode = earlier.session.permission_mode
+            del self._channels[params.session_id]
+            earlier.session.close()
+        channel.session = self._setup().runtime.load_session(
+            params.session_id,
+            params.cwd,
+            permission_mode=mode,
+            additional_directories=params.additional_directories or (),
+            mcp_servers=params.servers(),
+            sink=channel,
+        )
+        try:
+            if request.method == "session/load":
+                channel.replay()
+        except BaseException:
+            channel.session.close()
+            raise
+        return self._opened(channel, None)
+
+    def _list(self, request: Request) -> object:
+        stored = self._setup().runtime.list_sessions(_params(request, requests.ListSessions).cwd)
+        return {
+            "sessions": [
+                wire.SessionInfo(
+                    info.id, info.cwd, info.updated_at.isoformat(), info.title, info.additional_directories
+                )
+                for info in stored
+            ]
+        }
+
+    def _new_channel(self) -> Channel:
+        lanes = Lanes.HIDDEN
+        if self._setup().lane_controls:
+            lanes = Lanes.AS_SESSIONS if isinstance(self._client.subagents, dict) else Lanes.ON_CARD
+        notices = self._client.session is not None and isinstance(self._client.session.notices, dict)
+        return Channel(self._connection, lanes, notices)
+
+    def _opened(self, channel: Channel, session_id: str | None) -> wire.SessionOpened:
+        self._channels[channel.session.id] = channel
+        self._announcements.add(channel.announce_commands)
+        return wire.SessionOpened(
+            options.modes(channel.session), options.config_options(channel.session), session_id
+        )
+
+
+def _params(request: Request, shape: type[P]) -> P:
+    try:
+        return msgspec.convert({} if request.params is None else request.params, shape)
+    except msgspec.ValidationError as error:
+        raise anvil.UsageError(f"Invalid params for {request.method}: {error}") from None
