@@ -1,0 +1,1 @@
+"""The ``anvil`` command. It reaches the engine only through the public API."""

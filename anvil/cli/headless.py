@@ -1,0 +1,170 @@
+"""``anvil -p``: one prompt, with the answer on stdout and progress on stderr."""
+
+from __future__ import annotations
+
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import anvil
+from anvil.acp.updates import Lanes, Translator, structured_output
+from anvil.cli.launch import launch
+from anvil.cli.progress import Progress
+from anvil.cli.terminal import complain, inert
+from anvil.settings import Settings
+
+MAX_PROMPT_BYTES = 64 * 1024 * 1024
+MAX_UNSHOWN_EVENTS = 1000
+
+_ENDINGS = {
+    "cancelled": "The prompt was cancelled.",
+    "max_turn_requests": "The turn limit was reached (--max-turns).",
+    "max_tokens": "The reply was cut off at the model's limit of output tokens.",
+    "refusal": "The model refused.",
+}
+
+
+def run_prompt(flags: Mapping[str, Any]) -> int:
+    runtime, settings = launch(flags)
+    with runtime:
+        run = _Run(settings)
+        text, schema = _read_prompt(flags["prompt"]), _read_schema(settings.response_schema)
+        if "resume" in flags:
+            run.session = runtime.load_session(
+                flags["resume"], flags.get("cwd"), model=flags.get("model"), sink=run
+            )
+        else:
+            run.session = runtime.new_session(settings.cwd or ".", sink=run)
+        name = Path(settings.response_schema).stem if settings.response_schema else "response"
+        run.session.prompt(text, response_schema=schema, schema_name=name)
+        result = run.watch()
+    error = _error(result, run.cancelled_because)
+    _report(result, error, run.session.id, settings.output_format)
+    if error:
+        complain(error)
+    return 130 if run.interrupted else 1 if error else 0
+
+
+class _Run:
+    """The session's sink, and the main thread's view of it."""
+
+    session: anvil.Session
+
+    def __init__(self, settings: Settings) -> None:
+        self.interrupted = False
+        self.cancelled_because: str | None = None
+        self._settings = settings
+        self._events: queue.SimpleQueue[anvil.Event] = queue.SimpleQueue()
+
+    def tell(self, event: anvil.Event) -> None:
+        if self._events.qsize() > MAX_UNSHOWN_EVENTS:
+            self.session.pause()
+        self._events.put(event)
+
+    def watch(self) -> anvil.Result:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        if seconds := self._settings.timeout_secs:
+            threading.Timer(seconds, self._cancel, [f"The prompt timed out after {seconds:g} s."]).start()
+        progress = self._progress()
+        translator = Translator(Lanes.ON_CARD if self._settings.lane_controls else Lanes.HIDDEN)
+        try:
+            while not isinstance(event := self._next_event(), anvil.PromptFinished):
+                progress.show(event)
+                if self._settings.output_format == "stream-json":
+                    for update in translator.updates(event):
+                        _print_json(update)
+                if isinstance(event, anvil.PermissionRequested):
+                    self.session.answer(event.request_id, progress.ask(event))
+            return event.result
+        finally:
+            progress.close()
+
+    def _next_event(self) -> anvil.Event:
+        if self._events.empty():
+            self.session.unpause()
+        return self._events.get()
+
+    def _progress(self) -> Progress:
+        if not sys.stderr.isatty() or (self._settings.output_format == "stream-json" and sys.stdout.isatty()):
+            return Progress()
+        from anvil.cli.live import LiveProgress
+
+        return LiveProgress(lambda: self.cancelled_because is not None)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.interrupted = number == signal.SIGINT
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        self._cancel(f"The prompt was cancelled by {signal.Signals(number).name}.")
+
+    def _cancel(self, because: str) -> None:
+        self.cancelled_because = because
+        self.session.cancel()
+
+
+def _read_prompt(given: str) -> str:
+    if given != "-":
+        text = given
+    elif len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
+        raise anvil.UsageError("The prompt is over the limit of 64 MiB.")
+    else:
+        text = data.decode("utf-8-sig", errors="replace")
+    anvil.Prompt(text)  # Refuses an empty one before a session is stored for it.
+    return text
+
+
+def _read_schema(path: str | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return msgspec.json.decode(file.read(MAX_PROMPT_BYTES), type=dict[str, Any])
+    except (OSError, UnicodeError, msgspec.DecodeError, RecursionError) as error:
+        raise anvil.UsageError(f"--response-schema {path}: {error}") from None
+
+
+def _error(result: anvil.Result, cancelled_because: str | None) -> str | None:
+    if result.stop_reason == "cancelled" and cancelled_because:
+        return cancelled_because
+    if result.stop_reason != "end_turn":
+        return result.error or _ENDINGS[result.stop_reason]
+    if (output := result.structured_output) and output.errors:
+        return f"validation_error: the answer does not fit the schema. {'; '.join(output.errors)}"
+    return None
+
+
+def _report(result: anvil.Result, error: str | None, session_id: str, output_format: str) -> None:
+    output = result.structured_output
+    if output_format != "text":
+        _print_json(
+            {
+                "session_id": session_id,
+                "result": result.text,
+                "stop_reason": result.stop_reason,
+                "usage": msgspec.structs.asdict(result.usage),
+                "lanes": result.lanes,
+                "structured_output": structured_output(output) if output else None,
+                "error": error,
+            }
+        )
+    elif output and output.status == "success":
+        _print_json(output.validated_output)
+    elif result.text:
+        _print(result.text.removesuffix("\n"))
+
+
+def _print_json(value: object) -> None:
+    # Readers that split at every Unicode line break would cut the line at these.
+    text = msgspec.json.encode(value).decode()
+    _print(text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}))
+
+
+def _print(text: str) -> None:
+    sys.stdout.buffer.write((inert(text) if sys.stdout.isatty() else text).encode() + b"\n")
+    sys.stdout.buffer.flush()

@@ -1,0 +1,52 @@
+"""The entry point. Each command is imported only when it is run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import anvil
+from anvil.cli import flags
+from anvil.cli.terminal import complain, show_diagnostics
+
+
+def main() -> NoReturn:
+    # httpx imports its own command line, with click, rich and pygments, wherever those are installed.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    show_diagnostics()
+    try:
+        code = _run(flags.parse(sys.argv[1:]))
+    except (anvil.UsageError, anvil.ConfigError) as error:
+        complain(str(error))
+        code = 2
+    except anvil.AnvilError as error:
+        complain(str(error))
+        code = 1
+    except BrokenPipeError:
+        code = 1
+    except KeyboardInterrupt:
+        code = 130
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)  # All is closed by now. A thread stuck in a DNS look-up must not hold up the exit.
+
+
+def _run(given: Mapping[str, Any]) -> int:
+    if "prompt" in given:
+        from anvil.cli.headless import run_prompt
+
+        return run_prompt(given)
+    if given["command"] == "trace":
+        from anvil.cli.trace import show_trace
+
+        return show_trace(given["file"], given.get("html"))
+    if given["command"]:
+        from anvil.cli.listings import show_listing
+
+        return show_listing(given)
+    from anvil.cli.serve import serve
+
+    return serve(given)
