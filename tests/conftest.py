@@ -1,11 +1,13 @@
-"""Keeps every test away from the real home folder, real keys and default ports."""
+"""Shared fixtures. They keep every test away from the real home folder, real keys and default ports."""
 
 import os
 import socket
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.editor import ANVIL, Editor
 from tests.support.model_server import ModelServer
 
 settings.register_profile(
@@ -50,3 +52,62 @@ def portal():
     running = Portal()
     yield running
     running.close()
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """An empty Git repository."""
+    folder = tmp_path.resolve() / "repo"
+    subprocess.run(["git", "init", "-q", folder], check=True)
+    return folder
+
+
+@pytest.fixture
+def model(server, monkeypatch):
+    """The scripted server, set as Anvil's model through the environment."""
+    monkeypatch.setenv("ANVIL_MODEL", "openai::test")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-0123456789")
+    return server
+
+
+@pytest.fixture
+def configure(home):
+    """Writes the config file."""
+
+    def write(text):
+        (home / "anvil").mkdir(exist_ok=True)
+        (home / "anvil/config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+
+    return write
+
+
+@pytest.fixture
+def launch(model, repo, tmp_path):
+    """Starts an initialized ACP server on ``repo``, with a new session unless ``session`` is false."""
+    editors = []
+
+    def start(*flags, session=True, capabilities=None):
+        editors.append(editor := Editor(repo, tmp_path / f"stderr-{len(editors)}", *flags))
+        editor.hello = editor.call("initialize", protocolVersion=1, clientCapabilities=capabilities or {})
+        if session:
+            editor.open()
+        return editor
+
+    yield start
+    for editor in editors:
+        editor.quit()
+        assert "Traceback" not in editor.stderr
+        assert "unexpectedly" not in editor.stderr
+
+
+@pytest.fixture
+def command(model, repo):
+    """Runs the command line in ``repo``."""
+
+    def run(*arguments, stdin=""):
+        done = subprocess.run([*ANVIL, *arguments], cwd=repo, input=stdin, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
