@@ -39,6 +39,7 @@ def copy_workspace(workspace: Workspace, folder: Path, token: CancelToken) -> Pa
     if sum(status.st_size for status in found.values()) > MAX_COPY_BYTES:
         raise ToolError(f"the files that Git does not ignore hold more than {MAX_COPY_BYTES >> 30} GiB")
 
+    folder.mkdir(0o700)
     make_folder = functools.cache(functools.partial(os.makedirs, exist_ok=True))
     for source, status in {str(root): root.stat(), str(cwd): cwd.stat(), **found}.items():
         token.raise_if_cancelled()

@@ -13,7 +13,7 @@ from anvil.tools.write import _content
 
 
 class Change(Value, frozen=True):
-    """What a lane did to the file that is at ``path`` in the real workspace. Lanes cannot delete or rename."""
+    """What a lane did to one file. ``path`` is in the real workspace. Lanes cannot delete or rename."""
 
     path: Path
     base: bytes | None  # None for a new file.
@@ -25,12 +25,14 @@ class IsolatedWorkspace(Workspace):
     """Every write starts with ``resolve``, so noting the file's content there spares a search for changes."""
 
     def __init__(self, origin: Workspace, cwd: Path) -> None:
-        inside = (
-            place.relative_to(origin.cwd) for place in origin.private if place.is_relative_to(origin.cwd)
-        )
-        private = (*origin.private, *(cwd / place for place in inside))  # Git may know them, too.
+        inside = [place for place in origin.private if place.is_relative_to(origin.cwd)]
         super().__init__(
-            cwd, environ=origin.environ, additional=origin.additional, readable=(origin.cwd,), private=private
+            cwd,
+            environ=origin.environ,
+            additional=origin.additional,
+            readable=(origin.cwd, *origin._readable.copy()),
+            # They are not copied, but Git could still show them.
+            private=(*origin.private, *(cwd / place.relative_to(origin.cwd) for place in inside)),
         )
         self._origin = origin
         self._bases: dict[Path, bytes | None] = {}
@@ -45,7 +47,7 @@ class IsolatedWorkspace(Workspace):
                 raise ToolError(
                     f"{escape(path)} is outside your private copy. Use {self.show(twin)} instead."
                 )
-            return super().resolve(str(twin))
+            return super().resolve(str(twin)) if os.path.lexists(twin) else real
         if write:
             self._note_write(path, real)
         return real

@@ -59,6 +59,6 @@ def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
 
 def _current(workspace: Workspace, path: Path) -> bytes | None:
     name = workspace.show(path)
-    if workspace.resolve(name, write=True) != path:
+    if workspace.resolve(str(path), write=True) != path:
         raise ToolError(f"{name} leads through a symlink that the lane did not have.")
     return _content(path, name)

@@ -69,4 +69,5 @@ class Worktrees:
 def _remove(folder: Path) -> None:
     import shutil
 
-    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(RecursionError):  # A lane can nest folders about as deep as Python can recurse.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,63 @@
+"""No worktree is left behind, and none is taken from a live runtime."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from actors.errors import CancelledError, ToolError
+from anvil.worktrees.pool import Worktrees
+
+HOLDER = """
+import os, pathlib
+from actors.cancel import CancelToken
+from anvil.places import Places
+from anvil.tools.workspace import Workspace
+from anvil.worktrees.pool import Worktrees
+
+workspace = Workspace(pathlib.Path.cwd(), environ=os.environ)
+print(Worktrees(Places.find(os.environ)).open(workspace, "session", CancelToken()).workspace.cwd, flush=True)
+input()
+"""
+
+
+def test_a_start_removes_what_a_killed_runtime_left_and_spares_the_living(repo):
+    before, mine = repo.contents(), repo.lane()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER], cwd=repo.folder, text=True, **pipes) as other:
+        theirs = repo.folder / other.stdout.readline().strip()
+        Worktrees(repo.places).close()
+        assert (theirs / "a.txt").exists()
+        other.kill()
+    Worktrees(repo.places).close()
+    assert not theirs.exists()
+    assert (mine.cwd / "a.txt").exists()
+    mine.finish()
+    assert not repo.leftovers()
+    assert repo.contents() == before
+
+
+def test_close_removes_many_lanes_that_were_opened_at_once(repo):
+    descriptors = psutil.Process().num_fds()
+    with ThreadPoolExecutor(32) as threads:
+        assert len(set(threads.map(lambda _: repo.lane().cwd, range(32)))) == 32
+    repo.pool.close()
+    assert not repo.leftovers()
+    assert psutil.Process().num_fds() == descriptors
+
+
+def test_a_cancelled_copy_leaves_nothing(repo, monkeypatch):
+    monkeypatch.setattr("os.utime", lambda *_, **__: repo.source.cancel())  # After the first file.
+    with pytest.raises(CancelledError):
+        repo.lane()
+    assert not repo.leftovers()
+
+
+def test_an_unusable_cache_fails_the_lane_and_not_the_start(repo):
+    repo.places.cache.mkdir(parents=True)
+    repo.places.worktrees.write_text("in the way")
+    repo.open()
+    with pytest.raises(ToolError, match="No worktree could be made"):
+        repo.lane()
