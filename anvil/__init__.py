@@ -1,1 +1,104 @@
-"""Anvil: a coding-agent runtime."""
+"""Anvil: a coding-agent runtime that does parallel work with a result you can predict.
+
+The names below, and ``anvil.testing``, are the whole public API. docs/library.rst is its manual.
+"""
+
+from actors.cancel import CancelToken
+from actors.errors import AnvilError, CancelledError, ToolError, UsageError
+from actors.events import (
+    CallFinished,
+    CallQueued,
+    CallStarted,
+    Command,
+    CommandsUpdated,
+    Event,
+    LaneFinished,
+    LaneReport,
+    LaneStarted,
+    Notice,
+    PermissionRequested,
+    PlanUpdated,
+    PromptFinished,
+    PromptRefused,
+    PromptStarted,
+    Result,
+    StructuredOutput,
+    TextDelta,
+    ThoughtDelta,
+    UsageUpdated,
+)
+from actors.messages import Answer, Cancel, Prompt
+from actors.records import Diff, Image, Resource, Usage
+from anvil.catalog.agent import Agent
+from anvil.errors import (
+    BusyError,
+    ClosedError,
+    ConfigError,
+    LimitError,
+    PromptError,
+    StoreError,
+    UnknownSessionError,
+)
+from anvil.listings import AgentListing
+from anvil.providers.registry import ModelListing
+from anvil.reply import Reply
+from anvil.runtime import Runtime
+from anvil.session import Session
+from anvil.settings import PermissionMode
+from anvil.store.info import SessionInfo
+from anvil.tools.host import Tool, tool
+from anvil.version import VERSION
+
+__version__ = VERSION
+
+__all__ = [
+    "Agent",
+    "AgentListing",
+    "Answer",
+    "AnvilError",
+    "BusyError",
+    "CallFinished",
+    "CallQueued",
+    "CallStarted",
+    "Cancel",
+    "CancelToken",
+    "CancelledError",
+    "ClosedError",
+    "Command",
+    "CommandsUpdated",
+    "ConfigError",
+    "Diff",
+    "Event",
+    "Image",
+    "LaneFinished",
+    "LaneReport",
+    "LaneStarted",
+    "LimitError",
+    "ModelListing",
+    "Notice",
+    "PermissionMode",
+    "PermissionRequested",
+    "PlanUpdated",
+    "Prompt",
+    "PromptError",
+    "PromptFinished",
+    "PromptRefused",
+    "PromptStarted",
+    "Reply",
+    "Resource",
+    "Result",
+    "Runtime",
+    "Session",
+    "SessionInfo",
+    "StoreError",
+    "StructuredOutput",
+    "TextDelta",
+    "ThoughtDelta",
+    "Tool",
+    "ToolError",
+    "UnknownSessionError",
+    "Usage",
+    "UsageError",
+    "UsageUpdated",
+    "tool",
+]
