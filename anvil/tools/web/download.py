@@ -1,0 +1,111 @@
+"""One guarded GET, with its redirects, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import zlib
+
+import httpx
+
+from actors.errors import ToolError
+from actors.records import Value
+from anvil.settings import WebSettings
+from anvil.tools.web.guard import check_addresses, check_url
+from anvil.version import VERSION
+
+MAX_BYTES = 5_000_000
+MAX_REDIRECTS = 10
+CONNECT_SECS = 8  # For each address, so that a dead one leaves time for the next.
+GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+TEXT_SUBTYPES = ("json", "xml", "javascript", "yaml", "toml", "x-sh")
+
+
+class Page(Value, frozen=True):
+    """``url`` is where the redirects ended. ``media_type`` is empty if the server named none."""
+
+    url: str
+    media_type: str
+    charset: str | None
+    body: bytes
+
+
+def download(url: httpx.URL, settings: WebSettings) -> Page:
+    check_url(url, settings)
+    client = httpx.Client(
+        transport=_PinnedTransport(settings),
+        headers={"User-Agent": f"Anvil/{VERSION}", "Accept-Encoding": "gzip"},
+        timeout=httpx.Timeout(None, connect=CONNECT_SECS),
+        trust_env=False,  # A proxy would look the name up again, and might get another address.
+    )
+    request = client.build_request("GET", url)
+    try:
+        with client:
+            for _ in range(MAX_REDIRECTS + 1):  # httpx's own loop reads each redirect's body without a limit.
+                with contextlib.closing(client.send(request, stream=True)) as response:
+                    if response.next_request is None:
+                        return _read(response)
+                    request = response.next_request
+    except (httpx.HTTPError, OSError, zlib.error) as error:
+        raise ToolError(f"The request to {request.url.host} failed: {error}") from None
+    raise ToolError(f"Gave up after {MAX_REDIRECTS} redirects.")
+
+
+class _PinnedTransport(httpx.HTTPTransport):
+    """Connects to the very addresses that it has checked, so a name cannot change its answer in between."""
+
+    def __init__(self, settings: WebSettings) -> None:
+        # Connections are pooled by address, and one host's certificate must not vouch for another host.
+        super().__init__(limits=httpx.Limits(max_keepalive_connections=0))
+        self._settings = settings
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        check_url(request.url, self._settings)
+        found = socket.getaddrinfo(request.url.raw_host, None, type=socket.SOCK_STREAM)
+        addresses = [str(address[0]) for *_, address in found]
+        check_addresses(request.url.host, addresses, self._settings)
+        for address in addresses[:-1]:
+            with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
+                return self._send_to(address, request)
+        return self._send_to(addresses[-1], request)
+
+    def _send_to(self, address: str, request: httpx.Request) -> httpx.Response:
+        url = request.url.copy_with(host=address)
+        extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode().removesuffix(".")}
+        pinned = httpx.Request("GET", url, headers=request.headers, extensions=extensions)
+        return super().handle_request(pinned)
+
+
+def _read(response: httpx.Response) -> Page:
+    if not response.is_success:
+        raise ToolError(f"{response.url.host} answered HTTP {response.status_code} {response.reason_phrase}.")
+    media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    if media_type and not _is_text(media_type):
+        raise ToolError(f"The content is {media_type}, not text.")
+    return Page(str(response.url), media_type, response.charset_encoding, _body(response))
+
+
+def _is_text(media_type: str) -> bool:
+    return media_type.startswith("text/") or media_type.endswith(TEXT_SUBTYPES)
+
+
+def _body(response: httpx.Response) -> bytes:
+    """Decompresses here, because httpx does so without a limit."""
+    raw = bytearray()
+    for chunk in response.iter_raw():
+        raw += chunk
+        _check_size(raw)
+    match response.headers.get("Content-Encoding", "").strip().lower():
+        case "" | "identity":
+            return bytes(raw)
+        case "gzip" | "x-gzip" | "deflate":
+            body = zlib.decompressobj(GZIP_OR_ZLIB).decompress(raw, MAX_BYTES + 1)
+            _check_size(body)
+            return body
+        case other:
+            raise ToolError(f"The server sent the content encoding {other!r}, which was not asked for.")
+
+
+def _check_size(data: bytes | bytearray) -> None:
+    if len(data) > MAX_BYTES:
+        raise ToolError(f"The page is too large: the limit is {MAX_BYTES:,} bytes.")

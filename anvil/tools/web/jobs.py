@@ -1,0 +1,35 @@
+"""The calls of the web tools, and how they pass to the child."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+
+from actors.records import Value
+from anvil.settings import WebSettings
+
+DEADLINE_SECS = 30
+
+
+class Fetch(Value, frozen=True):
+    url: str
+    offset: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class Search(Value, frozen=True):
+    query: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    max_results: Annotated[int, msgspec.Meta(gt=0)] = 5
+
+
+class FetchJob(Value, frozen=True, tag=True):
+    call: Fetch
+    settings: WebSettings
+
+
+class SearchJob(Value, frozen=True, tag=True):
+    call: Search
+    search_url: str | None
+
+
+Job = FetchJob | SearchJob

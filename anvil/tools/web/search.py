@@ -1,0 +1,69 @@
+"""``web_search``: through the user's SearXNG server, or else through ``ddgs``."""
+
+from __future__ import annotations
+
+import msgspec
+
+from actors.errors import ToolError
+from actors.records import Value
+from anvil.settings import WebSettings
+from anvil.tools.web.jobs import Search
+
+MAX_RESULTS = 20
+MAX_SNIPPET_CHARACTERS = 500
+
+
+class Hit(Value, frozen=True):
+    """Named as in SearXNG's answer."""
+
+    url: str | None = None
+    title: str | None = None
+    content: str | None = None
+
+
+class SearxngAnswer(Value, frozen=True):
+    results: list[Hit]
+
+
+def search(call: Search, search_url: str | None) -> str:
+    count = min(call.max_results, MAX_RESULTS)
+    hits = _ask_searxng(search_url, call.query) if search_url else _ask_ddgs(call.query, count)
+    entries = [
+        f"{number}. {_line(hit.title)}\n{hit.url}\n{_line(hit.content)}".strip()
+        for number, hit in enumerate([hit for hit in hits if hit.url][:count], 1)
+    ]
+    return "\n\n".join(entries) or "No results."
+
+
+def _ask_ddgs(query: str, count: int) -> list[Hit]:
+    from ddgs import DDGS
+    from ddgs.exceptions import DDGSException
+
+    try:
+        found = DDGS().text(query, max_results=count)
+    except DDGSException as error:
+        raise ToolError(f"The search failed: {error}") from None
+    return [Hit(hit.get("href"), hit.get("title"), hit.get("body")) for hit in found]
+
+
+def _ask_searxng(search_url: str, query: str) -> list[Hit]:
+    import httpx
+
+    from anvil.tools.web.download import download
+
+    try:
+        url = httpx.URL(search_url.strip())
+        path = url.path.rstrip("/").removesuffix("/search") + "/search"
+        url = url.copy_with(path=path).copy_merge_params({"q": query, "format": "json"})
+        # The user chose this host, so it may be private. That trust does not pass on through a redirect.
+        page = download(url, WebSettings(allow_hosts=(url.host,), allow_private=True))
+        return msgspec.json.decode(page.body, type=SearxngAnswer).results
+    except (ToolError, httpx.InvalidURL, msgspec.DecodeError) as error:
+        raise ToolError(
+            f"The search failed: {str(error).rstrip('.')}. "
+            "web.search_url must be a SearXNG server that has json in its search.formats."
+        ) from None
+
+
+def _line(text: str | None) -> str:
+    return " ".join((text or "").split())[:MAX_SNIPPET_CHARACTERS]
