@@ -1,7 +1,4 @@
-"""Copies a workspace byte for byte. Git only names the files, so no filter or line-end setting has a say.
-
-Hard links would be quicker, but through one, an editor that saves in place would change the lane's files too.
-"""
+"""Copies a workspace byte for byte. Git only names the files, so no filter or line-end setting has a say."""
 
 from __future__ import annotations
 
@@ -18,13 +15,14 @@ from anvil.places import git_root
 from anvil.tools.git import Git
 from anvil.tools.workspace import Workspace
 from anvil.worktrees.gitdir import mirror_git_dir
+from anvil.worktrees.stock import Stock
 
 MAX_COPY_BYTES = 2 << 30
 _RULE_FILES = (".gitignore", ".gitattributes")
 _UNREACHABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
-def copy_workspace(workspace: Workspace, folder: Path, token: CancelToken) -> Path:
+def copy_workspace(workspace: Workspace, folder: Path, stock: Stock, token: CancelToken) -> Path:
     """Make ``folder`` a copy of the repository, as far as tools can reach it. Returns the copy's ``cwd``."""
     root, cwd = workspace.root, workspace.cwd
     if git_root(cwd) is None:
@@ -39,14 +37,16 @@ def copy_workspace(workspace: Workspace, folder: Path, token: CancelToken) -> Pa
     if sum(status.st_size for status in found.values()) > MAX_COPY_BYTES:
         raise ToolError(f"the files that Git does not ignore hold more than {MAX_COPY_BYTES >> 30} GiB")
 
-    folder.mkdir(0o700)
+    for private in folder, stock.folder:
+        private.mkdir(0o700, parents=True, exist_ok=True)
     make_folder = functools.cache(functools.partial(os.makedirs, exist_ok=True))
     for source, status in {str(root): root.stat(), str(cwd): cwd.stat(), **found}.items():
         token.raise_if_cancelled()
         target = f"{folder}/{source.removeprefix(str(root))}"
         make_folder(os.path.dirname(target))
         if stat.S_ISREG(status.st_mode):
-            _copy_file(source, target, status, token)
+            with contextlib.suppress(*_UNREACHABLE, FileExistsError):  # Two names may differ in case alone.
+                stock.supply(source, status, target, token)
         elif stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(source), target)
         elif stat.S_ISDIR(status.st_mode):
@@ -80,14 +80,3 @@ def _statuses(paths: list[str], token: CancelToken) -> Iterator[tuple[str, os.st
         if real(folder := os.path.dirname(path)) == folder:
             with contextlib.suppress(*_UNREACHABLE):
                 yield path, os.lstat(path)
-
-
-def _copy_file(source: str, target: str, status: os.stat_result, token: CancelToken) -> None:
-    """Its time is kept, by which Git knows that it has not changed."""
-    with contextlib.suppress(*_UNREACHABLE), open(source, "rb", 0) as old, open(target, "wb") as new:
-        while block := old.read(1 << 18):
-            token.raise_if_cancelled()
-            new.write(block)
-        new.flush()
-        os.fchmod(new.fileno(), status.st_mode & 0o777)
-        os.utime(new.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))

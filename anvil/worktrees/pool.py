@@ -1,9 +1,10 @@
-"""The folders that worktrees live in. Each has a lock, so any runtime can tell which were left by a crash."""
+"""The folders that worktrees live in. By their locks, any runtime can tell which were left by a crash."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from anvil.places import Places
 from anvil.store.owners import Owner
 from anvil.tools.names import escape
 from anvil.tools.workspace import Workspace
+from anvil.worktrees.stock import Stock
 
 if TYPE_CHECKING:
     from anvil.worktrees.worktree import Worktree
@@ -25,7 +27,9 @@ class Worktrees:
 
     def __init__(self, places: Places) -> None:
         self._places = places
-        self._owners: dict[Path, Owner] = {}
+        self._lock = threading.Lock()
+        self._site: _Site | None = None
+        self._in_use: set[Path] = set()
         with contextlib.suppress(OSError), contextlib.closing(Owner(places.worktrees / _LOCKS)) as owner:
             for name in os.listdir(places.worktrees):
                 if name != _LOCKS and not owner.is_alive(name):
@@ -38,9 +42,9 @@ class Worktrees:
 
         with contextlib.ExitStack() as undo:
             try:
-                folder = self._claim()
+                folder, stock = self._claim()
                 undo.callback(self._release, folder)
-                cwd = copy_workspace(workspace, folder, token)
+                cwd = copy_workspace(workspace, folder, stock, token)
             except (OSError, ToolError) as error:
                 raise ToolError(
                     f"No worktree could be made: {escape(str(error)).removesuffix('.')}. "
@@ -49,21 +53,38 @@ class Worktrees:
             return Worktree(workspace, cwd, self._places.patches(session_id), token, undo.pop_all().close)
 
     def close(self) -> None:
-        for folder in list(self._owners):
+        for folder in self._in_use.copy():
             self._release(folder)
 
-    def _claim(self) -> Path:
-        """A folder's lock is taken before the folder is made, and dropped after it is gone."""
-        self._places.worktrees.mkdir(0o700, parents=True, exist_ok=True)
-        owner = Owner(self._places.worktrees / _LOCKS)
-        folder = self._places.worktrees / owner.name
-        self._owners[folder] = owner
-        return folder
+    def _claim(self) -> tuple[Path, Stock]:
+        with self._lock:
+            self._site = self._site or _Site(self._places.worktrees)
+            folder = self._site.folder / os.urandom(4).hex()
+            self._in_use.add(folder)
+            return folder, self._site.stock
 
     def _release(self, folder: Path) -> None:
         _remove(folder)
-        if owner := self._owners.pop(folder, None):
-            owner.close()
+        with self._lock:
+            self._in_use.discard(folder)
+            if self._in_use or self._site is None:
+                return
+            site, self._site = self._site, None
+        site.close()
+
+
+class _Site:
+    """Holds a runtime's worktrees for as long as it has any. Its lock outlasts its folder at both ends."""
+
+    def __init__(self, worktrees: Path) -> None:
+        worktrees.mkdir(0o700, parents=True, exist_ok=True)
+        self._owner = Owner(worktrees / _LOCKS)
+        self.folder = worktrees / self._owner.name
+        self.stock = Stock(self.folder / "stock")
+
+    def close(self) -> None:
+        _remove(self.folder)
+        self._owner.close()
 
 
 def _remove(folder: Path) -> None:

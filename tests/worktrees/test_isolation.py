@@ -41,6 +41,14 @@ def test_one_lane_cannot_reach_another(repo):
         repo.lane().call("read_file", file_path=str(repo.lane().cwd / "a.txt"))
 
 
+def test_lanes_see_neither_each_others_edits_nor_an_old_version_of_a_file(repo):
+    first, second = repo.lane(), repo.lane()
+    first.edit("sub/b.txt", "bee", "one")
+    assert [(lane.cwd / "sub/b.txt").read_text() for lane in (second, repo.lane())] == ["bee\n", "bee\n"]
+    repo.put("sub/b.txt", "newer\n")
+    assert (repo.lane().cwd / "sub/b.txt").read_text() == "newer\n"
+
+
 def test_anvils_own_folder_inside_the_workspace_stays_out_of_reach(repo, monkeypatch):
     monkeypatch.setenv("ANVIL_HOME", str(repo.folder / "own"))
     repo.put("own/config.yaml", "secret")
