@@ -1,0 +1,56 @@
+"""``anvil trace``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import anvil
+from anvil.cli.terminal import complain, one_line
+from anvil.timeline.chart import Chart
+from anvil.timeline.folding import fold
+from anvil.timeline.reading import Reader
+
+LONGEST_TEXT = 500
+
+
+def show_trace(file: str, html: str | None) -> int:
+    try:
+        with open(file, encoding="utf-8-sig", errors="replace") as lines:
+            charts = fold(reader := Reader(lines))
+    except OSError as error:
+        raise anvil.UsageError(f"The trace cannot be read: {error}") from None
+    if reader.skipped:
+        complain(f"{file}: lines skipped as torn, unknown or malformed: {reader.skipped:,}")
+    if html is None:
+        _print(charts)
+    elif os.path.exists(html) and os.path.samefile(file, html):
+        raise anvil.UsageError(f"{html} is the trace itself. Give --html another file.")
+    else:
+        _save(charts, html)
+    return 0
+
+
+def _print(charts: Sequence[Chart]) -> None:
+    from rich.console import Console
+
+    from anvil.timeline.text import lines
+
+    console = Console()
+    for line in lines(charts, console.width, _shown):
+        console.print(line)
+
+
+def _save(charts: Sequence[Chart], path: str) -> None:
+    from anvil.timeline.page import page
+
+    try:
+        # It says what the trace says, so it starts as private.
+        with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
+            out.writelines(f"{line}\n" for line in page(charts, _shown))
+    except OSError as error:
+        raise anvil.UsageError(f"The page cannot be written: {error}") from None
+
+
+def _shown(text: str) -> str:
+    return one_line(text[:LONGEST_TEXT] + ("…" if len(text) > LONGEST_TEXT else ""))

@@ -1,0 +1,137 @@
+"""Folds records into charts, in one pass. A beginning or an end may be missing, as after a kill."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from anvil.timeline import reading as r
+from anvil.timeline.chart import Chart, Kind, Row, Span, tokens
+
+UNFINISHED = "It has no end in the trace: it was killed, or is still running."
+
+
+def fold(records: Iterable[r.Record]) -> list[Chart]:
+    prompts: list[_Prompt] = []
+    latest: dict[str, _Prompt] = {}
+    for record in records:
+        prompt = latest.get(record.session_id)
+        if prompt is None or prompt.root.ended or isinstance(record, r.PromptStart):
+            prompts.append(prompt := _Prompt(record.session_id, record.timestamp))
+            latest[record.session_id] = prompt
+        prompt.add(record)
+    return [prompt.chart() for prompt in prompts]
+
+
+class _Prompt:
+    def __init__(self, session: str, start: float) -> None:
+        self.root = _Conversation(Row("root", "", start, start))
+        self._session = session
+        self._all: dict[str | None, _Conversation] = {None: self.root}
+        self._delegated: set[str] = set()  # The calls that a lane's row stands for.
+        self._running: set[str | None] = set()
+        self._batch: Span | None = None  # The root's wait for the lanes that are running.
+
+    def add(self, record: r.Record) -> None:
+        now = record.timestamp
+        self.root.row.end = max(self.root.row.end, now)
+        if self._batch and self._running:
+            self._batch.end = now
+        match record:
+            case r.LaneStart(lane=str(lane)):
+                self._open(lane, record)
+            case r.ToolTiming(lane=None, call_id=call) if call in self._delegated:
+                self._delegated.remove(call)  # A second timing is a worktree lane's change being applied.
+            case _:
+                if record.lane not in self._all:
+                    self._all[record.lane] = _Conversation(Row("lane", record.lane or "", now, now))
+                self._all[record.lane].add(record)
+                if isinstance(record, r.End):
+                    self._running.discard(record.lane)
+
+    def chart(self) -> Chart:
+        for conversation in self._all.values():
+            conversation.close(self.root.row.end)
+        return Chart(self._session, [conversation.row for conversation in self._all.values()])
+
+    def _open(self, lane: str, record: r.LaneStart) -> None:
+        now = record.timestamp
+        self._all[lane] = opened = _Conversation(Row(record.agent, record.description, now, now))
+        if self.root.step_start is not None:
+            opened.draw("queued", self.root.step_start, now)
+        if not self._running:
+            self._batch = self.root.draw("lanes", now, now, "lanes")
+        self._delegated.add(record.call_id)
+        self._running.add(lane)
+
+
+class _Request(NamedTuple):
+    start: float
+    model: str
+    purpose: str
+
+
+class _Conversation:
+    """The root or a lane. It is either asking its model or running a step."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.ended = False
+        self.step_start: float | None = None
+        self._request: _Request | None = None
+        self._queue: Span | None = None
+
+    def draw(self, kind: Kind, start: float, end: float, name: str = "", detail: str = "") -> Span:
+        self.row.spans.append(span := Span(kind, start, end, name, detail))
+        return span
+
+    def add(self, record: r.Record) -> None:
+        now = record.timestamp
+        match record:
+            case r.Request(model=model, purpose=purpose):
+                self.step_start = self._queue = None
+                self._request = _Request(now, model, "" if purpose == "turn" else purpose)
+            case r.Retry(error=error, delay_ms=delay):
+                request = self._request
+                self._answered("failed", now, error)
+                wait = self.draw("retry", now, now + delay / 1000, "", error)
+                self._request = request and request._replace(start=wait.end)
+            case r.Response(usage=usage, calls=calls):
+                self._answered("model", now, tokens(usage))
+                self.row.usage += usage
+                self.step_start = now if calls else None
+            case r.Failure(error=error):
+                self._answered("failed", now, error)
+            case r.ToolTiming():
+                self._called(record)
+            case r.Step():
+                self.step_start = self._queue = None
+            case r.End(stop=stop, error=error):
+                self.step_start = None
+                self.ended, self.row.end = True, now
+                self.row.problem = error or (None if stop == "end_turn" else f"It stopped: {stop}.")
+
+    def close(self, last_record: float) -> None:
+        if not self.ended:
+            self.row.end, self.row.problem = last_record, UNFINISHED
+        now = self.row.end
+        self._answered("unfinished", now, "no answer")
+        if (
+            self.step_start is not None
+        ):  # A call is traced when it ends, so those still running have no record.
+            self.draw("unfinished", self.step_start, now, "", "a step")
+        for span in self.row.spans:  # A wait to retry may have been cut short, or the clock set back.
+            span.end = min(span.end, now)
+            span.start = min(span.start, span.end)
+
+    def _answered(self, kind: Kind, now: float, outcome: str) -> None:
+        if request := self._request:
+            self.draw(kind, request.start, now, request.purpose, f"{request.model}: {outcome}")
+        self._request = None
+
+    def _called(self, call: r.ToolTiming) -> None:
+        start = call.timestamp - call.duration_ms / 1000
+        self.draw("failed" if call.failed else "tool", start, call.timestamp, call.tool, call.title)
+        # One span stands for all that a step's calls waited, or a hundred calls would take a hundred tracks.
+        self._queue = self._queue or self.draw("queued", start - call.queued_ms / 1000, start)
+        self._queue.end = max(self._queue.end, start)
