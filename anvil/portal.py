@@ -1,4 +1,4 @@
-"""The one event loop of a runtime. It carries model requests, web requests, MCP and timers.
+"""The one event loop of a runtime. It carries model requests, MCP and timers.
 
 Closing a blocking HTTP client interrupts nothing, while cancelling a task does so at any stage. Nothing
 that blocks may run here: no host code, no slow import, no parsing of a large page.

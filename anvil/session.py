@@ -158,6 +158,8 @@ class Session:
         if name != self.model:
             self._parts.selection.model = self._parts.shared.qualify(name)
             self._parts.archive.choose(model=self.model)
+            if self.reasoning_effort not in self.reasoning_efforts:
+                self.reasoning_effort = None
 
     @property
     def model_choices(self) -> list[str]:

@@ -82,19 +82,14 @@ class Shared:
         self.providers = Providers(settings, environ, places, self.portal)
         if check_model and settings.model is not None:
             self.qualify(settings.model)
-        # A key may also stand in a variable of another name.
-        self.environ = {
-            name: value
-            for name, value in environ.items()
-            if name not in self.providers.key_variables and self.providers.redact(value) == value
-        }
+        self.environ = self.providers.environ_without_keys()
         self.offered = _offered(builtin_tools, settings)
         self.host_tools = [adapt(function) for function in tools]
         self.reserved_names = {
             *BUILT_IN,
             *_distinct_names([tool.spec.name for tool in self.host_tools], self.offered),
         }
-        self.web_tools = web_tools(settings.web, self.environ, self.portal)
+        self.web_tools = web_tools(settings.web, self.environ)
         self.allow = AllowList(settings.allow)
         self.mcp = McpHub(settings, self.environ, places, self.portal)
         self.discovery = Discovery(settings, Path.home() if user_files else None, agents)

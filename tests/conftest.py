@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.editor import ANVIL, Editor
 from tests.support.model_server import ModelServer
 
+pytest_plugins = ["tests.support.starter"]
+
 settings.register_profile(
     "anvil", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

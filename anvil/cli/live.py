@@ -79,7 +79,7 @@ class LiveProgress(Progress):
         now = time.monotonic()
         spinner = _SPINNER[int(now * 10) % len(_SPINNER)]
         rows = []
-        for call in sorted(list(self._calls.values()), key=lambda call: call.call_id not in self._started):
+        for call in sorted(self._calls.copy().values(), key=lambda call: call.call_id not in self._started):
             title, since = self._title(call, call.lane), self._started.get(call.call_id)
             rows.append(
                 (f"{spinner} {now - since:4.0f}s {title}", "cyan") if since else (f"queued  {title}", "dim")

@@ -79,7 +79,7 @@ class ModelClient:
     async def _ask(self, request: ModelRequest, stream: Stream) -> Reply:
         retries = itertools.count(1)
         while True:
-            await wait_for(stream.credit)
+            await self._ready(stream)
             client = self._client = self._client or self._network.connect(self._provider)
             body = self._writer.write(request)
             post = client.build_request("POST", self._url, content=body, headers=self._headers)
@@ -98,6 +98,10 @@ class ModelClient:
             else:
                 self._kept_alive = True
                 return reply
+
+    async def _ready(self, stream: Stream) -> None:
+        """Wait for what an attempt needs. The clocks have not started yet."""
+        await wait_for(stream.credit)
 
     async def _back_off(self, retry: int, error: RequestError, stream: Stream) -> None:
         """Wait until it is time for that retry, or raise the error if there is to be none."""
@@ -121,7 +125,7 @@ class ModelClient:
             return
         self._warned = True
         text = (
-            f"{self.name} read only {read} tokens of at least {sent}, so the request was truncated. "
+            f"{self.name} read only {read} tokens of at least {sent}, so the server has cut the request. "
             "Raise the server's context length (for Ollama, OLLAMA_CONTEXT_LENGTH) and set context_window."
         )
         stream.deliver(Remark("warning", text))
@@ -134,11 +138,11 @@ class LocalModel(ModelClient):
         super().__init__(target, settings, network)
         self._servers = servers
 
-    async def _ask(self, request: ModelRequest, stream: Stream) -> Reply:
+    async def _ready(self, stream: Stream) -> None:
         def report(text: str) -> None:
             stream.deliver(Remark("progress", text))
 
         endpoint = await self._servers.endpoint(self._api.target.model, report)
         self.context_window = endpoint.context_window
         self._aim_at(replace(self._provider, base_url=endpoint.base_url, key=endpoint.api_key))
-        return await super()._ask(request, stream)
+        await super()._ready(stream)

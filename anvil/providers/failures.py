@@ -31,6 +31,10 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 
+_NO_IMAGES = re.compile(  # llama.cpp says so with a 500, and OpenRouter with a 404.
+    r"image input is not supported|no endpoints found that support image", re.IGNORECASE
+)
+
 _BROKEN_SEAL = re.compile(
     r"invalid .?signature.? in .?thinking|invalid_encrypted_content|corrupted thought signature",
     re.IGNORECASE,
@@ -146,6 +150,8 @@ def _classify(cause: str, text: str, status: int | None) -> RequestError:
     status = status or named_status or 0
     if status == 413 or (status != 429 and _OVERFLOW.search(text)):
         return RequestError(cause, message, kind="overflow", advice="window")
+    if _NO_IMAGES.search(text):
+        return RequestError(cause, message, kind="rejected")
     if status in (408, 429) or status >= 500:
         return RequestError(cause, message, transient=True)
     if _BROKEN_SEAL.search(text):

@@ -17,6 +17,10 @@ class Redactor:
             text = text.replace(key, "[redacted]")
         return text
 
+    def gives_away_a_key(self, value: str) -> bool:
+        """A short key counts only alone, since a placeholder such as ``lm-studio`` may occur in ``PATH``."""
+        return any(key == value.strip() or (len(key) >= 16 and key in value) for key in self._keys)
+
 
 def _is_secret(key: str) -> bool:
     """Servers that need no key are given ``x`` or ``ollama``. Hiding such a word would only garble text."""

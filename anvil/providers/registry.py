@@ -49,13 +49,21 @@ class Providers:
     ) -> None:
         self._settings, self._environ, self._places, self._portal = settings, environ, places, portal
         self._providers = find_providers(settings.providers, environ)
-        self.key_variables = frozenset(p.key_variable for p in self._providers.values() if p.key_variable)
         self.redact = Redactor(provider.key for provider in self._providers.values())
         self._lock = threading.Lock()
         self._network: Network | None = None
         self._local: LocalServers | None = None
         self._chosen: str | None = None
         self._listed: dict[str, int | None] = {}
+
+    def environ_without_keys(self) -> dict[str, str]:
+        """For commands and MCP servers. A key may also have been copied into a variable of another name."""
+        variables = {provider.key_variable for provider in self._providers.values()}
+        return {
+            name: value
+            for name, value in self._environ.items()
+            if name not in variables and not self.redact.gives_away_a_key(value)
+        }
 
     def qualify(self, name: str) -> str:
         """Turn a provider's name, a bare name or a full one into ``provider::name``."""

@@ -8,10 +8,9 @@ from anvil.places import Places
 from anvil.providers.local.servers import LocalServers
 from anvil.settings import ProviderSettings
 from tests.providers.asking import Asked
-from tests.support.starter import starter  # noqa: F401
 
 
-def test_a_tool_round_trip_works_through_all_three_apis(starter, portal, model):  # noqa: F811
+def test_a_tool_round_trip_works_through_all_three_apis(starter, portal, model):
     servers = LocalServers(Places.find(os.environ), os.environ, portal, None)
     try:
         endpoint = portal.call(lambda: servers.endpoint(starter.removeprefix("local::"), print))

@@ -122,8 +122,9 @@ def test_a_bad_provider_entry_is_refused(providers, dead_url, name, fields):
 
 def test_every_key_is_known_and_hidden_but_a_placeholder_is_left(providers, dead_url):
     own = {"mine": ProviderSettings(base_url=dead_url, api_key_env="MY_KEY")}
-    registry = providers({"MY_KEY": "sk-1234", "GEMINI_API_KEY": "none"}, providers=own)
-    assert {"MY_KEY", "DEEPSEEK_API_KEY"} <= registry.key_variables
+    environ = {"MY_KEY": "sk-1234", "GEMINI_API_KEY": "none", "COPY": "sk-1234", "PATH": "/opt/sk-1234/bin"}
+    registry = providers(environ, providers=own)
+    assert registry.environ_without_keys().keys() & environ.keys() == {"PATH"}
     assert registry.redact(f"{KEY}-anthropic sk-1234 none") == "[redacted] [redacted] none"
 
 

@@ -29,7 +29,7 @@ def call():
     """Calls a tool as a worker does."""
 
     def run(name, arguments, token=None, **settings):
-        tools = {tool.spec.name: tool for tool in web_tools(WebSettings(**settings), os.environ, None)}
+        tools = {tool.spec.name: tool for tool in web_tools(WebSettings(**settings), os.environ)}
         return tools[name].prepare(arguments, token or CancelToken()).run().text
 
     return run

@@ -52,7 +52,7 @@ def test_bad_arguments_are_refused(call, name, arguments, dead_url):
 
 
 def test_the_tools_are_safe_and_cost_little_of_each_request():
-    made = tools.web_tools(WebSettings(), {}, None)
+    made = tools.web_tools(WebSettings(), {})
     labels = [tool.label({"query": "a\nb", "url": ["odd"]}) for tool in made]
     assert [(tool.effect.safe, label.kind) for tool, label in zip(made, labels, strict=True)] == [
         (True, "search"),

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -20,11 +19,8 @@ from anvil.tools.base import A, BuiltinTool, field, parameters, shown
 from anvil.tools.names import escape
 from anvil.tools.web.jobs import DEADLINE_SECS, Fetch, FetchJob, Job, Search, SearchJob
 
-if TYPE_CHECKING:
-    from anvil.portal import Portal
 
-
-def web_tools(settings: WebSettings, environ: Mapping[str, str], portal: Callable[[], Portal]) -> list[Tool]:
+def web_tools(settings: WebSettings, environ: Mapping[str, str]) -> list[Tool]:
     return [WebSearch(settings, environ), WebFetch(settings, environ)]
 
 

@@ -7,7 +7,6 @@ from anvil.places import Places
 from anvil.providers.local.names import installed
 from anvil.providers.local.servers import LocalServers
 from tests.providers.local.hub import Hub, write_tiny_model
-from tests.support.starter import starter  # noqa: F401
 
 
 @pytest.fixture
