@@ -1,0 +1,128 @@
+"""What the loop does with the replies of a real HTTP server."""
+
+import json
+
+import pytest
+
+import anvil
+from tests.support.model_server import CUT, HOLD, Refusal, calls, delta, ending, says
+from tests.support.scripts import in_turn, read, task, write
+
+
+def raw_call(name, arguments, call_id="a", index=0):
+    return delta(
+        tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}]
+    )
+
+
+def sent_calls(request):
+    return [call for message in request.body["messages"] for call in message.get("tool_calls", [])]
+
+
+def test_each_request_extends_the_one_before_byte_for_byte(open_session, model):
+    model.script = in_turn(calls(read("a"), write("a")), says("ok"), calls(read("a")))
+    session = open_session()
+    session.run("first")
+    session.run("second")
+    assert len(model.requests) == 4
+    for before, after in zip(model.requests, model.requests[1:], strict=False):
+        assert after.raw.startswith(before.raw.removesuffix(b"]}"))
+
+
+def test_the_first_request_is_under_8500_bytes(open_session, model):
+    open_session().run("go")
+    assert len(model.requests[0].tools) == 12
+    assert len(model.requests[0].raw) < 8500
+
+
+def test_the_nth_result_answers_the_nth_call(open_session, model):
+    model.script = in_turn(calls(read("a"), write("a")))
+    open_session().run("go")
+    request = model.requests[1]
+    assert [call["function"]["name"] for call in sent_calls(request)] == ["write_file", "read_file"]
+    answered = [message["tool_call_id"] for message in request.body["messages"] if message["role"] == "tool"]
+    assert answered == [call["id"] for call in sent_calls(request)]
+
+
+@pytest.mark.parametrize("arguments", ['{"file_path": "a', "[1]", '"text"', '{"a":' * 5000])
+def test_arguments_that_are_no_object_fail_the_call_and_never_reach_the_history(
+    open_session, model, arguments
+):
+    model.script = in_turn([raw_call("write_file", arguments), *ending("tool_calls")])
+    assert open_session().run("go").text == "done"
+    assert model.requests[1].results[0].startswith("Error: The arguments must be one JSON object")
+    assert sent_calls(model.requests[1])[0]["function"]["arguments"] == "{}"
+
+
+def test_ids_and_names_are_mended_before_they_go_back(open_session, model):
+    step = [raw_call("a.b c", "{}", "same"), raw_call("glob", "", "same", 1), *ending("tool_calls")]
+    model.script = in_turn(step, step)
+    open_session().run("go")
+    sent = sent_calls(model.requests[2])
+    assert len({call["id"] for call in sent}) == 4
+    assert sent[0]["function"]["name"] == "a_b_c"
+
+
+def test_no_call_of_a_reply_that_was_cut_off_runs(open_session, model, repo):
+    whole = raw_call("write_file", json.dumps({"file_path": "a", "content": "x"}))
+    model.script = in_turn(
+        [whole, raw_call("write_file", '{"file_path": "b", "cont', "b", 1), *ending("length")]
+    )
+    session = open_session()
+    assert session.run("go").stop_reason == "max_tokens"
+    assert session.run("go on").stop_reason == "end_turn"
+    assert all("not run" in result for result in model.requests[1].results)
+    assert not (repo / "a").exists()
+
+
+def test_the_turn_limit_is_counted_for_each_prompt(open_session, model):
+    model.script = lambda request: calls(read(str(request.turn)))
+    session = open_session(max_turns=2)
+    assert [session.run("go").stop_reason for _ in range(2)] == ["max_turn_requests"] * 2
+    assert len(model.requests) == 4
+
+
+def test_a_lane_is_told_to_answer_on_its_last_turn_and_an_answer_then_is_a_success(open_session, model):
+    model.script = in_turn(calls(task(0)), lanes=lambda _, r: says("found") if r.turn else calls(read("a")))
+    open_session(max_turns=2).run("go")
+    _, first, last, root = model.requests
+    assert ["last turn" in request.text for request in (first, last, root)] == [False, True, False]
+    assert root.results == ["found"]
+
+
+def test_a_step_that_repeats_a_third_time_gets_a_note(open_session, model):
+    model.script = lambda request: calls(read("missing")) if request.turn < 3 else says("done")
+    open_session().run("go")
+    assert ["repeated the same step" in request.text for request in model.requests] == [False] * 3 + [True]
+
+
+def test_usage_is_summed_over_the_prompt_and_its_lanes(open_session, model):
+    model.script = in_turn(calls(task(0), task(1)))
+    assert open_session().run("go").usage == anvil.Usage(input_tokens=4000, output_tokens=20)
+
+
+def test_text_that_the_user_saw_before_a_cancel_stays_in_the_history(open_session, model):
+    model.script = in_turn([delta(content="Half a"), HOLD])
+    session = open_session()
+    reply = session.prompt("go")
+    next(event for event in reply if isinstance(event, anvil.TextDelta))
+    reply.cancel()
+    assert reply.result() == anvil.Result("Half a", "cancelled")
+    session.run("go on")
+    assert model.requests[1].said_by("assistant") == ["Half a"]
+
+
+def test_a_silent_lane_is_retried_even_after_text(open_session, model):
+    attempts = iter([[delta(content="lost "), CUT], says("whole")])
+    model.script = in_turn(calls(task(0)), lanes=lambda *_: next(attempts))
+    open_session().run("go")
+    assert model.requests[-1].results == ["whole"]
+
+
+@pytest.mark.parametrize("refusal", [Refusal(400, "no image"), Refusal(500, "image input is not supported")])
+def test_an_image_that_the_model_refuses_does_not_end_the_session(open_session, model, refusal):
+    model.script = lambda request: refusal if "image_url" in request.text else says("ok")
+    session = open_session()
+    with pytest.raises(anvil.PromptError, match="image"):
+        session.run(["look", anvil.Image("image/png", "AAAA")])
+    assert session.run("never mind").text == "ok"
