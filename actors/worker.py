@@ -52,16 +52,22 @@ class Worker(Behavior):
         self._dispatcher = dispatcher
         self._services = services
         self._seat = seat
-        self._work: Work[None]
+        self._work: Work[None] | None = None
         self._started: float | None = None
 
     def receive(self, message: object) -> None:
         if isinstance(message, RunCall):
             self._work, message = self._serve(message), None
+        assert self._work is not None
         try:
             self._work.send(message)
         except StopIteration:
             return
+
+    def stopped(self) -> None:
+        """Abandoned while it waited for a message, its call may still hold the gate."""
+        if self._work:
+            self._work.close()
 
     def _serve(self, order: RunCall) -> Work[None]:
         self._started = None
@@ -77,8 +83,6 @@ class Worker(Behavior):
         """Whatever a tool raises, even ``SystemExit``, fails its call and nothing else."""
         try:
             return (yield from work)
-        except GeneratorExit:
-            raise
         except BaseException as error:
             if isinstance(error, CancelledError) and self._seat.token.cancelled:
                 return (not_run if self._started is None else interrupted)("it was cancelled")
