@@ -1,0 +1,247 @@
+"""Faults to plant in the real engine, each with the rule that must catch it."""
+
+import contextlib
+
+from msgspec.structs import replace
+
+from actors import dispatcher, loop, step, worker
+from actors.cancel import CancelSource, CancelToken
+from actors.deadline import Deadline
+from actors.errors import ToolError
+from actors.events import Notice
+from actors.gate import Gate
+from actors.lane import LaneSession
+from actors.messages import LaneEnded, Saved, SetMode
+from actors.ports import Scope
+from actors.records import CallBegan, Summarized
+from actors.results import not_run
+from actors.run import Run
+from actors.schedule import Schedule
+from actors.session import RootSession
+from actors.transcript import Transcript
+from tests.simulation.rules import lanes, permissions, prompts, records, steps
+
+FAULTS = {}
+
+
+def fault(rule, owner, name):
+    """The function takes the place of ``owner.name``, and is given the original as its first argument."""
+
+    def register(faulty):
+        def plant(monkeypatch):
+            real = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *arguments: faulty(real, *arguments))
+
+        FAULTS[faulty.__name__] = (rule, plant)
+        return faulty
+
+    return register
+
+
+@fault(steps.mutations_run_first_in_order_and_alone, step, "dispatch_order")
+def calls_keep_the_models_order(real, safe):
+    return list(range(len(safe)))
+
+
+@fault(steps.mutations_run_first_in_order_and_alone, dispatcher, "Schedule")
+def serial_calls_join_the_batch(real, safe, window):
+    return real([True] * len(safe), window)
+
+
+@fault(steps.mutations_run_first_in_order_and_alone, Gate, "_admit")
+def the_gate_forgets_an_abandoned_mutation(real, gate, *arguments):
+    verdict = real(gate, *arguments)
+    gate._mutating = None
+    return verdict
+
+
+@fault(steps.no_more_than_the_window_is_in_flight, dispatcher, "Schedule")
+def the_window_is_one_too_wide(real, safe, window):
+    return real(safe, window + 1)
+
+
+@fault(steps.the_window_slides, Schedule, "take")
+def the_window_moves_in_whole_batches(real, schedule):
+    return None if schedule.running and schedule._next % schedule._window == 0 else real(schedule)
+
+
+@fault(steps.results_come_by_dispatch_index, Schedule, "record")
+def results_are_kept_by_completion(real, schedule, index, outcome):
+    schedule.running.remove(index)
+    schedule.outcomes[schedule.outcomes.index(None)] = outcome
+
+
+@fault(steps.each_call_has_exactly_one_result, Transcript, "repair")
+def calls_that_never_started_get_no_result(real, transcript, cause):
+    return []
+
+
+@fault(steps.each_call_has_exactly_one_result, Transcript, "repair")
+def calls_that_never_started_get_two_results(real, transcript, cause):
+    return real(transcript, cause) * 2
+
+
+@fault(steps.a_result_tells_what_happened, dispatcher, "interrupted")
+def an_abandoned_call_is_said_not_to_have_run(real, cause):
+    return not_run(cause)
+
+
+@fault(steps.landings_follow_the_batch_in_dispatch_order, Schedule, "defer")
+def changes_land_in_the_order_of_finishing(real, schedule, index):
+    schedule.running.remove(index)
+    schedule._landings.append(index)
+
+
+@fault(permissions.nothing_mutates_without_permission, Gate, "answer")
+def an_unknown_answer_allows(real, gate, question, option):
+    return real(gate, question, option if option == "reject" else "allow")
+
+
+@fault(permissions.nothing_mutates_without_permission, RootSession, "receive")
+def a_change_of_mode_is_ignored(real, session, message):
+    return None if isinstance(message, SetMode) else real(session, message)
+
+
+@fault(permissions.a_read_only_lane_never_mutates, Scope, "admits")
+def a_read_only_lane_may_do_anything(real, scope, effect):
+    return scope is Scope.READ_ONLY or real(scope, effect)
+
+
+@fault(permissions.a_worktree_lane_only_edits_and_never_asks, Scope, "admits")
+def a_worktree_lane_may_do_anything(real, scope, effect):
+    return scope is Scope.ISOLATED or real(scope, effect)
+
+
+@fault(permissions.an_abandoned_mutation_blocks_others_only_while_it_runs, worker.Worker, "stopped")
+def an_abandoned_worker_keeps_the_gate(real, self):
+    pass
+
+
+@fault(lanes.depth_is_one, LaneSession, "__init__")
+def a_lane_keeps_the_task_tool(real, lane, *arguments):
+    real(lane, *arguments)
+    lane._briefing = arguments[-1].briefing
+
+
+@fault(lanes.a_stopped_lane_harms_nobody_else, CancelSource, "__init__")
+def a_lane_cancels_its_parent(real, source, parent=None):
+    real(source, parent)
+    if parent:
+        source.token.on_cancel(parent._flag.set)
+
+
+@fault(lanes.a_lane_hands_back_what_it_had, LaneSession, "_finished")
+def a_failed_lane_drops_its_text(real, lane, result):
+    lane._run.loop.said.clear()
+    real(lane, result)
+
+
+@fault(lanes.a_lane_can_be_cancelled_alone, Run, "stop")
+def a_lane_ignores_its_own_cancel(real, run, failure=None):
+    if failure or run._seat.lane is None:
+        real(run, failure)
+
+
+@fault(lanes.a_deadline_counts_only_the_lanes_own_time, Deadline, "pause")
+def a_deadline_runs_on_during_a_question(real, deadline):
+    pass
+
+
+@fault(lanes.a_deadline_counts_only_the_lanes_own_time, Deadline, "pause")
+def a_deadline_starts_afresh_after_a_question(real, deadline):
+    left = deadline._left
+    real(deadline)
+    deadline._left = left
+
+
+@fault(lanes.a_lane_stops_at_its_token_budget, loop.AgentLoop, "lane")
+def a_token_budget_is_one_too_high(real, agent_loop, briefing):
+    return real(
+        agent_loop, replace(briefing, token_budget=briefing.token_budget and briefing.token_budget + 1)
+    )
+
+
+@fault(prompts.cards_change_state_in_order, worker.Worker, "_authorize")
+def a_card_starts_before_the_gate_has_spoken(real, self, call, intent):
+    self._begin(call)
+    return real(self, call, intent)
+
+
+@fault(prompts.no_event_follows_the_end, RootSession, "_finished")
+def a_notice_trails_the_prompt(real, session, result):
+    submission, _ = session._prompts[0]
+    real(session, result)
+    submission.listener(Notice("info", "Done."))
+
+
+@fault(prompts.a_lane_is_silent_unless_watched, LaneSession, "_emit")
+def every_lane_is_watched(real, lane, event):
+    lane._watched = True
+    real(lane, event)
+
+
+@fault(prompts.nothing_starts_after_a_cancel, CancelToken, "raise_if_cancelled")
+def nobody_looks_at_the_token(real, token):
+    pass
+
+
+@fault(
+    prompts.a_cancel_waits_for_a_tool_one_second_and_no_more, dispatcher.Dispatcher, "_abandon_running_calls"
+)
+def a_deaf_tool_is_waited_for(real, self):
+    pass
+
+
+@fault(prompts.every_prompt_ends_and_says_why, Run, "_stop_waiting")
+def a_cancel_waits_for_the_model(real, run):
+    pass
+
+
+@fault(prompts.nothing_is_left_running, dispatcher.Dispatcher, "stopped")
+def idle_workers_are_not_stopped(real, self):
+    self._idle.clear()
+    real(self)
+
+
+@fault(prompts.nothing_is_left_running, dispatcher.Dispatcher, "stopped")
+def the_grace_timer_is_not_called_off(real, self):
+    self._end_grace = None
+    real(self)
+
+
+@fault(prompts.nothing_is_left_running, worker.Worker, "receive")
+def a_failed_lane_is_not_cleaned_up(real, self, message):
+    if isinstance(message, LaneEnded) and message.outcome.failed:
+        with contextlib.suppress(StopIteration):
+            self._work.throw(ToolError(message.outcome.text))
+    else:
+        real(self, message)
+
+
+@fault(prompts.no_actor_crashes, Gate, "answer")
+def a_second_answer_is_not_expected(real, gate, question, option):
+    return gate._questions[question] and real(gate, question, option)
+
+
+@fault(records.a_mutation_is_stored_as_started_before_it_starts, worker, "Saved")
+def a_failed_commit_goes_unnoticed(real, error):
+    return Saved(None)
+
+
+@fault(records.a_kill_loses_nothing_finished_and_hides_nothing_begun, Transcript, "add")
+def a_repair_forgets_what_had_begun(real, transcript, record):
+    if not isinstance(record, CallBegan):
+        real(transcript, record)
+
+
+@fault(records.the_records_give_back_the_conversation, loop.AgentLoop, "_record")
+def a_summary_is_not_stored(real, agent_loop, record):
+    if isinstance(record, Summarized):
+        agent_loop._transcript.add(record)
+    else:
+        yield from real(agent_loop, record)
+
+
+@fault(records.compaction_keeps_the_current_request, loop, "Summarized")
+def a_summary_replaces_the_request_too(real, text, keep, keep_request):
+    return real(text, keep, False)

@@ -1,0 +1,100 @@
+"""The rules of a step."""
+
+import itertools
+
+from actors.records import Turn
+from tests.simulation.history import NEVER
+from tests.simulation.model import SYSTEM
+
+
+def mutations_run_first_in_order_and_alone(history):
+    for step in history.steps:
+        for earlier, later in itertools.combinations(step.dispatched, 2):
+            if not earlier.safe and later.work.entered < earlier.work.over:
+                yield f"{later} started before {earlier} was over"
+    for earlier, later in itertools.pairwise(sorted(history.mutations, key=lambda work: work.began)):
+        if later.began < earlier.ended:
+            yield f"{later.call} and {earlier.call} changed the workspace at once"
+
+
+def no_more_than_the_window_is_in_flight(history):
+    for step in history.steps:
+        if (count := most_in_flight(step)) > history.scenario.window:
+            yield f"{count} calls were in flight in the step of {step.calls[0]}"
+
+
+def the_window_slides(history):
+    """Unless the machine stalls, a read starts at the very time that there is room for it."""
+    window = history.scenario.window
+    for step in [] if history.scenario.stalls else history.steps:
+        batch = [call for call in step.dispatched if call.safe]
+        opened = min((call.work.entered for call in batch), default=NEVER)
+        room = [opened] * window + sorted(
+            call.work.ended if call.landing else call.acknowledged for call in batch
+        )
+        for call, free in zip(batch, room, strict=False):
+            if (
+                call.kind == "read"
+                and history.time(max(free, opened)) < history.time(call.work.entered) < NEVER
+            ):
+                yield f"{call} waited although there was room"
+
+
+def results_come_by_dispatch_index(history):
+    for turn in _turns_sent(history):
+        ids = {call.sealed: call.id for call in turn.reply.calls}
+        calls = history.steps[turn.reply.sealed].dispatched
+        expected = [(ids[call.key], call.outcome and call.outcome.text) for call in calls]
+        if [(result.call_id, result.text) for result in turn.results] != expected:
+            yield f"the model was sent {turn.results}, not {expected}"
+        if len(set(ids.values()) - {""}) < len(calls):
+            yield f"the ids {ids} do not tell the calls apart"
+
+
+def each_call_has_exactly_one_result(history):
+    for call in history.calls.values():
+        is_due = call.card and not call.conversation.prompt.killed
+        if len(call.results) > 1 or (is_due and not call.results):
+            yield f"{call} has {len(call.results)} results"
+    yield from (f"{work.call} ran {work.runs} times" for work in history.works if work.runs > 1)
+
+
+def a_result_tells_what_happened(history):
+    for call in history.calls.values():
+        for outcome in call.results:
+            work, text = call.landing or call.work, outcome.text
+            if outcome.failed != text.startswith("Error:"):
+                yield f"{call} has failed={outcome.failed} and the text {text!r}"
+            if text.startswith("Error: This call was not run") if work.ran else not outcome.failed:
+                yield f"{call} has ran={work.ran} and the text {text!r}"
+            if work.ended < call.conversation.cancelled and call.returned not in text:
+                yield f"{call} gave {call.returned!r}, but its result is {text!r}"
+            if work.abandoned and "effect is unknown" not in text:
+                yield f"{call} was abandoned, but its result is {text!r}"
+
+
+def landings_follow_the_batch_in_dispatch_order(history):
+    for step in history.steps:
+        landings = [call.landing for call in step.dispatched if call.landing]
+        for position, landing in enumerate(landings):
+            for work in [call.work for call in step.calls] + landings[:position]:
+                if landing.entered < work.over:
+                    yield f"{landing.call} landed before {work.call} was over"
+
+
+def most_in_flight(step):
+    works = [call.work for call in step.calls if call.work.entered < NEVER]
+    return max(
+        (sum(other.entered <= one.entered < other.over for other in works) for one in works), default=0
+    )
+
+
+def _turns_sent(history):
+    turns = {
+        id(entry): entry
+        for conversation in history.conversations
+        for _, request in conversation.requests
+        for entry in request.entries
+        if request.system == SYSTEM and isinstance(entry, Turn) and entry.reply.calls
+    }
+    return turns.values()
