@@ -1,0 +1,100 @@
+"""What Anvil adds to a model's time, through ACP with the store on. Each figure is a median of runs."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Sequence
+
+from benchmarks.rig import command
+from benchmarks.rig.bench import Bench, Command
+from benchmarks.rig.gauges import held
+from benchmarks.rig.report import Report
+from benchmarks.rig.work import Flood, Lanes, Reads, Work
+
+PEER_FLAGS = ("--model", "generic.scripted", "--shell", "--no-permissions")
+REQUEST_SIZE = "first request, bytes"
+CHUNK_RATE = "one stream, chunks a second"
+
+Figures = dict[str, float]
+
+
+async def one_run(bench: Bench, agent: Command, options: argparse.Namespace, *, for_peer: bool) -> Figures:
+    """In a fresh process, and each piece of work in a fresh session."""
+
+    async def delegating_session() -> str:
+        session = await client.open()
+        if for_peer:  # Its flag --subagents has no effect on an ACP session.
+            await client.prompt(session, "/subagents on")
+        return session
+
+    async with bench.spawn(agent) as client:
+        session = await client.open()
+        opened = time.monotonic() - client.spawned_at
+        await client.run(session, Work())
+        answered = time.monotonic() - client.spawned_at
+        memory, size = held(client.pid).memory_mib, bench.log().turns[0].size
+        reads = await client.run(await client.open(), Reads(steps=options.steps, for_peer=for_peer))
+        six_lanes = Lanes(6, Work(latency=1), steps=1, for_peer=for_peer)
+        lanes = await client.run(await delegating_session(), six_lanes)
+        [cancel] = await bench.cancel_times(client, [await delegating_session()], 6, 0.02, for_peer=for_peer)
+        flood = await client.run(await client.open(), Flood(options.chunks))
+    return {
+        "spawn to session/new response, ms": opened * 1000,
+        "spawn to first answer, ms": answered * 1000,
+        f"one-read step (mean of {options.steps}), ms": reads / options.steps * 1000,
+        "six 1 s lanes, ms over 1 s": (lanes - 1) * 1000,
+        "cancel with six lanes streaming, ms": cancel * 1000,
+        "memory after one prompt, MiB": memory,
+        REQUEST_SIZE: size,
+        CHUNK_RATE: options.chunks / flood,
+    }
+
+
+def floors(bench: Bench, request_size: int) -> Figures:
+    return {
+        "Python starts": bench.bare_start("") * 1000,
+        "with pykka and msgspec": bench.bare_start("import pykka, msgspec") * 1000,
+        "with httpx too": bench.bare_start("import pykka, msgspec, httpx") * 1000,
+        "one httpx request": bench.bare_request(request_size) * 1000,
+    }
+
+
+def medians(runs: Sequence[Figures]) -> Figures:
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+async def measure(bench: Bench, options: argparse.Namespace, report: Report) -> None:
+    peer = [options.peer, *PEER_FLAGS]
+    if options.peer:
+        await one_run(bench, peer, options, for_peer=True)  # Compiles its bytecode.
+    ours, theirs, bare = [], [], []
+    for _ in range(options.runs):  # By turns, so that a busy moment hits both.
+        ours.append(await one_run(bench, bench.anvil, options, for_peer=False))
+        bare.append(floors(bench, int(ours[0][REQUEST_SIZE])))
+        if options.peer:
+            theirs.append(await one_run(bench, peer, options, for_peer=True))
+    for name, value in medians(ours).items():
+        spread = [run[name] for run in ours]
+        beside = {}
+        if theirs:
+            other = medians(theirs)[name]
+            beside = {"peer": other, "times_better": value / other if name == CHUNK_RATE else other / value}
+        report.add("Overhead", figure=name, anvil=value, least=min(spread), most=max(spread), **beside)
+    for name, value in medians(bare).items():
+        report.add("Floors", figure=name, ms=value)
+
+
+def main() -> None:
+    parser = command.new_parser(__doc__)
+    add = parser.add_argument
+    add("--runs", type=command.positive, default=7, help="fresh processes of each agent")
+    add("--steps", type=command.positive, default=50, help="one-read steps")
+    add("--chunks", type=command.positive, default=20_000, help="chunks in the one stream")
+    add("--peer", type=command.executable, metavar="PATH", help="a fast-agent-acp to run side by side")
+    command.run(measure, parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()

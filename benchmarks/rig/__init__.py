@@ -1,0 +1,1 @@
+"""What the speed and load benchmarks share."""
