@@ -30,30 +30,35 @@ def copy_workspace(workspace: Workspace, folder: Path, stock: Stock, token: Canc
     names = list(_names(workspace, cwd, token))
     if not names and Git(cwd, workspace.environ, token).run("check-ignore", str(cwd), ok=(0, 1)):
         raise ToolError("Git ignores the working directory")
-    names += (
-        str(above / name) for above in cwd.parents if above.is_relative_to(root) for name in _RULE_FILES
-    )
-    found = dict(_statuses(names, token))
-    if sum(status.st_size for status in found.values()) > MAX_COPY_BYTES:
-        raise ToolError(f"the files that Git does not ignore hold more than {MAX_COPY_BYTES >> 30} GiB")
+    above = [parent for parent in cwd.parents if parent.is_relative_to(root)]
+    names += [str(parent / name) for parent in above for name in _RULE_FILES]
+    with stock.turn(token):
+        found = {str(root): root.stat(), str(cwd): cwd.stat(), **dict(_statuses(names, token))}
+        if sum(status.st_size for status in found.values()) > MAX_COPY_BYTES:
+            raise ToolError(f"the files that Git does not ignore hold more than {MAX_COPY_BYTES >> 30} GiB")
+        folder.mkdir(0o700)
+        _fill(folder, root, found, stock, token)
+    for source, status in found.items():
+        if stat.S_ISDIR(status.st_mode) and os.path.exists(f"{source}/.git"):
+            git = Git(Path(source), workspace.environ, token)
+            mirror_git_dir(git, folder / Path(source).relative_to(root) / ".git")
+    return folder / cwd.relative_to(root)
 
-    for private in folder, stock.folder:
-        private.mkdir(0o700, parents=True, exist_ok=True)
+
+def _fill(
+    folder: Path, root: Path, found: dict[str, os.stat_result], stock: Stock, token: CancelToken
+) -> None:
+    """Paths are plain strings here, since a ``Path`` costs more than a link."""
     make_folder = functools.cache(functools.partial(os.makedirs, exist_ok=True))
-    for source, status in {str(root): root.stat(), str(cwd): cwd.stat(), **found}.items():
+    for source, status in found.items():
         token.raise_if_cancelled()
         target = f"{folder}/{source.removeprefix(str(root))}"
-        make_folder(os.path.dirname(target))
-        if stat.S_ISREG(status.st_mode):
-            with contextlib.suppress(*_UNREACHABLE, FileExistsError):  # Two names may differ in case alone.
+        make_folder(target if stat.S_ISDIR(status.st_mode) else os.path.dirname(target))
+        with contextlib.suppress(*_UNREACHABLE, FileExistsError):  # Two names may differ in case alone.
+            if stat.S_ISREG(status.st_mode):
                 stock.supply(source, status, target, token)
-        elif stat.S_ISLNK(status.st_mode):
-            os.symlink(os.readlink(source), target)
-        elif stat.S_ISDIR(status.st_mode):
-            make_folder(target)
-            if os.path.exists(f"{source}/.git"):
-                mirror_git_dir(Git(Path(source), workspace.environ, token), Path(target, ".git"))
-    return folder / cwd.relative_to(root)
+            elif stat.S_ISLNK(status.st_mode):
+                os.symlink(os.readlink(source), target)
 
 
 def _names(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[str]:

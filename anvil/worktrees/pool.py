@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anvil.worktrees.worktree import Worktree
 
 _LOCKS = "locks"
+_PATIENCE_SECS = 0.2
 
 
 class Worktrees:
@@ -30,6 +31,7 @@ class Worktrees:
         self._lock = threading.Lock()
         self._site: _Site | None = None
         self._in_use: set[Path] = set()
+        self._sweepers: list[threading.Thread] = []
         with contextlib.suppress(OSError), contextlib.closing(Owner(places.worktrees / _LOCKS)) as owner:
             for name in os.listdir(places.worktrees):
                 if name != _LOCKS and not owner.is_alive(name):
@@ -55,6 +57,8 @@ class Worktrees:
     def close(self) -> None:
         for folder in self._in_use.copy():
             self._release(folder)
+        for sweeper in self._sweepers:
+            sweeper.join()
 
     def _claim(self) -> tuple[Path, Stock]:
         with self._lock:
@@ -69,8 +73,11 @@ class Worktrees:
             self._in_use.discard(folder)
             if self._in_use or self._site is None:
                 return
-            site, self._site = self._site, None
-        site.close()
+            # Freeing the stock's blocks can take seconds, which no landing or cancel should wait for.
+            sweeper = threading.Thread(target=self._site.close, name="anvil-worktrees", daemon=True)
+            sweeper.start()
+            self._site, self._sweepers = None, [*filter(threading.Thread.is_alive, self._sweepers), sweeper]
+        sweeper.join(_PATIENCE_SECS)
 
 
 class _Site:

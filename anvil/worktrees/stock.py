@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from actors.cancel import CancelToken
@@ -16,18 +17,26 @@ from actors.cancel import CancelToken
 
 class Stock:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._copying = threading.Lock()  # Lanes start together, and would each copy the same file.
+        self._folder = folder
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def turn(self, token: CancelToken) -> Iterator[None]:
+        """Worktrees are filled one at a time. Side by side, they would each copy the same file."""
+        while not self._lock.acquire(timeout=0.05):
+            token.raise_if_cancelled()
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            yield
+        finally:
+            self._lock.release()
 
     def supply(self, source: str, status: os.stat_result, target: str, token: CancelToken) -> None:
         version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        kept = f"{self.folder}/{version}"
-        if _linked(kept, target):
-            return
-        with self._copying:
-            if not _linked(kept, target):
-                _copy(source, status, target, token)
-                _linked(target, kept)
+        kept = f"{self._folder}/{version}"
+        if not _linked(kept, target):
+            _copy(source, status, target, token)
+            _linked(target, kept)
 
 
 def _linked(existing: str, new: str) -> bool:

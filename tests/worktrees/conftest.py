@@ -59,8 +59,10 @@ class Repository(Bench):
     def read(self, name):
         return (self.folder / name).read_bytes()
 
-    def leftovers(self):
-        return [path for path in self.places.worktrees.rglob("*") if path.name != "locks"]
+    def is_tidy(self):
+        """No copy is left, and no lock."""
+        walk = os.walk(self.places.worktrees)
+        return {name for _, folders, files in walk for name in folders + files} <= {"locks"}
 
     def patch_in(self, text):
         return Path(re.search(r"kept at (.*\.patch)", text)[1])

@@ -9,6 +9,7 @@ import pytest
 
 from actors.errors import CancelledError, ToolError
 from anvil.worktrees.pool import Worktrees
+from tests.support.waiting import eventually
 
 HOLDER = """
 import os, pathlib
@@ -35,7 +36,7 @@ def test_a_start_removes_what_a_killed_runtime_left_and_spares_the_living(repo):
     assert not theirs.exists()
     assert (mine.cwd / "a.txt").exists()
     mine.finish()
-    assert not repo.leftovers()
+    assert eventually(repo.is_tidy)
     assert repo.contents() == before
 
 
@@ -44,7 +45,7 @@ def test_close_removes_many_lanes_that_were_opened_at_once(repo):
     with ThreadPoolExecutor(32) as threads:
         assert len(set(threads.map(lambda _: repo.lane().cwd, range(32)))) == 32
     repo.pool.close()
-    assert not repo.leftovers()
+    assert repo.is_tidy()
     assert psutil.Process().num_fds() == descriptors
 
 
@@ -52,7 +53,7 @@ def test_a_cancelled_copy_leaves_nothing(repo, monkeypatch):
     monkeypatch.setattr("os.utime", lambda *_, **__: repo.source.cancel())  # After the first file.
     with pytest.raises(CancelledError):
         repo.lane()
-    assert not repo.leftovers()
+    assert eventually(repo.is_tidy)
 
 
 def test_an_unusable_cache_fails_the_lane_and_not_the_start(repo):

@@ -7,6 +7,7 @@ import pytest
 
 from actors.errors import ToolError
 from anvil.worktrees import copying
+from tests.support.waiting import eventually
 
 VIEWS = [
     *[("git_inspect", {"operation": name}) for name in ("status", "diff", "log", "show")],
@@ -147,4 +148,4 @@ def test_it_says_why_no_copy_can_be_made_and_leaves_nothing(repo, monkeypatch):
         repo.open(cwd)
         with pytest.raises(ToolError, match=f"{cause}.*inherit"):
             repo.lane()
-        assert not repo.leftovers()
+        assert eventually(repo.is_tidy)

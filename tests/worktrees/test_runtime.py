@@ -21,7 +21,7 @@ def opened(repo, count, lane, mode="acceptEdits"):
     writer = anvil.Agent(name="writer", description="Edits.", instructions="Edit.")
     with anvil.Runtime(model=model, agents=[writer], worktree_lanes=True, no_bifrost=True) as runtime:
         yield runtime.new_session(repo.folder, permission_mode=mode), model
-        assert not repo.leftovers()
+        assert eventually(repo.is_tidy)
 
 
 def write(name, content):
@@ -37,7 +37,7 @@ def test_the_result_does_not_depend_on_who_finishes_first(repo, first):
             together.wait()
             return [write("sub/b.txt", request.prompt), write(f"only-{request.prompt}", "x")]
         if request.prompt != first:
-            eventually(lambda: list(repo.places.data.rglob("*.patch")))
+            eventually(lambda: list(repo.places.data.glob("patches/*/*.patch")))
         return "Wrote it."
 
     with opened(repo, 2, lane) as (session, model):
@@ -77,6 +77,6 @@ def test_a_cancel_keeps_the_work_so_far_as_a_patch(repo):
         eventually(lambda: any(request.turn for request in model.requests))
         reply.cancel()
         assert reply.result().stop_reason == "cancelled"
-    (patch,) = repo.places.data.rglob("*.patch")
+    (patch,) = repo.places.data.glob("patches/*/*.patch")
     assert "+so far" in patch.read_text()
     assert repo.contents() == before
