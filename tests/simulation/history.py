@@ -73,10 +73,6 @@ class Call:
     def safe(self):
         return self.kind == "read" or (self.kind in ("readOnly", "worktree") and not self.conversation.parent)
 
-    @property
-    def outcome(self):
-        return next(iter(self.restored or self.results), None)
-
 
 @dataclass(eq=False)
 class Step:
@@ -138,6 +134,7 @@ class History:
         self.calls = {}  # By key.
         self.cards = {}
         self.mishaps = []  # When the journal failed, or a thread could not be had.
+        self.kills = []
         self.crashes = []
         self.leftovers = set()
         self.reloads = []  # A session's entries as it ended, and as its records give them.

@@ -93,7 +93,7 @@ class Process:
 
     def _see_kill(self):
         history, committed = self._history, self._journal.committed
-        history.note("the process is killed")
+        history.kills.append(history.note("the process is killed"))
         for call in history.calls.values():
             call.restored = []
         for lane in dict.fromkeys(lane for lane, _ in committed):

@@ -41,14 +41,19 @@ def the_window_slides(history):
 
 
 def results_come_by_dispatch_index(history):
-    for turn in _turns_sent(history):
+    for moment, turn in _turns_sent(history):
         ids = {call.sealed: call.id for call in turn.reply.calls}
-        calls = history.steps[turn.reply.sealed].dispatched
-        expected = [(ids[call.key], call.outcome and call.outcome.text) for call in calls]
+        step = history.steps[turn.reply.sealed]
+        reloaded = any(step.replied < kill < moment for kill in history.kills)
+        expected = [
+            (ids[call.key], outcome.text)
+            for call in step.dispatched
+            for outcome in (call.restored if reloaded else call.results)
+        ]
         if [(result.call_id, result.text) for result in turn.results] != expected:
             yield f"the model was sent {turn.results}, not {expected}"
-        if len(set(ids.values()) - {""}) < len(calls):
-            yield f"the ids {ids} do not tell the calls apart"
+        if len({result.call_id for result in turn.results} - {""}) != len(step.calls):
+            yield f"the results {turn.results} do not answer each of {ids}"
 
 
 def each_call_has_exactly_one_result(history):
@@ -91,9 +96,9 @@ def most_in_flight(step):
 
 def _turns_sent(history):
     turns = {
-        id(entry): entry
+        id(entry): (moment, entry)
         for conversation in history.conversations
-        for _, request in conversation.requests
+        for moment, request in conversation.requests
         for entry in request.entries
         if request.system == SYSTEM and isinstance(entry, Turn) and entry.reply.calls
     }
