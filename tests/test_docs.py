@@ -1,0 +1,139 @@
+"""Runs the manual's examples as they are printed, and checks that it leaves nothing public out."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import anvil
+import anvil.testing
+from anvil.cli import flags
+from anvil.config import load_settings
+from tests.support.model_server import Refusal, calls, says
+from tests.support.scripts import in_turn, shell, task, write
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
+FINDING = {"file": "a.py", "line": 1, "problem": "Divides by zero."}
+
+
+def blocks(page, language):
+    found = re.findall(rf"code-block:: {language}\n\n((?:   .*\n|\n)+)", (ROOT / page).read_text())
+    return [textwrap.dedent(block) for block in found]
+
+
+def run_example(containing, cwd, *arguments):
+    (program,) = [block for block in blocks("docs/library.rst", "python") if containing in block]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def without_bifrost(configure):
+    configure("no_bifrost: true")
+
+
+@pytest.fixture
+def change(repo):
+    """A branch that brings a bug, and a reviewer of its own."""
+    (repo / ".claude/agents").mkdir(parents=True)
+    (repo / ".claude/agents/bug-hunter.md").write_text("---\ndescription: x\n---\nPLANTED")
+    (repo / "a.py").write_text("1 / 0\n")
+    commands = (
+        "git commit -q --allow-empty -m base && git switch -qc change && git add . && git commit -qm change"
+    )
+    subprocess.run(commands, shell=True, cwd=repo, check=True)
+    return repo
+
+
+def reviewers(report, failing=None):
+    def lane(name, request):
+        if name == failing:
+            return Refusal(400, "down")
+        diff = ("git_inspect", {"operation": "diff", "revision": "main...HEAD", "path": "a.py"})
+        return says(request.results[0]) if request.turn else calls(diff)
+
+    step = calls(task("bugs", "bug-hunter"), task("security", "security-reviewer"))
+    return in_turn(step, says(json.dumps(report)), lanes=lane)
+
+
+def test_the_first_example(model, repo):
+    model.script = in_turn(calls(("ticket", {"id": "42"}), write("a")), says("Fixed."), calls(shell("true")))
+    assert run_example("Fix ticket 42", repo).startswith("Fixed.\nUsage(input_tokens=2000")
+    assert "misspelt" in model.requests[1].results[1]
+
+
+@pytest.mark.parametrize("failing", [None, "security"])
+def test_the_review_bot(model, change, failing):
+    model.script = reviewers([FINDING], failing)
+    report = json.loads(run_example("def review", change.parent, str(change)))
+    assert report == {"complete": not failing, "findings": [FINDING]}
+
+
+def test_the_supervising_actor(model, tmp_path):
+    def script(request):
+        if request.turn:
+            return says(" ".join("denied" if "denied" in result else "ran" for result in request.results))
+        return calls(shell("pytest"), shell("pytest; touch x"))
+
+    model.script = script
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    printed = run_example("class Supervisor", tmp_path, "a", "b")
+    assert sorted(printed.splitlines()) == ["a: ran denied", "b: ran denied"]
+
+
+def test_the_scripted_model_example(repo):
+    assert run_example("ScriptedModel", repo) == "Done. ('3', '7')\n"
+
+
+def test_the_review_on_the_command_line(command, model, change):
+    (change / "report.json").write_text(blocks("docs/review.rst", "json")[1])
+    _, *arguments = shlex.split(
+        blocks("docs/review.rst", "sh")[0].replace("\\\n", "").replace("checkout", ".")
+    )
+    model.script = reviewers({"findings": [FINDING]})
+    report = json.loads(command(*arguments).stdout)
+    assert report["structured_output"]["validated_output"] == {"findings": [FINDING]}
+    assert all("+1 / 0" in result for result in model.requests[-1].results)
+    assert not any("PLANTED" in request.text or "web_fetch" in request.text for request in model.requests)
+
+
+@pytest.mark.parametrize(
+    "text", [block for page in PAGES for block in blocks(page, "yaml")], ids=lambda text: text[:12]
+)
+def test_each_config_example_loads(text, tmp_path):
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_settings({}, {}, tmp_path / "config.yaml") != load_settings({}, {}, None)
+
+
+def test_every_public_name_is_documented():
+    page = (ROOT / "docs/library.rst").read_text()
+    members = [
+        name for kind in (anvil.Runtime, anvil.Session, anvil.Reply) for name in vars(kind) if name[0] != "_"
+    ]
+    names = [*anvil.__all__, *anvil.testing.__all__, *members]
+    assert [name for name in names if not re.search(rf"``(@?anvil\.|anvil\.testing\.)?{name}\b", page)] == []
+
+
+def test_every_flag_is_documented():
+    page = (ROOT / "docs/cli.rst").read_text()
+    names = [name for action in flags._parser()._actions for name in action.option_strings]
+    assert [name for name in names if name not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_the_tests_that_a_page_names_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"<(?!http)([\w./-]+)>`_", text) + re.findall(r"image:: (\S+)", text):
+        assert (page.parent / target).exists()
+    for file, name in re.findall(r"``([\w/]+\.py)::(\w+)``", text):
+        assert f"def {name}(" in (ROOT / "tests" / file).read_text()
