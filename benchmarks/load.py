@@ -3,6 +3,7 @@
 Each session runs one prompt. Each of its steps holds two reads, the lanes, and a write that the calls listed
 ahead of it must see. A turn's overhead is the time to a request from the end of all that it waited for. Then
 the lanes of every session stream, and all are cancelled at once. A wrong result exits with 1.
+Each way in has its own default: ACP stores its sessions, and the library does not.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ async def measure(bench: Bench, options: argparse.Namespace, report: Report) -> 
         options.lanes, steps=options.steps, latency=options.latency_ms / 1000, fault_rate=options.fault_rate
     )
     title = (
-        f"Load: {work.steps} steps of {work.lanes} lanes a session, "
+        f"Load: lanes {work.lanes}, steps {work.steps}, "
         f"model latency {options.latency_ms:g} ms, fault rate {work.fault_rate:g}"
     )
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.json import encode
 
 from benchmarks.rig.script import Log, Script
-from benchmarks.rig.work import CHUNK, Call, Endless
+from benchmarks.rig.work import Call, Endless
 
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
 
@@ -83,7 +83,7 @@ class Model:
         writer.write(STREAM + b"connection: close\r\n\r\n")
         self._script.log.streaming += 1
         while not (reader.at_eof() or writer.is_closing()):
-            writer.write(_text(CHUNK))
+            writer.write(_text("word "))
             await asyncio.sleep(interval)
         self._script.log.streaming -= 1
 
@@ -103,7 +103,7 @@ def _event(delta: dict[str, Any], finish: str | None = None, **more: object) -> 
     return b"data: %b\n\n" % encode({**chunk, "choices": [choice], **more})
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache
 def _text(text: str) -> bytes:
     return _event({"role": "assistant", "content": text})
 

@@ -46,7 +46,7 @@ def _lines(axes: Axes, rows: Sequence[Row], keys: Sequence[str]) -> None:
                     marker=marker,
                     label=label,
                 )
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, handlelength=3.5)
 
 
 def _scales(axes: Axes, sessions: Sequence[float], *, is_log: bool) -> None:
@@ -56,7 +56,7 @@ def _scales(axes: Axes, sessions: Sequence[float], *, is_log: bool) -> None:
         axes.yaxis.set_major_formatter("{x:,g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.dataLim.ymax * 1.1)
     axes.set_xticks(sessions, [f"{count:,g}" for count in sessions])
     axes.minorticks_off()
     axes.grid(alpha=0.25)

@@ -27,9 +27,7 @@ class Report:
         self.tables[table].append(row)
 
     def show(self) -> None:
-        console = Console(markup=False, highlight=False)
-        if not console.is_terminal:
-            console.width = 130
+        console = Console(markup=False, highlight=False, width=130)  # So that no figure is cut short.
         console.print(machine())
         for title, rows in self.tables.items():
             columns = [

@@ -14,7 +14,6 @@ import msgspec
 
 FILES = {f"file-{number}.txt": f"This is the text of file {number}." for number in range(10)}
 WINDOW = 6
-CHUNK = "word "
 ERROR = "Error:"
 
 Fault = Literal["busy", "drop", "refuse"]
@@ -123,7 +122,7 @@ class Flood(Work, frozen=True):
     chunks: int
 
     def answer(self) -> list[str]:
-        return [CHUNK] * self.chunks
+        return [f"word{number % 100} " for number in range(self.chunks)]
 
 
 class Endless(Work, frozen=True):
