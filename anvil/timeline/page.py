@@ -48,6 +48,7 @@ def _row(chart: Chart, row: Row, escape: Escape) -> Iterator[str]:
     yield '<tr class="troubled">' if row.problem else "<tr>"
     yield f'<th scope="row" title="{name} {about}">{name} <small>{about}</small><td class="tracks">'
     for track in row.tracks():
+        track.sort(key=lambda span: span.start - span.end)  # A short bar is widened, and must lie on top.
         if bars := [_bar(chart, span, escape) for span in track if _is_visible(chart, span)]:
             yield f"<div>{''.join(bars)}</div>"
     if row.problem:
