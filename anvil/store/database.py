@@ -38,15 +38,15 @@ class Database:
         """Turn a failure of the disk or the file into a message for the user."""
         try:
             yield
-        except (OSError, sqlite3.OperationalError) as error:
+        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+            if _is_damage(error):
+                raise StoreError(
+                    f"The session store {self._path} is damaged: {error}. It was left as it is. "
+                    f"To start a new one, move {self._path.name}* away. Or pass --no-store."
+                ) from None
             raise StoreError(
                 f"Sessions cannot be stored in {self._path}: {error}. "
                 "Check the space and the permissions there, set ANVIL_HOME, or pass --no-store."
-            ) from None
-        except (sqlite3.Error, msgspec.DecodeError, UnicodeError) as error:
-            raise StoreError(
-                f"The session store {self._path} is damaged: {error}. It was left as it is. "
-                "Move it away to start a new one, or pass --no-store."
             ) from None
 
     def create(self, session: str, cwd: str, additional: Sequence[str]) -> None:
@@ -91,10 +91,17 @@ class Database:
     def records(self, session: str, lanes: bool) -> list[tuple[str | None, Record]]:
         decode = msgspec.json.Decoder(Record).decode
         rows = self._sql.execute(
-            "SELECT lane, body FROM records WHERE session = ? AND (? OR lane IS NULL) ORDER BY id",
+            "SELECT lane, CAST(body AS BLOB) FROM records "
+            "WHERE session = ? AND (? OR lane IS NULL) ORDER BY id",
             (session, lanes),
         )
-        return [(lane, decode(body)) for lane, body in rows.fetchall()]
+        try:
+            return [(lane, decode(body)) for lane, body in rows.fetchall()]
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise StoreError(
+                f"A record of the session {session} in {self._path} is damaged: {error}. "
+                "It was left as it is. Other sessions do not depend on it."
+            ) from None
 
     def sessions(self, cwd: str | None) -> list[SessionInfo]:
         return self._find("cwd = coalesce(?, cwd)", cwd)
@@ -105,18 +112,30 @@ class Database:
             if existed := self._exists_unowned(session):
                 self._sql.execute("DELETE FROM records WHERE session = ?", (session,))
                 self._sql.execute("DELETE FROM sessions WHERE id = ?", (session,))
-        # The text lives on in the write-ahead log until that is emptied.
-        for _ in range(3):
-            if not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                return existed
-            time.sleep(0.1)  # Another process is at its own checkpoint.
-        raise StoreError(
-            "The session is deleted, but another program keeps its text in the log. Delete it again."
-        )
+        try:
+            self._scrub()
+        except sqlite3.OperationalError as error:
+            raise StoreError(
+                f"The session is deleted, but some of its text may remain in {self._path}: {error}. "
+                "Delete it again to erase that."
+            ) from None
+        return existed
 
     def close(self) -> None:
         self._sql.close()
         self._owner.close()
+
+    def _scrub(self) -> None:
+        """Deleted text lives on in the write-ahead log, and wherever SQLite once moved a row out of a page.
+
+        ``secure_delete`` does not reach those old copies. Only rebuilding the file does.
+        """
+        self._sql.execute("VACUUM")
+        for _ in range(3):
+            if not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                return
+            time.sleep(0.1)  # Another process is at its own checkpoint.
+        raise sqlite3.OperationalError("another program is reading it")
 
     def _exists_unowned(self, session: str) -> bool:
         row = self._sql.execute("SELECT owner FROM sessions WHERE id = ?", (session,)).fetchone()
@@ -140,6 +159,13 @@ class Database:
             )
             for session, cwd, title, updated, more in rows.fetchall()
         ]
+
+
+def _is_damage(error: Exception) -> bool:
+    """SQLite's plain error code means a missing table or column, and no code a text that is not UTF-8."""
+    if isinstance(error, sqlite3.OperationalError):
+        return getattr(error, "sqlite_errorcode", None) in (None, sqlite3.SQLITE_ERROR)
+    return not isinstance(error, OSError)
 
 
 def _json(value: object) -> str:

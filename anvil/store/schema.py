@@ -43,6 +43,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
 
 def connect(path: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:
     """Open or create the database. The caller keeps other processes from doing so at the same time."""
+    _refuse_stump(path)
     with contextlib.suppress(FileExistsError):
         # SQLite gives its side files this mode too. O_EXCL also matters because closing any descriptor of a
         # database that this process has open would drop SQLite's locks on it.
@@ -50,9 +51,8 @@ def connect(path: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sql
     database = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         version = _version(database, path, len(migrations))
-        database.execute(
-            "PRAGMA synchronous = NORMAL"
-        )  # A commit survives a kill without waiting for the disk.
+        # A commit survives a kill without waiting for the disk.
+        database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA secure_delete = ON")
         database.execute("PRAGMA cache_size = -500")
@@ -73,6 +73,14 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
     database.execute("BEGIN IMMEDIATE")
     with database:
         yield
+
+
+def _refuse_stump(path: Path) -> None:
+    """SQLite takes a file of under two bytes for a new one, and deletes the log that lies beside it."""
+    with contextlib.suppress(FileNotFoundError):
+        size = path.stat().st_size
+        if size == 1 or (size == 0 and os.path.getsize(f"{path}-wal")):
+            raise sqlite3.DatabaseError("it has been cut short")
 
 
 def _version(database: sqlite3.Connection, path: Path, newest: int) -> int:
