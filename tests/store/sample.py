@@ -1,0 +1,95 @@
+"""Has the real product store a session with a little of everything, and saves it as this format's fixture.
+
+    python -m tests.store.sample
+
+Run it once for each new format. It refuses to replace a fixture.
+"""
+
+import sys
+from pathlib import Path
+
+from anvil.store.schema import APPLICATION_ID, MIGRATIONS
+from tests.store.stored import scratch_world, sql, watching_editor
+from tests.support.model_server import Refusal, calls, delta, says
+from tests.support.scripts import read, shell, task, write
+from tests.support.waiting import PATIENCE, eventually
+
+FIXTURES = Path(__file__).parent / "fixtures"
+NEWEST = FIXTURES / f"format-{len(MIGRATIONS)}.sql"
+
+SERVER = FIXTURES.parents[1] / "mcp_tools/real_server.py"
+MCP = {"name": "real", "command": sys.executable, "args": [str(SERVER), "stdio"], "env": []}
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+PROMPT = [
+    {"type": "text", "text": "Greet the world: 世界"},
+    {"type": "image", "mimeType": "image/png", "data": PIXEL},
+    {"type": "resource_link", "uri": "file:///project/README", "name": "README"},
+    {"type": "resource", "resource": {"uri": "file:///project/notes", "text": "Be brief."}},
+]
+
+
+def replies():
+    plan = "update_plan", {"plan": [{"step": "Greet", "status": "in_progress"}]}
+    edit = "edit", {"file_path": "hello.txt", "old_string": "hello", "new_string": "hello, world"}
+    signed = delta(tool_calls=[{"index": 0, "extra_content": {"google": {"thought_signature": "SIGNED"}}}])
+    sealed = delta(
+        reasoning="One file.", reasoning_details=[{"type": "reasoning.encrypted", "data": "SEALED"}]
+    )
+    yield calls(
+        task("review", "brief"), plan, write("hello.txt", "hello\n"), edit, ("mcp__real__picture", {})
+    )
+    yield calls(read("missing.txt"))  # The lane, which is then told to answer.
+    yield says("It looks fine.")
+    yield says("Greeted.")
+    yield Refusal(400, "This model takes no images.")
+    yield says("THE SUMMARY")
+    first, *rest = calls(shell("echo done"), shell("touch started; sleep 1"), write("never.txt"))
+    yield [sealed, first, signed, *rest]
+
+
+def produce(folder, server):
+    (project := folder / "project").mkdir()
+    (agents := project / ".agents/agents").mkdir(parents=True)
+    (agents / "brief.md").write_text("---\ndescription: Reviews.\nmax_turns: 2\n---\nReview.")
+    with watching_editor(project) as editor:
+        script = replies()
+        server.script = lambda request: next(script)
+        editor.open(additionalDirectories=[str(agents)], mcpServers=[MCP])
+        session = {"sessionId": editor.session}
+        editor.call("session/set_config_option", configId="model_selection", value="openai::gpt-5", **session)
+        editor.call("session/set_config_option", configId="reasoning_effort", value="high", **session)
+        editor.call("session/prompt", prompt=PROMPT, **session)
+        editor.begin("And the picture?").exception(PATIENCE)
+        editor.prompt("/compact")
+        editor.call("session/set_mode", modeId="acceptEdits", **session)
+        editor.choose = lambda params: "allow"
+        editor.begin("Now finish.")
+        eventually((project / "started").exists)
+        editor.kill()
+
+
+def dump():
+    yield f"PRAGMA application_id = {APPLICATION_ID};"
+    yield f"PRAGMA user_version = {len(MIGRATIONS)};"
+    for kind, name, definition in sql("SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL"):
+        yield f"{definition};"
+        for row in sql(f"SELECT * FROM {name}") if kind == "table" else ():
+            yield f"INSERT INTO {name} VALUES ({', '.join(map(literal, row))});"
+
+
+def literal(value):
+    if isinstance(value, bytes):
+        return f"CAST({literal(value.decode())} AS BLOB)"
+    return sql("SELECT quote(?)", value)[0][0]
+
+
+def main():
+    with scratch_world() as (folder, server):
+        produce(folder, server)
+        text = "".join(f"{line}\n" for line in dump()).replace(str(folder), "")
+    with NEWEST.open("x", encoding="utf-8") as fixture:
+        fixture.write(text)
+
+
+if __name__ == "__main__":
+    main()
