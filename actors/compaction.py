@@ -1,19 +1,24 @@
-"""When to replace older history with a summary, which part, and how to ask for it. Pure."""
+"""When the history must shrink to fit the context window, and how. Pure.
+
+Older entries are summarized first. The last step never is while anything else helps, because the model has
+not seen its results and would only ask for them again. If that step alone is too large, they are shortened.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from actors.model import Model, ModelRequest
-from actors.records import Entry, Image, Text, Turn, UserMessage, Value
+from actors.records import Entry, Image, Shortened, Text, Turn, UserMessage, Value
 from actors.results import clip
 from actors.transcript import Transcript, size_of
 
-FULL = 0.8  # The share of the window at which to compact.
+FULL = 0.8  # The share of the window at which to summarize.
 RECENT = 0.25  # The share that the entries kept exact may take.
-LAST_STEP = 0.5  # The last step alone may take this much and still be kept.
-WORTHWHILE = 0.1  # Less than this is not worth a request, unless the provider has refused.
-BYTES_PER_TOKEN = 4
+WORTHWHILE = 0.1  # A further summary that would free less than this is not worth a request.
+LAST_STEP = 0.5  # The share that the results of one step are shortened to.
+SMALLEST_RESULT = 500
+SMALLEST_BUDGET = 2000
 
 SYSTEM = """\
 You summarize the history of a coding session for the agent that will continue it and can no longer see it. \
@@ -34,68 +39,108 @@ class Compaction:
     """It lasts as long as its conversation, to remember the limits that overflows have shown."""
 
     def __init__(self) -> None:
+        self._refused: dict[str, int] = {}
         self._learned: dict[str, int] = {}
 
     def window(self, model: Model) -> int | None:
         return self._learned.get(model.name, model.context_window)
 
-    def before_request(self, transcript: Transcript, model: Model, overhead: int) -> Cut | None:
+    def summary_due(self, transcript: Transcript, model: Model, overhead: int) -> Cut | None:
         window = self.window(model)
         if window is None or transcript.tokens(overhead) < FULL * window:
             return None
-        cut = _cut(transcript, window, RECENT * window * BYTES_PER_TOKEN)
-        return cut if _freed(transcript, cut) >= WORTHWHILE * window * BYTES_PER_TOKEN else None
+        room = window * transcript.bytes_per_token(overhead)
+        cut = _cut(transcript, room)
+        has_summary = any(map(_is_from_anvil, transcript.entries[:2]))
+        return cut if _freed(transcript, cut) > (WORTHWHILE * room if has_summary else 0) else None
 
-    def after_overflow(self, transcript: Transcript, model: Model, overhead: int) -> Cut | None:
-        refused = transcript.tokens(overhead)
-        window = min(self.window(model) or refused, refused * 9 // 10)
-        cut = _cut(transcript, window, min(RECENT * window * BYTES_PER_TOKEN, transcript.size / 2))
-        if not _freed(transcript, cut):
-            cut = Cut(transcript.entries[:], 0, cut.budget)
-        if not _freed(transcript, cut):
+    def shortening_due(self, transcript: Transcript, model: Model, overhead: int) -> Shortened | None:
+        window = self.window(model)
+        if window is None or transcript.tokens(overhead) < window:
             return None
-        self._learned[model.name] = window
-        return cut
+        return _shortening(transcript, LAST_STEP * window * transcript.bytes_per_token(overhead))
+
+    def note_overflow(self, transcript: Transcript, model: Model, overhead: int) -> None:
+        """One refusal may be chance, as on a server whose requests share a cache. Two alike show a limit."""
+        refused, before = transcript.tokens(overhead), self._refused.get(model.name, 0)
+        self._refused[model.name] = refused
+        if refused / 2 < before < refused * 2:
+            self._learned[model.name] = min(before, refused, self.window(model) or refused) * 9 // 10
+
+    def after_overflow(self, transcript: Transcript, model: Model, overhead: int) -> Cut | Shortened | None:
+        room = min(
+            overhead + transcript.size, (self.window(model) or 10**9) * transcript.bytes_per_token(overhead)
+        )
+        recent = _cut(transcript, room)
+        if _freed(transcript, recent):
+            return recent
+        everything = Cut(transcript.entries[:], 0, recent.budget)
+        shortening = _shortening(transcript, LAST_STEP * min(room, transcript.size))
+        return shortening or (everything if _freed(transcript, everything) else None)
 
     def on_demand(self, transcript: Transcript, model: Model) -> Cut | None:
         if not any(isinstance(entry, Turn) for entry in transcript.entries):
             return None
         window = self.window(model)
-        return Cut(transcript.entries[:], 0, _budget(window) if window else 2 * transcript.size + 4000)
+        budget = _budget(window * transcript.bytes_per_token(0)) if window else 2 * transcript.size
+        return Cut(transcript.entries[:], 0, max(budget, SMALLEST_BUDGET))
 
 
-def summary_request(older: Sequence[Entry], budget: int, focus: str = "") -> ModelRequest:
-    """The history goes as one text, which unlike messages can be shortened anywhere and suits every API."""
-    limit = budget
-    while len((history := _render(older, limit)).encode()) > budget and limit > 400:
-        limit = limit * 2 // 3
-    ask = f"<history>\n{clip(history, budget)}\n</history>\n\nSummarize this history. {focus}".rstrip()
-    return ModelRequest(SYSTEM, [UserMessage((Text(ask),))], shown=False)
+def summary_requests(cut: Cut, focus: str = "") -> Iterator[ModelRequest]:
+    """Ever shorter ones, for as long as they overflow.
+
+    The history goes as one text, which unlike messages can be shortened anywhere and suits every API.
+    """
+    budget = cut.budget
+    while True:
+        limit = budget
+        while (size := len((history := _render(cut.older, limit)).encode())) > budget and limit > 400:
+            limit = limit * 2 // 3
+        ask = f"<history>\n{clip(history, budget)}\n</history>\n\nSummarize this history. {focus}".rstrip()
+        yield ModelRequest(SYSTEM, [UserMessage((Text(ask),))], shown=False)
+        if min(budget, size) <= SMALLEST_BUDGET:
+            return
+        budget = max(min(budget, size) // 3, SMALLEST_BUDGET)
 
 
-def _cut(transcript: Transcript, window: int, room: float) -> Cut:
-    entries, keep, size, has_step = transcript.entries, 0, 0, False
-    for entry in reversed(entries):
-        size += size_of(entry)
-        if size > (room if has_step else LAST_STEP * window * BYTES_PER_TOKEN):
+def _cut(transcript: Transcript, room: float) -> Cut:
+    """``room`` is the window, in bytes."""
+    entries, size = transcript.entries, 0
+    cut = least = _unanswered(entries)
+    for index in reversed(range(len(entries))):
+        size += size_of(entries[index])
+        if size > min(RECENT * room, transcript.size / 2):
             break
-        keep += 1
-        has_step = has_step or isinstance(entry, Turn)
-    return Cut(entries[: len(entries) - keep], keep, _budget(window))
+        cut = min(index, least)
+    return Cut(entries[:cut], len(entries) - cut, _budget(room))
 
 
-def _budget(window: int) -> int:
-    return max(2 * window, 2000)  # In bytes: room is left for the summary even where tokens are short.
+def _unanswered(entries: Sequence[Entry]) -> int:
+    """The index of what the next reply answers: the last step's results, or else the latest request."""
+    return next((i for i in reversed(range(len(entries))) if not _is_from_anvil(entries[i])), 0)
+
+
+def _shortening(transcript: Transcript, room: float) -> Shortened | None:
+    last = transcript.entries[_unanswered(transcript.entries)]
+    sizes = [len(result.text.encode()) for result in last.results] if isinstance(last, Turn) else []
+    limit = max(int(room / (sum(size > SMALLEST_RESULT for size in sizes) or 1)), SMALLEST_RESULT)
+    return Shortened(limit) if max(sizes, default=0) > limit else None
+
+
+def _budget(room: float) -> int:
+    return max(int(room * 0.6), SMALLEST_BUDGET)  # The rest is for the summary.
 
 
 def _freed(transcript: Transcript, cut: Cut) -> int:
     """The bytes that a summary would replace. The current request stays, and so does about one summary."""
     request = transcript.request_index
     return sum(
-        size_of(entry)
-        for index, entry in enumerate(cut.older)
-        if index != request and (isinstance(entry, Turn) or entry.is_request)
+        size_of(entry) for i, entry in enumerate(cut.older) if i != request and not _is_from_anvil(entry)
     )
+
+
+def _is_from_anvil(entry: Entry) -> bool:
+    return isinstance(entry, UserMessage) and not entry.is_request
 
 
 def _render(entries: Sequence[Entry], limit: int) -> str:

@@ -11,14 +11,14 @@ finish therefore survives a kill.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 import msgspec
 
 from actors import events, hints
 from actors.cancel import CancelToken
-from actors.compaction import Compaction, Cut, summary_request
+from actors.compaction import Compaction, Cut, summary_requests
 from actors.effects import Ask, Broken, Dispatch, Flow, Offload, Purpose, Save
 from actors.errors import AnvilError, CancelledError, explain
 from actors.messages import ErrandDone
@@ -43,7 +43,7 @@ from actors.transcript import Transcript
 
 T = TypeVar("T")
 
-OVERFLOW_ATTEMPTS = 4
+OVERFLOW_ATTEMPTS = 8
 
 _WHY_NOT_RUN = {
     "cancelled": "the prompt was cancelled",
@@ -190,33 +190,47 @@ class AgentLoop:
     def _request(self, briefing: Briefing, purpose: Purpose) -> Flow[Reply]:
         """Get the next reply, making room for it first and again if the provider says there is none."""
         model, transcript = briefing.model, self._transcript
-        if cut := self._compaction.before_request(transcript, model, self._overhead):
-            try:
-                yield from self._summarize(model, cut)
-            except ModelError as error:  # The window is not yet full, so the request may still succeed.
-                yield events.Notice("warning", f"The history could not be summarized: {error}")
+        yield from self._make_room(model)
         schema = briefing.output.schema if briefing.output and purpose == "correction" else None
-        attempts = 0
+        overflows = 0
         while True:
             entries = tuple(transcript.entries)
             request = ModelRequest(briefing.system, entries, briefing.specs, purpose == "turn", schema)
             try:
                 return (yield from self._ask(model, request, purpose))
             except ModelError as error:
-                attempts += 1
                 if error.kind == "rejected" and schema:
                     schema = None  # Providers take only some schemas. The answer is checked here anyway.
-                elif (
-                    error.kind == "overflow"
-                    and attempts < OVERFLOW_ATTEMPTS
-                    and (cut := self._compaction.after_overflow(transcript, model, self._overhead))
-                ):
-                    yield from self._summarize(model, cut)
-                else:
-                    if error.kind != "other" and transcript.has_images:
-                        yield from self._record(ImagesDropped())  # Or every later prompt would fail too.
-                        yield events.Notice("warning", "The images of this session will not be sent again.")
-                    raise
+                    continue
+                if error.kind == "overflow" and (yield from self._shrink(model, overflows)):
+                    overflows += 1
+                    continue
+                if error.kind != "other" and transcript.has_images:
+                    yield from self._record(ImagesDropped())  # Or every later prompt would fail too.
+                    yield events.Notice("warning", "The images of this session will not be sent again.")
+                raise
+
+    def _make_room(self, model: Model) -> Flow[None]:
+        if cut := self._compaction.summary_due(self._transcript, model, self._overhead):
+            try:
+                yield from self._summarize(model, cut)
+            except ModelError as error:  # The window is not yet full, so the request may still succeed.
+                yield events.Notice("warning", f"The history could not be summarized: {error}")
+        if shortening := self._compaction.shortening_due(self._transcript, model, self._overhead):
+            yield from self._record(shortening)
+
+    def _shrink(self, model: Model, earlier_overflows: int) -> Flow[bool]:
+        """Returns whether the history is now smaller."""
+        if earlier_overflows == OVERFLOW_ATTEMPTS:
+            return False
+        if not earlier_overflows:
+            self._compaction.note_overflow(self._transcript, model, self._overhead)
+        remedy = self._compaction.after_overflow(self._transcript, model, self._overhead)
+        if isinstance(remedy, Cut):
+            yield from self._summarize(model, remedy)
+        elif remedy:
+            yield from self._record(remedy)
+        return remedy is not None
 
     def _compact_now(self, order: CompactNow) -> Flow[str]:
         before = self._transcript.size
@@ -228,18 +242,21 @@ class AgentLoop:
 
     def _summarize(self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True) -> Flow[None]:
         yield events.Notice("info", "Summarizing older history, to make room in the context window.")
-        for attempt in range(OVERFLOW_ATTEMPTS):
-            request = summary_request(cut.older, cut.budget >> attempt, focus)
-            try:
-                reply = yield from self._ask(model, request, "summary")
-                break
-            except ModelError as error:
-                if error.kind != "overflow" or attempt == OVERFLOW_ATTEMPTS - 1:
-                    raise
+        reply = yield from self._first_that_fits(model, summary_requests(cut, focus))
         self._spent += reply.usage.input_tokens + reply.usage.output_tokens
         if not reply.text.strip():
             raise ModelError(ModelFailure("The model wrote an empty summary."))
         yield from self._record(Summarized(reply.text, cut.keep, keep_request))
+
+    def _first_that_fits(self, model: Model, requests: Iterator[ModelRequest]) -> Flow[Reply]:
+        request = next(requests)
+        while True:
+            try:
+                return (yield from self._ask(model, request, "summary"))
+            except ModelError as error:
+                if error.kind != "overflow" or (shorter := next(requests, None)) is None:
+                    raise
+                request = shorter
 
     def _ask(self, model: Model, request: ModelRequest, purpose: Purpose) -> Flow[Reply]:
         self._token.raise_if_cancelled()

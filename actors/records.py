@@ -190,6 +190,12 @@ class Summarized(Value, frozen=True, tag="summarized"):
     keep_request: bool
 
 
+class Shortened(Value, frozen=True, tag="shortened"):
+    """The results so far did not fit the context window, so the model is sent ``limit`` bytes of each."""
+
+    limit: int
+
+
 class ImagesDropped(Value, frozen=True, tag="images_dropped"):
     """The model refused a request that held images, so it is no longer sent them."""
 
@@ -211,4 +217,14 @@ class PromptEnded(Value, frozen=True, tag="prompt_ended"):
     error: str | None = None
 
 
-Record = UserMessage | Replied | CallBegan | CallEnded | Summarized | ImagesDropped | LaneOpened | PromptEnded
+Record = (
+    UserMessage
+    | Replied
+    | CallBegan
+    | CallEnded
+    | Summarized
+    | Shortened
+    | ImagesDropped
+    | LaneOpened
+    | PromptEnded
+)

@@ -7,6 +7,8 @@ import msgspec
 from actors.records import Outcome
 from actors.tool import MAX_RESULT_BYTES
 
+ASK_FOR_LESS = " To get the rest, ask for less at a time: a range, a filter or a narrower task."
+
 
 def storable(text: str) -> str:
     """Replace lone surrogates, as in an odd file name, which no JSON encoder takes."""
@@ -32,8 +34,7 @@ def settled(outcome: Outcome) -> Outcome:
     text = outcome.text or "(no output)"
     if outcome.failed and not text.startswith("Error:"):
         text = f"Error: {text}"
-    advice = " To get the rest, ask for less at a time: a range, a filter or a narrower task."
-    return msgspec.structs.replace(outcome, text=clip(text, MAX_RESULT_BYTES, advice))
+    return msgspec.structs.replace(outcome, text=clip(text, MAX_RESULT_BYTES, ASK_FOR_LESS))
 
 
 def not_run(cause: str) -> Outcome:

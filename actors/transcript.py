@@ -17,14 +17,16 @@ from actors.records import (
     PromptEnded,
     Record,
     Replied,
+    Shortened,
     Summarized,
     ToolResult,
     Turn,
     Usage,
     UserMessage,
 )
-from actors.results import interrupted, not_run
+from actors.results import ASK_FOR_LESS, clip, interrupted, not_run
 
+BYTES_PER_TOKEN = 4  # In English prose. Most other text takes more tokens.
 IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
 SUMMARY_HEADING = "Earlier parts of this conversation were replaced by this summary:\n\n"
 DROPPED_IMAGE = "[An image was left out, because the model refused it.]"
@@ -38,6 +40,7 @@ class Transcript:
         self.usage = Usage()  # Of all prompts that have ended.
         self.size = 0  # Of the entries, in bytes.
         self._measured = (0, 0)  # The tokens that the provider last counted, and the size at that time.
+        self._unsent = 0  # The bytes added since.
         self._step: Replied | None = None
         self._outcomes: dict[str, Outcome | None] = {}
         self._missing = 0
@@ -78,6 +81,8 @@ class Transcript:
                 self._close_step_if_complete()
             case Summarized():
                 self._summarize(record)
+            case Shortened(limit=limit):
+                self._replace([_shortened(entry, limit) for entry in self.entries])
             case ImagesDropped():
                 self._replace([_without_images(entry) for entry in self.entries])
             case PromptEnded():
@@ -86,11 +91,16 @@ class Transcript:
     def tokens(self, overhead: int = 0) -> int:
         """Estimate the next request, given the bytes of its system prompt and tools.
 
-        The provider's last count is the best guide, with what came since counted generously. The bytes alone
-        set a floor, since some servers count nothing, or only what they did not cut.
+        Results that the provider has yet to see are counted generously, as if they were code.
         """
-        counted, size_then = self._measured
-        return max(counted + (self.size - size_then) // 3 if counted else 0, (overhead + self.size) // 4)
+        density = self.bytes_per_token(overhead)
+        sent = (overhead + self.size - self._unsent) / density
+        return round(sent + self._unsent / min(max(density, 1), 3))
+
+    def bytes_per_token(self, overhead: int) -> float:
+        """By the provider's last count, unless that is too low: some count only what they did not cut."""
+        counted, size = self._measured
+        return min((overhead + size) / counted, BYTES_PER_TOKEN) if counted else BYTES_PER_TOKEN
 
     @property
     def request_index(self) -> int | None:
@@ -111,7 +121,9 @@ class Transcript:
         self.cards += len(step.cards)
         self.call_ids.update(call.id for call in step.reply.calls)
         if (usage := step.reply.usage).input_tokens:
-            self._measured = (usage.input_tokens + usage.output_tokens, self.size + size_of(Turn(step.reply)))
+            size = size_of(Turn(step.reply))
+            self._measured = (usage.input_tokens + usage.output_tokens, self.size + size)
+            self._unsent = -size  # The count covers the reply, which is about to be added.
         self._close_step_if_complete()
 
     def _close_step_if_complete(self) -> None:
@@ -135,10 +147,12 @@ class Transcript:
 
     def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        self.size += size_of(entry)
+        size = size_of(entry)
+        self.size += size
+        self._unsent += size
 
     def _replace(self, entries: list[Entry]) -> None:
-        self.entries, self.size, self._measured = entries, sum(map(size_of, entries)), (0, 0)
+        self.entries, self.size, self._unsent = entries, sum(map(size_of, entries)), 0
 
 
 def size_of(entry: Entry) -> int:
@@ -152,6 +166,13 @@ def size_of(entry: Entry) -> int:
 
 def _bytes(text: str) -> int:
     return len(text.encode(errors="replace")) + 30  # Each piece travels in a frame of its own.
+
+
+def _shortened(entry: Entry, limit: int) -> Entry:
+    if isinstance(entry, UserMessage):
+        return entry
+    results = (msgspec.structs.replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
+    return Turn(entry.reply, tuple(results))
 
 
 def _without_images(entry: Entry) -> Entry:

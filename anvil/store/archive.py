@@ -9,6 +9,7 @@ import msgspec
 
 from actors.records import Record
 from anvil.errors import UsageError
+from anvil.settings import PermissionMode
 from anvil.store.info import Choices
 
 if TYPE_CHECKING:
@@ -42,6 +43,10 @@ class Archive:
         choices = self.choices = msgspec.structs.replace(self.choices, **changes)
         if self._store:
             self._store.post(lambda database: database.choose(self.session, choices))
+
+    def choose_mode(self, mode: PermissionMode) -> None:
+        """Bypassing is not kept: nobody should find a session unguarded by a choice made days ago."""
+        self.choose(permission_mode=None if mode == "bypassPermissions" else mode)
 
     def close(self) -> None:
         store, self._store = self._store, None

@@ -21,6 +21,13 @@ TITLE_LENGTH = 80
 
 Row = tuple[str, str | None, Record]  # A session, a lane and a record.
 
+_INSERT_RECORDS = "INSERT INTO records (session, lane, body) VALUES {}"
+_TOUCH_SESSIONS = """
+    WITH news (session, start, time) AS (VALUES {})
+    UPDATE sessions SET (title, updated) = (SELECT coalesce(title, start), time FROM news WHERE session = id)
+    WHERE id IN (SELECT session FROM news)"""
+_ROWS_AT_ONCE = 300
+
 
 class Database:
     def __init__(self, path: Path) -> None:
@@ -78,15 +85,17 @@ class Database:
         self._sql.execute("UPDATE sessions SET choices = ? WHERE id = ?", (_json(choices), session))
 
     def append(self, rows: Sequence[Row]) -> None:
-        with schema.transaction(self._sql):
-            for session, lane, record in rows:
-                values = (session, lane, msgspec.json.encode(record))
-                self._sql.execute("INSERT INTO records (session, lane, body) VALUES (?, ?, ?)", values)
-                if lane is None and isinstance(record, UserMessage | PromptEnded):
-                    self._sql.execute(
-                        "UPDATE sessions SET updated = ?, title = coalesce(title, ?) WHERE id = ?",
-                        (time.time(), _title(record), session),
-                    )
+        """All or none, in as few statements as can be. After each, this thread must queue for the GIL."""
+        inserts = [(session, lane, msgspec.json.encode(record)) for session, lane, record in rows]
+        titles: dict[str, str | None] = {}
+        for session, lane, record in rows:
+            if lane is None and isinstance(record, UserMessage | PromptEnded):
+                titles[session] = titles.get(session) or _title(record)
+        updates = [(session, title, time.time()) for session, title in titles.items()]
+        statements = [*_with_values(_INSERT_RECORDS, inserts), *_with_values(_TOUCH_SESSIONS, updates)]
+        with schema.transaction(self._sql) if len(statements) > 1 else contextlib.nullcontext():
+            for statement, values in statements:
+                self._sql.execute(statement, values)
 
     def records(self, session: str, lanes: bool) -> list[tuple[str | None, Record]]:
         decode = msgspec.json.Decoder(Record).decode
@@ -106,10 +115,9 @@ class Database:
     def sessions(self, cwd: str | None) -> list[SessionInfo]:
         return self._find("cwd = coalesce(?, cwd)", cwd)
 
-    def delete(self, session: str) -> bool:
-        """Returns whether there was such a session."""
+    def delete(self, session: str) -> None:
         with schema.transaction(self._sql):
-            if existed := self._exists_unowned(session):
+            if self._exists_unowned(session):
                 self._sql.execute("DELETE FROM records WHERE session = ?", (session,))
                 self._sql.execute("DELETE FROM sessions WHERE id = ?", (session,))
         try:
@@ -119,7 +127,6 @@ class Database:
                 f"The session is deleted, but some of its text may remain in {self._path}: {error}. "
                 "Delete it again to erase that."
             ) from None
-        return existed
 
     def close(self) -> None:
         self._sql.close()
@@ -159,6 +166,14 @@ class Database:
             )
             for session, cwd, title, updated, more in rows.fetchall()
         ]
+
+
+def _with_values(
+    template: str, rows: Sequence[tuple[object, object, object]]
+) -> Iterator[tuple[str, list[object]]]:
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        yield template.format(", ".join(["(?, ?, ?)"] * len(some))), [value for row in some for value in row]
 
 
 def _is_damage(error: Exception) -> bool:

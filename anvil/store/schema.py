@@ -48,7 +48,9 @@ def connect(path: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sql
         # SQLite gives its side files this mode too. O_EXCL also matters because closing any descriptor of a
         # database that this process has open would drop SQLite's locks on it.
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    database = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    database = sqlite3.connect(
+        path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=16
+    )
     try:
         version = _version(database, path, len(migrations))
         # A commit survives a kill without waiting for the disk.

@@ -52,7 +52,7 @@ def test_a_second_result_for_a_call_is_ignored():
 def test_the_estimate_counts_results_that_have_not_been_sent():
     reply = Reply(calls=(ToolCall("a", "tool", "{}"),), usage=Usage(input_tokens=5000))
     records = [Replied(reply, (Card("c", "tool", ""),), (0,)), CallEnded("c", Outcome("x" * 30_000))]
-    assert 15_000 <= restored(records).tokens() < 15_100
+    assert 15_000 <= restored(records).tokens(overhead=20_000) < 15_100
 
 
 def test_dropping_images_keeps_the_text_around_them():

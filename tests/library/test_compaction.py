@@ -16,6 +16,7 @@ class SmallModel:
         for number in range(files):
             (repo / str(number)).write_text(f"FILE {number}. " + "word " * (size // 5))
         self.unread, self.refusals, self.summaries = list(range(files)), 0, 0
+        self.bytes_per_token = 4
         self.summary = lambda: says("THE SUMMARY")
 
     def __call__(self, request):
@@ -27,7 +28,7 @@ class SmallModel:
             return self.summary()
         if request.said_by("user")[0] == "delegate":
             return says(request.results[0]) if request.turn else calls(task("THE GOAL"))
-        tokens = len(request.raw) // 4
+        tokens = int(len(request.raw) / self.bytes_per_token)
         return calls(read(str(self.unread.pop(0))), input_tokens=tokens) if self.unread else says("all read")
 
 
@@ -57,10 +58,24 @@ def test_no_request_parts_a_call_from_its_result(open_session, model, small):
         assert made == [message["tool_call_id"] for message in messages if message["role"] == "tool"]
 
 
-def test_an_unknown_window_is_learned_from_one_overflow(open_session, small):
+def test_an_unknown_window_is_learned_from_two_overflows(open_session, small):
     assert open_session().run("THE GOAL").text == "all read"
-    assert small.refusals == 1
-    assert small.summaries > 1
+    assert small.refusals == 2
+    assert small.summaries > 2
+
+
+def test_one_chance_overflow_does_not_shrink_the_window(open_session, model, small):
+    small.unread, refusals = [0, 1, 2, 3, 4, 5, 6], [OVERFLOW]
+    model.script = lambda request: refusals.pop() if request.turn == 2 and refusals else small(request)
+    events = list(open_session(context_window=200_000).prompt("THE GOAL"))
+    assert small.summaries == 1
+    assert {event.size for event in events if isinstance(event, anvil.UsageUpdated)} == {200_000}
+
+
+def test_text_that_is_dense_in_tokens_is_summarized_in_time(open_session, small):
+    small.bytes_per_token = 1.5
+    assert open_session(context_window=int(LIMIT / 1.5)).run("THE GOAL").text == "all read"
+    assert small.refusals == 0
 
 
 def test_a_lane_is_compacted_too(open_session, model, small):
@@ -73,12 +88,18 @@ def test_a_summary_is_not_a_turn(open_session, small):
     assert open_session(context_window=LIMIT // 4, max_turns=26).run("THE GOAL").stop_reason == "end_turn"
 
 
-def test_one_step_that_is_larger_than_the_window_is_summarized_too(open_session, model, repo):
+@pytest.mark.parametrize("window", [None, LIMIT // 4])
+def test_the_results_of_a_step_that_is_larger_than_the_window_are_shortened(
+    open_session, model, repo, window
+):
     small = SmallModel(repo, files=2, size=45_000)
     first = iter([calls(read("0"), read("1"))])
     small.unread = []
     model.script = lambda request: next(first, None) or small(request)
-    assert open_session().run("THE GOAL").text == "all read"
+    assert open_session(context_window=window).run("THE GOAL").text == "all read"
+    assert [result[:7] for result in model.requests[-1].results] == ["FILE 0.", "FILE 1."]
+    assert all("ask for less" in result for result in model.requests[-1].results)
+    assert small.summaries == 0
 
 
 def test_a_summary_can_be_cancelled_and_is_tried_again(open_session, model, small):
@@ -103,7 +124,7 @@ def test_a_prompt_too_large_for_the_model_fails_once_and_the_next_one_works(open
     small.unread = []
     session = open_session()
     with pytest.raises(anvil.PromptError, match="too long"):
-        session.run("word " * LIMIT)
+        session.run("word " * 20 * LIMIT)
     assert session.run("a short one").text == "all read"
 
 

@@ -38,7 +38,8 @@ def replies():
     yield calls(
         task("review", "brief"), plan, write("hello.txt", "hello\n"), edit, ("mcp__real__picture", {})
     )
-    yield calls(read("missing.txt"))  # The lane, which is then told to answer.
+    yield calls(read("long.txt"), read("missing.txt"))  # The lane, which is then told to answer.
+    yield Refusal(413, "Too long.")
     yield says("It looks fine.")
     yield says("Greeted.")
     yield Refusal(400, "This model takes no images.")
@@ -49,6 +50,7 @@ def replies():
 
 def produce(folder, server):
     (project := folder / "project").mkdir()
+    (project / "long.txt").write_text("word " * 300)
     (agents := project / ".agents/agents").mkdir(parents=True)
     (agents / "brief.md").write_text("---\ndescription: Reviews.\nmax_turns: 2\n---\nReview.")
     with watching_editor(project) as editor:
