@@ -9,6 +9,14 @@ class UsageError(AnvilError, ValueError):
     """An argument is wrong."""
 
 
+class ClosedError(AnvilError):
+    """The runtime or the session has been closed."""
+
+
+class BusyError(AnvilError):
+    """The session is running another prompt, or is open elsewhere."""
+
+
 class ToolError(AnvilError):
     """A tool call failed in an expected way. The model reads the message, so say what to do instead."""
 

@@ -37,12 +37,20 @@ class Cancel(msgspec.Struct, frozen=True):
 
     lane: str | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.lane, str | None):
+            raise UsageError(f"A lane is named by its id, not by {self.lane!r:.80}.")
+
 
 class Answer(msgspec.Struct, frozen=True):
     """Answer a ``PermissionRequested``. Any option but ``allow`` and ``allow_always`` denies."""
 
     request_id: str
     option: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.request_id, str):
+            raise UsageError(f"An answer names its request by request_id, not by {self.request_id!r:.80}.")
 
 
 def parts_of(prompt: Prompt) -> tuple[Part, ...]:
@@ -62,7 +70,7 @@ def _part(content: object) -> Part:
 
 
 class Submit(Value, frozen=True, eq=False):
-    """A prompt with a listener of its own. The answer to an ``ask`` is why it was refused, or None."""
+    """A prompt with a listener of its own. The answer to an ``ask`` is an error, or None."""
 
     prompt: Prompt
     listener: Callable[[Event], object] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -12,20 +13,17 @@ from actors import events
 from actors import messages as m
 from actors.cancel import CancelSource
 from actors.compaction import Compaction
-from actors.errors import explain
+from actors.errors import AnvilError, BusyError, ClosedError, explain
 from actors.gate import Gate, Mode, Question, Verdict
 from actors.loop import AgentLoop
 from actors.ports import Address, Behavior, Briefer, Services, Tally
-from actors.records import UserMessage
+from actors.records import UserMessage, Value
 from actors.roster import Roster
 from actors.run import Run
 from actors.transcript import Transcript
 from actors.worker import Seat
 
 logger = logging.getLogger("anvil")
-
-BUSY = "A prompt is already running in this session. Wait for it, or cancel it."
-CLOSED = "The session is closed."
 
 
 class RootSession(Behavior):
@@ -51,14 +49,14 @@ class RootSession(Behavior):
         self._prompts: deque[tuple[m.Submit, Run]] = deque()
         self._closing = False
 
-    def receive(self, message: object) -> str | None:
+    def receive(self, message: object) -> AnvilError | None:
         match message:
             case m.Submit():
                 return self._submit(message)
             case m.Prompt():
                 if refusal := self._submit(m.Submit(message)):
                     self._deliver(
-                        self._sink, events.PromptRefused(refusal, session_id=self._services.session_id)
+                        self._sink, events.PromptRefused(str(refusal), session_id=self._services.session_id)
                     )
             case m.Cancel(lane=None):
                 self._cancel()
@@ -82,8 +80,11 @@ class RootSession(Behavior):
                 self._settle(request_id, option)
             case m.Release(call_id=call_id):
                 self._gate.release(call_id)
-            case _ if self._prompts:
-                self._receive_for(self._prompts[0][1], message)
+            case Value():
+                if self._prompts:
+                    self._receive_for(self._prompts[0][1], message)
+            case _:
+                logger.warning("A session takes anvil.Prompt, Cancel and Answer, not %.80r.", message)
         return None
 
     def crashed(self, cause: str) -> None:
@@ -111,11 +112,11 @@ class RootSession(Behavior):
 
     # Prompts
 
-    def _submit(self, submission: m.Submit) -> str | None:
+    def _submit(self, submission: m.Submit) -> AnvilError | None:
         if self._closing:
-            return CLOSED
+            return ClosedError("The session is closed.")
         if self._prompts and not self._prompts[-1][1].token.cancelled:
-            return BUSY
+            return BusyError("A prompt is already running in this session. Wait for it, or cancel it.")
         source = CancelSource()
         loop = AgentLoop(self._transcript, self._compaction, source.token, "call-")
         seat = Seat(self._me, self._me, source.token)
@@ -160,7 +161,7 @@ class RootSession(Behavior):
 
     def _ask_user(self, question: Question, request: m.Authorize) -> None:
         self._asking[question.id] = request
-        request.token.on_cancel(lambda: self._me.tell(m.Answer(question.id, "reject")))
+        request.token.on_cancel(functools.partial(self._me.tell, m.Answer(question.id, "reject")))
         if member := self._roster.get(request.lane):
             member.deadline.pause()
         options: dict[events.Option, str] = {
@@ -189,5 +190,5 @@ class RootSession(Behavior):
         try:
             if listener:
                 listener(event)
-        except Exception as error:
+        except BaseException as error:
             logger.warning("An event could not be delivered: %s", explain(error))

@@ -16,7 +16,7 @@ from typing import Any
 
 import pykka
 
-from actors.errors import explain
+from actors.errors import AnvilError, explain
 from actors.ports import Address, Behavior
 
 logger = logging.getLogger("anvil")
@@ -38,6 +38,22 @@ class Supervised(pykka.ThreadingActor):
     def tell(self, message: object) -> None:
         with contextlib.suppress(pykka.ActorDeadError):
             self.actor_ref.tell(message)
+
+    def ask(self, message: object) -> object:
+        """Wait for the behavior's answer. Raises ``ActorDeadError``."""
+        answer = self.actor_ref.ask(message, block=False)
+        while True:
+            was_alive = self.thread.is_alive()
+            try:
+                return answer.get(timeout=0.1)
+            except pykka.Timeout:  # pykka never answers what arrives just as an actor ends.
+                if not was_alive:
+                    raise pykka.ActorDeadError from None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller runs on this actor's thread, and so must not wait for it."""
+        return threading.current_thread() is self.thread
 
     def stop(self) -> None:
         with contextlib.suppress(pykka.ActorDeadError):
@@ -65,7 +81,7 @@ class Supervised(pykka.ThreadingActor):
             cause = f"Anvil failed unexpectedly: {explain(error)}"
             logger.error("%s", cause, exc_info=logger.isEnabledFor(logging.DEBUG))
             self._behavior.crashed(cause)
-            return cause
+            return AnvilError(cause)
 
     def on_stop(self) -> None:
         behavior, self._behavior = self._behavior, None  # The two refer to each other; free both at once.
@@ -122,7 +138,7 @@ class ThreadStage:
         for actor in actors:
             actor.stop()
         for actor in actors:
-            if actor.thread.is_alive() and actor.thread is not threading.current_thread():
+            if actor.thread.is_alive() and not actor.is_current:
                 actor.thread.join(max(deadline - time.monotonic(), 0))
             actor.abandon()
         if self._last_retired is not None:

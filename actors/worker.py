@@ -93,11 +93,12 @@ class Worker(Behavior):
         token.raise_if_cancelled()
         if call.problem:
             raise ToolError(call.problem)
+        if call.effect is Effect.READ:  # It changes nothing, so it need not wait for its record.
+            self._services.journal.write(self._seat.lane, [CallBegan(call.card.id)])
         if call.delegator:
             return (yield from self._delegate(call, call.delegator))
         assert call.tool is not None
         if call.effect is Effect.READ:
-            self._services.journal.write(self._seat.lane, [CallBegan(call.card.id)])
             self._begin(call)
             return call.tool.prepare(call.arguments, token).run()
         return (yield from self._gated(call, call.tool.prepare(call.arguments, token), self._begin))
@@ -136,9 +137,7 @@ class Worker(Behavior):
         self._seat.session.tell(Report(CallStarted(call.card.id)))
 
     def _delegate(self, call: Call, delegator: Delegator) -> Work[Outcome | Landing]:
-        if call.effect is Effect.READ:
-            self._services.journal.write(self._seat.lane, [CallBegan(call.card.id)])
-        else:
+        if call.effect is not Effect.READ:
             yield from self._authorize(call, Intent())
         self._begin(call)
         delegation = delegator.prepare(call.arguments, self._seat.token)

@@ -13,6 +13,7 @@ import msgspec
 from actors.results import storable
 from actors.rules import Rule, plain_words
 from anvil.catalog import toolnames
+from anvil.catalog.agent import tool_list
 from anvil.errors import ConfigError, StoreError
 
 logger = logging.getLogger("anvil")
@@ -22,11 +23,15 @@ class AllowList:
     """The ``allow`` setting. Its tool names are looked up at each prompt, since MCP tools come and go."""
 
     def __init__(self, entries: Sequence[str]) -> None:
-        self.names = [entry.strip() for entry in entries if "(" not in entry]
+        self._names = tool_list("allow", [entry for entry in entries if "(" not in entry])
         self._commands = [_command_rule(entry) for entry in entries if "(" in entry]
+        self._reported: set[str] = set()
 
     def rules(self, tools: Sequence[toolnames.KnownTool]) -> list[Rule]:
-        return [*self._commands, *(Rule("tool", name) for name in toolnames.select(tools, self.names))]
+        for name in set(toolnames.unknown(tools, self._names)) - self._reported:
+            self._reported.add(name)
+            logger.warning("allow: no tool is named %r. For a command, write Bash(%s:*).", name, name)
+        return [*self._commands, *(Rule("tool", name) for name in toolnames.select(tools, self._names))]
 
 
 def _command_rule(entry: str) -> Rule:

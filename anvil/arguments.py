@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, get_args
 
-from anvil.errors import UsageError
+from anvil.errors import ConfigError, UsageError
 from anvil.settings import PermissionMode, StrPath
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def from_an_argument(it_is: bool = True) -> Iterator[None]:
+    """A setting that would be a ``ConfigError`` in the config is a ``UsageError`` as an argument."""
+    try:
+        yield
+    except ConfigError as error:
+        raise (UsageError(str(error)) if it_is else error) from None
 
 
 def check_keywords(given: Mapping[str, object], known: type) -> None:

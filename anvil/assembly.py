@@ -75,8 +75,7 @@ class Assembly:
 
     def close(self) -> None:
         """Call it once the actor has been told to close."""
-        if threading.current_thread() is not self.actor.thread:
-            self.actor.thread.join(STOP_SECONDS)
+        self.actor.thread.join(STOP_SECONDS)
         with self._closing:
             self._servers.close()
             self.workspace.close()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from actors.errors import AnvilError as AnvilError
+from actors.errors import BusyError as BusyError
+from actors.errors import ClosedError as ClosedError
 from actors.errors import UsageError as UsageError
 
 if TYPE_CHECKING:
@@ -13,14 +15,6 @@ if TYPE_CHECKING:
 
 class ConfigError(AnvilError):
     """The config file, the environment or the choice of model is wrong."""
-
-
-class ClosedError(AnvilError):
-    """The runtime or the session has been closed."""
-
-
-class BusyError(AnvilError):
-    """The session is running another prompt, or is open elsewhere."""
 
 
 class LimitError(AnvilError):
@@ -39,5 +33,8 @@ class PromptError(AnvilError):
     """A prompt failed, most often because of its model. ``result`` holds what it had done by then."""
 
     def __init__(self, result: Result) -> None:
-        super().__init__(result.error)
+        super().__init__(result)
         self.result = result
+
+    def __str__(self) -> str:
+        return str(self.result.error)

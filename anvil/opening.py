@@ -51,13 +51,22 @@ class Opening:
             raise UsageError("sink must be a pykka.ActorRef, or another object with a tell method.")
         self._sink = sink.tell if sink is not None else None
 
+    def first_choices(self, archive: Archive) -> None:
+        """What a new session is opened with counts as chosen, and so comes back when it is loaded."""
+        if self._mode:
+            archive.choose_mode(self._mode)
+        if isinstance(self._model, str):
+            archive.choose(model=self._model)
+
     def location(self, cwd: Path) -> tuple[str, list[str]]:
         """The session's directories, as the store lists them."""
         return storable(str(cwd)), [storable(str(folder)) for folder in self._given]
 
     def assemble(self, archive: Archive, transcript: Transcript, cwd: Path) -> Assembly:
         shared, settings, chosen = self._shared, self._shared.settings, archive.choices
-        mode = self._mode or settings.permission_mode or chosen.permission_mode or "default"
+        # A runtime that was started read-only does not let a stored choice widen that.
+        stored = None if settings.permission_mode == "readOnly" else chosen.permission_mode
+        mode = self._mode or stored or settings.permission_mode or "default"
         effort = chosen.reasoning_effort or settings.reasoning_effort
         model = self._model or self._source or self._usable(chosen.model)
         selection = Selection(shared.providers, settings.model_aliases, model, effort)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
+import re
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -69,13 +71,14 @@ class Runtime:
             builtin_tools=builtin_tools,
             agents=checked_list(agents, "agents"),
             user_files=user_files,
-            check_model=arguments["model"] is not None,
+            arguments=[name for name, value in arguments.items() if value is not None],
         )
         self._stores = store
         self._sessions: dict[str, Session | None] = {}  # None while one is being opened or deleted.
         self._changed = threading.Condition()
         self._closing = threading.Lock()
         self._closed = False
+        atexit.register(self.close)  # Or commands would outlive a host that forgot to, with no timeout.
 
     def __enter__(self) -> Self:
         return self
@@ -95,9 +98,9 @@ class Runtime:
             store = self._shared.store() if self._stores else None
             if store:
                 store.query(lambda database: database.create(session_id, *opening.location(directory)))
-            return self._register(
-                opening.assemble(Archive(store, session_id, Choices()), Transcript(), directory)
-            )
+            archive = Archive(store, session_id, Choices())
+            opening.first_choices(archive)
+            return self._register(opening.assemble(archive, Transcript(), directory))
 
     def load_session(
         self, session_id: str, cwd: StrPath | None = None, **options: Unpack[SessionOptions]
@@ -127,7 +130,9 @@ class Runtime:
         if session := self._sessions.get(session_id):
             session.close()
         with self._reserved(session_id, counts=False):
-            if self._has_database() and self._store().query(lambda database: database.delete(session_id)):
+            if self._has_database():
+                self._store().query(lambda database: database.delete(session_id))
+            if re.fullmatch(r"[0-9a-f-]{36}", session_id):  # Anything else could name another folder.
                 import shutil
 
                 shutil.rmtree(self._shared.places.patches(session_id), ignore_errors=True)
@@ -151,6 +156,9 @@ class Runtime:
 
     def close(self) -> None:
         """Close every session, and end every thread and process of this runtime. May be called twice."""
+        if any(session and session._is_calling for session in self._sessions.copy().values()):
+            threading.Thread(target=self.close, name="anvil-close", daemon=True).start()
+            return
         with self._closing:
             with self._changed:
                 was_closed, self._closed = self._closed, True
@@ -162,6 +170,7 @@ class Runtime:
                 session.close()
             if not was_closed:
                 self._shared.close()
+                atexit.unregister(self.close)
 
     @contextlib.contextmanager
     def _reserved(self, session_id: str, *, counts: bool = True) -> Iterator[None]:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import pykka
 
 from actors import messages
 from actors.events import Command, Content, Event, PermissionRequested, Result
 from actors.replay import replay
-from actors.session import BUSY, CLOSED
 from anvil import commands
 from anvil.arguments import checked_mode, checked_timeout
 from anvil.assembly import Assembly
-from anvil.errors import AnvilError, BusyError, ClosedError, UsageError
+from anvil.errors import AnvilError, ClosedError, UsageError
 from anvil.reply import Inbox, Reply
 from anvil.settings import PermissionMode
+
+_CLOSED = "The session is closed."
 
 
 class Session:
@@ -28,7 +29,7 @@ class Session:
         self._parts = parts
         self._on_close = on_close
         self._mode = parts.mode
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -66,19 +67,18 @@ class Session:
 
             response_schema = SchemaCheck(schema_name, response_schema).schema.schema
         actor, inbox = self._parts.actor, Inbox()
-        if threading.current_thread() is actor.thread:
+        if actor.is_current:
             raise UsageError(
                 "A sink must not wait for its own session. Send anvil.Prompt to session.ref instead."
             )
         submission = messages.Submit(messages.Prompt(content, response_schema, schema_name), inbox.listener())
-        with self._lock:
-            self._check_open()
-            try:
-                refusal = cast(str | None, actor.actor_ref.ask(submission))
-            except pykka.ActorDeadError:
-                refusal = CLOSED
-        if refusal:
-            raise {BUSY: BusyError, CLOSED: ClosedError}.get(refusal, AnvilError)(refusal)
+        self._check_open()
+        try:
+            refusal = actor.ask(submission)
+        except pykka.ActorDeadError:
+            refusal = ClosedError(_CLOSED)
+        if isinstance(refusal, AnvilError):
+            raise refusal
         return Reply(inbox, lambda: actor.tell(messages.Retract(submission)))
 
     def run(
@@ -144,8 +144,7 @@ class Session:
             self._check_open()
             self._mode = checked_mode(mode)
             self._parts.actor.tell(messages.SetMode(mode))
-            # Nobody should find a session unguarded because of a choice made days ago.
-            self._parts.archive.choose(permission_mode=None if mode == "bypassPermissions" else mode)
+            self._parts.archive.choose_mode(mode)
 
     @property
     def model(self) -> str | None:
@@ -198,14 +197,21 @@ class Session:
     def close(self) -> None:
         """Cancel what is running, wait for it, and end what the session started. May be called twice."""
         self._begin_close()
+        if self._is_calling:
+            threading.Thread(target=self.close, name="anvil-close", daemon=True).start()
+            return
         self._parts.close()
         self._on_close(self)
 
     def _begin_close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._parts.actor.tell(messages.Close())
+        self._closed = True
+        self._parts.actor.tell(messages.Close())
+
+    @property
+    def _is_calling(self) -> bool:
+        """Whether the caller is this session's sink, whose thread cannot wait for its own end."""
+        return self._parts.actor.is_current
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError(CLOSED)
+            raise ClosedError(_CLOSED)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actors.supervised import ThreadStage
 from anvil.approvals import AllowList, Remembered
+from anvil.arguments import from_an_argument
 from anvil.catalog import toolnames
 from anvil.catalog.agent import Agent, tool_list
 from anvil.catalog.discovery import Catalog, Diagnostic, Discovery
-from anvil.errors import ClosedError, ConfigError, UsageError
+from anvil.errors import ClosedError, UsageError
 from anvil.places import Places
 from anvil.providers.registry import Providers
 from anvil.settings import Settings
@@ -71,7 +72,7 @@ class Shared:
         builtin_tools: Sequence[str] | None,
         agents: Sequence[Agent],
         user_files: bool,
-        check_model: bool,
+        arguments: Collection[str],
     ) -> None:
         self.settings = settings
         self.places = places
@@ -80,17 +81,18 @@ class Shared:
         self.worktrees = OnDemand(self._open_worktrees, lambda worktrees: worktrees.close())
         self.stage = ThreadStage(lambda seconds, callback: self.portal().later(seconds, callback))
         self.providers = Providers(settings, environ, places, self.portal)
-        if check_model and settings.model is not None:
+        if "model" in arguments and settings.model is not None:
             self.qualify(settings.model)
         self.environ = self.providers.environ_without_keys()
-        self.offered = _offered(builtin_tools, settings)
+        self.offered = _offered(builtin_tools, settings) | ({"task"} if agents else set())
         self.host_tools = [adapt(function) for function in tools]
         self.reserved_names = {
             *BUILT_IN,
             *_distinct_names([tool.spec.name for tool in self.host_tools], self.offered),
         }
         self.web_tools = web_tools(settings.web, self.environ)
-        self.allow = AllowList(settings.allow)
+        with from_an_argument("allow" in arguments):
+            self.allow = AllowList(settings.allow)
         self.mcp = McpHub(settings, self.environ, places, self.portal)
         self.discovery = Discovery(settings, Path.home() if user_files else None, agents)
         self._approvals_home = places.approvals if user_files else None
@@ -105,10 +107,8 @@ class Shared:
         """The full name of a model that came as an argument."""
         if not isinstance(model, str):
             raise UsageError(f"A model is named by text, as provider::name, not {model!r:.80}.")
-        try:
+        with from_an_argument():
             return self.providers.qualify(model)
-        except ConfigError as error:
-            raise UsageError(str(error)) from None
 
     def scan(self, cwd: Path) -> Catalog:
         catalog = self.discovery.scan(cwd)
@@ -131,10 +131,10 @@ class Shared:
         self.providers.close()
         self.portal.close()
         self.stage.close(timeout=0.5)
-        self.worktrees.close()
         self.store.close()
         if self.trace:
             self.trace.close()
+        self.worktrees.close()  # It can be slow, and the next start finishes what an exit cuts short.
 
     def _open_store(self) -> Store:
         from anvil.store.store import Store

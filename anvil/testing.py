@@ -17,6 +17,7 @@ import msgspec
 from actors import model, records
 from actors.cancel import CancelToken
 from actors.errors import UsageError, explain
+from actors.results import storable
 from anvil.selection import ModelSource
 
 __all__ = ["Call", "Request", "ScriptedModel"]
@@ -116,7 +117,7 @@ def _reply(line: Line) -> records.Reply:
         raise UsageError(f"A scripted reply is text, a Call or a list of those, not {line!r:.80}.")
     calls = (item for item in items if isinstance(item, Call))
     return records.Reply(
-        "".join(item for item in items if isinstance(item, str)),
+        storable("".join(item for item in items if isinstance(item, str))),
         calls=tuple(
             records.ToolCall("", call.tool, msgspec.json.encode(call.arguments).decode()) for call in calls
         ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -77,8 +78,9 @@ class Channel:
             if self._connection.outlet.is_behind:
                 self._connection.outlet.wait()
 
-    def announce_commands(self) -> None:
-        """Unless a prompt has come, which announces them itself."""
+    def announce_commands(self, due: float) -> None:
+        """At the time ``due``, unless a prompt has come by then, which announces them itself."""
+        time.sleep(max(due - time.monotonic(), 0))
         with contextlib.suppress(anvil.ClosedError):
             commands = () if self._was_prompted else self.session.commands()
             with self._lock:

@@ -1,34 +1,40 @@
-"""A thread that does one job at a time, in the order given."""
+"""Background jobs. Those on one topic run in the order given, and different topics run side by side."""
 
 from __future__ import annotations
 
-import queue
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
 
 
 class Chores:
-    def __init__(self, delay: float = 0) -> None:
-        """No job starts sooner than ``delay`` seconds after it was added."""
-        self._delay = delay
-        self._jobs: queue.SimpleQueue[tuple[float, Callable[[], object]]] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="anvil-chores", daemon=True).start()
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queues: dict[str, deque[Callable[[], object]]] = {}  # A topic has a thread while it is here.
 
-    def add(self, job: Callable[[], object]) -> None:
+    def has(self, topic: str) -> bool:
+        return topic in self._queues
+
+    def add(self, topic: str, job: Callable[[], object]) -> None:
         """The job must not raise."""
-        self._jobs.put((time.monotonic() + self._delay, job))
+        with self._changed:
+            if topic not in self._queues:
+                threading.Thread(target=self._work, args=(topic,), name="anvil-chores", daemon=True).start()
+            self._queues.setdefault(topic, deque()).append(job)
 
     def wait(self, timeout: float) -> None:
-        """Wait for the jobs added so far."""
-        done = threading.Event()
-        self.add(done.set)
-        done.wait(timeout)
+        """Wait until no job is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queues, timeout)
 
-    def _work(self) -> None:
-        while True:
-            due, job = self._jobs.get()
-            if (early := due - time.monotonic()) > 0:
-                time.sleep(early)
+    def _work(self, topic: str) -> None:
+        while job := self._next(topic):
             job()
-            del job  # It may be all that keeps a closed session in memory.
+
+    def _next(self, topic: str) -> Callable[[], object] | None:
+        with self._changed:
+            if self._queues[topic]:
+                return self._queues[topic].popleft()
+            del self._queues[topic]
+            self._changed.notify_all()
+            return None

@@ -1,13 +1,18 @@
 """ACP's methods.
 
-The thread that reads requests must always be free to read a cancel. So it serves the quick methods itself,
-and passes whatever touches the disk or waits for a session to one other thread, which keeps their order.
+The thread that reads requests must always be free to read a cancel. So it serves only the quick ones.
+Whatever touches the disk or waits for a session goes to another thread, and later requests for that session
+queue behind it.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +30,8 @@ logger = logging.getLogger("anvil")
 
 ANNOUNCE_DELAY = 0.1  # Zed drops updates that arrive with the response to session/new.
 
+_ENDINGS = ("session/close", "session/delete")
+_SLOW = ("session/new", "session/load", "session/resume", "session/list", *_ENDINGS)
 _LATER = object()  # In place of a result: the response is sent from elsewhere.
 _CLIENT_ERRORS = (anvil.UsageError, anvil.BusyError, anvil.ClosedError, anvil.UnknownSessionError)
 
@@ -42,19 +49,31 @@ class Server:
         self._setup = setup
         self._client = requests.ClientCapabilities()
         self._channels: dict[str, Channel] = {}
-        self._slow = Chores()
-        self._announcements = Chores(ANNOUNCE_DELAY)
+        self._chores = Chores()
+        self._announcements = Chores()
 
     def serve(self) -> None:
         """Until the end of input."""
         for request in self._connection.requests():
-            self._answer(request, self._route)
+            params = request.params if isinstance(request.params, dict) else {}
+            topic = str(params.get("sessionId"))
+            if request.method in _ENDINGS and (channel := self._channels.get(topic)):
+                channel.session.cancel()  # At once, before a later line can allow anything.
+            checks_a_schema = request.method == "session/prompt" and "_meta" in params
+            if (
+                request.method in _SLOW
+                or checks_a_schema
+                or ("sessionId" in params and self._chores.has(topic))
+            ):
+                self._chores.add(topic, functools.partial(self._answer, request))
+            else:
+                self._answer(request)
 
     def wind_down(self) -> None:
         """Cancel every prompt, and give the requests that are under way a moment to be answered."""
         for channel in list(self._channels.values()):
             channel.session.cancel()
-        self._slow.wait(timeout=0.7)
+        self._chores.wait(timeout=0.7)
 
     def _route(self, request: Request) -> object:
         match request.method:
@@ -71,18 +90,20 @@ class Server:
             case "session/set_config_option":
                 return self._set_config_option(_params(request, requests.SetConfigOption))
             case "session/new":
-                return self._later(request, self._new)
+                return self._new(_params(request, requests.NewSession))
             case "session/load" | "session/resume":
-                return self._later(request, self._load)
+                return self._load(_params(request, requests.LoadSession), request.method == "session/load")
             case "session/list":
-                return self._later(request, self._list)
-            case "session/close" | "session/delete":
-                return self._end(request)
+                return self._list(_params(request, requests.ListSessions))
+            case "session/close":
+                return self._close(_params(request, requests.OfSession).session_id)
+            case "session/delete":
+                return self._delete(_params(request, requests.OfSession).session_id)
         return wire.Error(wire.METHOD_NOT_FOUND, f"Anvil has no method {request.method!r:.100}.")
 
-    def _answer(self, request: Request, handler: Callable[[Request], object]) -> None:
+    def _answer(self, request: Request) -> None:
         try:
-            result = handler(request)
+            result = self._route(request)
         except Exception as error:
             cause = (
                 str(error) if isinstance(error, anvil.AnvilError) else f"Anvil failed unexpectedly: {error!r}"
@@ -93,10 +114,6 @@ class Server:
                 logger.warning("%s", cause)
         if result is not _LATER:
             self._connection.respond(request.id, result)
-
-    def _later(self, request: Request, handler: Callable[[Request], object]) -> object:
-        self._slow.add(lambda: self._answer(request, handler))
-        return _LATER
 
     def _channel(self, session_id: str) -> Channel:
         if channel := self._channels.get(session_id):
@@ -148,27 +165,10 @@ class Server:
             channel.update(wire.CurrentModeUpdate(params.value))
         return {"configOptions": options.config_options(channel.session)}
 
-    def _end(self, request: Request) -> object:
-        """The cancel is sent at once. Only the waiting is left for later."""
-        session_id = _params(request, requests.OfSession).session_id
-        if channel := self._channels.pop(session_id, None):
-            channel.session.cancel()
-        elif request.method == "session/close" or self._parent_of(session_id):
-            self._channel(session_id)
-
-        def finish(_: Request) -> object:
-            if closing := channel or self._channels.pop(session_id, None):  # It may have been loaded since.
-                closing.session.close()
-            if request.method == "session/delete":
-                self._setup().runtime.delete_session(session_id)
-            return {}
-
-        return self._later(request, finish)
-
     # Slow methods
 
-    def _new(self, request: Request) -> object:
-        params, channel = _params(request, requests.NewSession), self._new_channel()
+    def _new(self, params: requests.NewSession) -> object:
+        channel = self._new_channel()
         channel.session = self._setup().runtime.new_session(
             params.cwd,
             additional_directories=params.additional_directories or (),
@@ -177,15 +177,12 @@ class Server:
         )
         return self._opened(channel, channel.session.id)
 
-    def _load(self, request: Request) -> object:
-        params, channel = _params(request, requests.LoadSession), self._new_channel()
-        mode = None
+    def _load(self, params: requests.LoadSession, replay: bool) -> object:
+        channel, mode = self._new_channel(), None
         if earlier := self._channels.get(params.session_id):  # An editor loads a thread that it reopens.
-            if earlier.is_busy:
-                raise anvil.BusyError("The session is running a prompt. Cancel that first.")
+            self._check_reopening(earlier, params)
             mode = earlier.session.permission_mode
-            del self._channels[params.session_id]
-            earlier.session.close()
+            self._close(params.session_id)
         channel.session = self._setup().runtime.load_session(
             params.session_id,
             params.cwd,
@@ -195,15 +192,38 @@ class Server:
             sink=channel,
         )
         try:
-            if request.method == "session/load":
+            if replay:
                 channel.replay()
         except BaseException:
             channel.session.close()
             raise
         return self._opened(channel, None)
 
-    def _list(self, request: Request) -> object:
-        stored = self._setup().runtime.list_sessions(_params(request, requests.ListSessions).cwd)
+    def _check_reopening(self, earlier: Channel, params: requests.LoadSession) -> None:
+        """A load that cannot succeed must leave the session open."""
+        if earlier.is_busy:
+            raise anvil.BusyError("The session is running a prompt. Cancel that first.")
+        if not self._setup().stores:
+            raise anvil.UsageError("Sessions are not being stored, because of --no-store.")
+        for folder in (params.cwd, *(params.additional_directories or ())):
+            if not os.path.isdir(folder):
+                raise anvil.UsageError(f"{folder!r:.300} is not a directory.")
+        if Path(params.cwd).resolve() != earlier.session.cwd:
+            raise anvil.UsageError(f"The session belongs to {earlier.session.cwd}, not to {params.cwd}.")
+
+    def _close(self, session_id: str) -> object:
+        self._channel(session_id).session.close()
+        del self._channels[session_id]
+        return {}
+
+    def _delete(self, session_id: str) -> object:
+        if session_id in self._channels or self._parent_of(session_id):  # A child is refused there.
+            self._close(session_id)
+        self._setup().runtime.delete_session(session_id)
+        return {}
+
+    def _list(self, params: requests.ListSessions) -> object:
+        stored = self._setup().runtime.list_sessions(params.cwd)
         return {
             "sessions": [
                 wire.SessionInfo(
@@ -222,7 +242,8 @@ class Server:
 
     def _opened(self, channel: Channel, session_id: str | None) -> wire.SessionOpened:
         self._channels[channel.session.id] = channel
-        self._announcements.add(channel.announce_commands)
+        due = time.monotonic() + ANNOUNCE_DELAY
+        self._announcements.add("", lambda: channel.announce_commands(due))
         return wire.SessionOpened(
             options.modes(channel.session), options.config_options(channel.session), session_id
         )

@@ -35,12 +35,11 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
     with runtime:
         run = _Run(settings)
         text, schema = _read_prompt(flags["prompt"]), _read_schema(settings.response_schema)
-        if "resume" in flags:
-            run.session = runtime.load_session(
-                flags["resume"], flags.get("cwd"), model=flags.get("model"), sink=run
-            )
-        else:
-            run.session = runtime.new_session(settings.cwd or ".", sink=run)
+        try:
+            run.session = _open(runtime, flags, settings, run)
+        except (anvil.StoreError, anvil.BusyError, anvil.UnknownSessionError) as problem:
+            _report(anvil.Result("", "error"), str(problem), flags.get("resume"), settings.output_format)
+            raise
         name = Path(settings.response_schema).stem if settings.response_schema else "response"
         run.session.prompt(text, response_schema=schema, schema_name=name)
         result = run.watch()
@@ -49,6 +48,15 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
     if error:
         complain(error)
     return 130 if run.interrupted else 1 if error else 0
+
+
+def _open(runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings, sink: _Run) -> anvil.Session:
+    if "resume" not in flags:
+        return runtime.new_session(settings.cwd or ".", sink=sink)
+    mode = settings.permission_mode if "permission_mode" in flags else None  # A flag beats a stored choice.
+    return runtime.load_session(
+        flags["resume"], flags.get("cwd"), model=flags.get("model"), permission_mode=mode, sink=sink
+    )
 
 
 class _Run:
@@ -139,7 +147,7 @@ def _error(result: anvil.Result, cancelled_because: str | None) -> str | None:
     return None
 
 
-def _report(result: anvil.Result, error: str | None, session_id: str, output_format: str) -> None:
+def _report(result: anvil.Result, error: str | None, session_id: str | None, output_format: str) -> None:
     output = result.structured_output
     if output_format != "text":
         _print_json(

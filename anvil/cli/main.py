@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ from anvil.cli.terminal import complain, show_diagnostics
 def main() -> NoReturn:
     # httpx imports its own command line, with click, rich and pygments, wherever those are installed.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     show_diagnostics()
     try:
         code = _run(flags.parse(sys.argv[1:]))

@@ -61,7 +61,7 @@ def serve(flags: Mapping[str, Any]) -> int:
         try:
             server.serve()
         finally:
-            endings.put(0 if launcher.setup else 2)
+            endings.put(0)
 
     threading.Thread(target=read, name="anvil-reader", daemon=True).start()
     code = endings.get()

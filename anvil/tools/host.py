@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import types
 import typing
 from collections.abc import Callable, Coroutine
+from pathlib import PurePath
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import msgspec
@@ -95,8 +97,8 @@ class HostTool:
         self._function = function
         self.effect = Effect.READ if read_only else Effect.EXTERNAL
         try:
-            self._signature = inspect.signature(function, eval_str=True)
-            self._parameters = list(self._signature.parameters.values())
+            self._signature = inspect.signature(function)
+            self._parameters = [_evaluated(p, function) for p in self._signature.parameters.values()]
             schema = _schema([p for p in self._parameters if not _is_token(p)])
         except (NameError, TypeError, ValueError) as error:
             raise UsageError(f"The tool {name} cannot be described to a model: {error}") from None
@@ -123,10 +125,32 @@ class HostTool:
         if parameter.name not in arguments and parameter.default is not parameter.empty:
             return parameter.default
         try:
-            return msgspec.convert(arguments.get(parameter.name), parameter.annotation, strict=False)
+            return msgspec.convert(
+                arguments.get(parameter.name), parameter.annotation, strict=False, dec_hook=_path
+            )
         except msgspec.ValidationError as error:
             problem = error if parameter.name in arguments else "it is required"
             raise ToolError(f"Invalid argument {parameter.name} for {self.spec.name}: {problem}") from None
+
+
+def _evaluated(parameter: inspect.Parameter, function: Callable[..., Any]) -> inspect.Parameter:
+    """Resolve a hint that is written as text. The return type is left alone, since it need not exist."""
+    if parameter.annotation is parameter.empty:
+        return parameter
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    namespace = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    return parameter.replace(annotation=typing.get_type_hints(holder, namespace, include_extras=True)["hint"])
+
+
+def _path_schema(kind: type) -> dict[str, Any]:
+    if not issubclass(kind, PurePath):
+        raise TypeError(f"JSON cannot hold a {kind.__name__}.")
+    return {"type": "string"}
+
+
+def _path(kind: type, value: object) -> object:
+    return kind(value)
 
 
 def _is_token(parameter: inspect.Parameter) -> bool:
@@ -140,9 +164,13 @@ def _schema(parameters: list[inspect.Parameter]) -> dict[str, Any]:
     for parameter in parameters:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"{parameter} takes any number of arguments.")
+        if parameter.name == "self":
+            raise TypeError("it is an unbound method. Pass anvil.tool(instance.method).")
         if parameter.annotation is parameter.empty:
             raise TypeError(f"its parameter {parameter.name} has no type hint.")
-    schemas, definitions = msgspec.json.schema_components([parameter.annotation for parameter in parameters])
+    schemas, definitions = msgspec.json.schema_components(
+        [parameter.annotation for parameter in parameters], schema_hook=_path_schema
+    )
     return {
         "type": "object",
         "properties": {parameter.name: schema for parameter, schema in zip(parameters, schemas, strict=True)},

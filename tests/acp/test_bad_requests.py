@@ -127,3 +127,22 @@ def test_a_broken_agent_file_is_named_once_on_stderr(launch, repo):
     editor = launch()
     assert [editor.prompt(), editor.prompt()] == ["end_turn"] * 2
     assert eventually(lambda: editor.stderr.count("broken.md")) == 1
+
+
+@pytest.mark.parametrize(("flags", "cwd"), [((), ".."), ((), "missing"), (("--no-store",), ".")])
+def test_a_load_that_fails_leaves_the_session_open(launch, repo, flags, cwd):
+    editor = launch(*flags)
+    assert code_of(editor, "session/load", sessionId=editor.session, cwd=str(repo / cwd)) == -32602
+    assert editor.prompt() == "end_turn"
+
+
+def test_requests_for_one_session_are_served_in_order_without_waiting_for_each_other(launch, repo):
+    editor = launch()
+    mine = {"sessionId": editor.session}
+    sent = [
+        editor.request("session/close", **mine),
+        editor.request("session/resume", cwd=str(repo), **mine),
+        editor.request("session/set_mode", modeId="readOnly", **mine),
+        editor.begin(),
+    ]
+    assert [request.result(PATIENCE) for request in sent][-1]["stopReason"] == "end_turn"

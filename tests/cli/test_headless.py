@@ -104,7 +104,8 @@ def test_resume_continues_in_the_sessions_own_directory(command, model, repo):
     first = json.loads(command("-p", "remember this", "--cwd", "sub", "--output-format", "json").stdout)
     assert command("-p", "next", "--resume", first["session_id"]).returncode == 0
     assert model.requests[1].raw.startswith(model.requests[0].raw.removesuffix(b"]}"))
-    assert "No stored session" in command("-p", "next", "--resume", "unknown").stderr
+    unknown = command("-p", "next", "--resume", "unknown", "--output-format", "json")
+    assert (unknown.returncode, json.loads(unknown.stdout)["error"][:17]) == (1, "No stored session")
 
 
 def test_with_no_model_it_says_how_to_set_one(command, monkeypatch):

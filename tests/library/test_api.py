@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import queue
 import threading
 
@@ -136,6 +137,8 @@ def test_a_wrong_argument_to_the_runtime_is_a_usage_error(arguments):
         lambda runtime, session: runtime.load_session("without a store"),
         lambda runtime, session: session.prompt(" "),
         lambda runtime, session: session.prompt(42),
+        lambda runtime, session: session.answer({}, "allow"),
+        lambda runtime, session: session.cancel(lane=[]),
         lambda runtime, session: session.prompt("go", response_schema={"type": 7}),
         lambda runtime, session: session.run("go", timeout=-1),
         lambda runtime, session: setattr(session, "permission_mode", "root"),
@@ -202,3 +205,58 @@ def test_without_user_files_the_config_and_the_home_folder_are_ignored(configure
 def test_every_setting_but_the_command_lines_own_is_a_keyword_of_the_runtime():
     rest = set(Settings.__struct_fields__) ^ set(Options.__annotations__)
     assert rest == {"model", "cwd", "output_format", "response_schema", "timeout_secs", "no_store"}
+
+
+class Sink:
+    def __init__(self, tell):
+        self.tell = tell
+
+
+@pytest.mark.parametrize("closed", ["session", "runtime"])
+def test_a_sink_may_close_in_mid_prompt_and_the_end_is_still_stored(repo, closed):
+    def tell(event):
+        if isinstance(event, anvil.CallQueued):
+            {"session": session, "runtime": runtime}[closed].close()
+
+    model = ScriptedModel([Call("run_shell_command", command="sleep 100")])
+    with anvil.Runtime(model=model, store=True, no_bifrost=True) as runtime:
+        session = runtime.new_session(repo, sink=Sink(tell), permission_mode="bypassPermissions")
+        live = [event for event in session.prompt("go") if isinstance(event, anvil.CallFinished)]
+    with anvil.Runtime(store=True, no_bifrost=True) as later:
+        assert list(later.load_session(session.id).history())[-1:] == live
+
+
+def test_a_sink_that_exits_or_changes_the_mode_hangs_nothing(open_session):
+    def tell(event):
+        session.permission_mode = "readOnly"
+        raise SystemExit
+
+    session = open_session(ScriptedModel(lambda request: "ok"), sink=Sink(tell))
+    assert [session.run("go").text for _ in range(20)] == ["ok"] * 20
+
+
+def test_a_prompt_error_can_cross_to_another_process():
+    error = pickle.loads(pickle.dumps(anvil.PromptError(anvil.Result("so far", "error", error="down"))))
+    assert (str(error), error.result.text) == ("down", "so far")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "later_default", "loaded"),
+    [
+        ("readOnly", "bypassPermissions", "readOnly"),
+        ("acceptEdits", None, "acceptEdits"),
+        ("acceptEdits", "readOnly", "readOnly"),
+        ("bypassPermissions", None, "default"),
+    ],
+)
+def test_a_sessions_own_mode_comes_back_unless_that_would_surprise(repo, chosen, later_default, loaded):
+    with anvil.Runtime(store=True, no_bifrost=True) as runtime:
+        session = runtime.new_session(repo, permission_mode=chosen)
+    with anvil.Runtime(store=True, no_bifrost=True, permission_mode=later_default) as later:
+        assert later.load_session(session.id).permission_mode == loaded
+
+
+def test_agents_given_in_code_can_be_reached_however_the_built_ins_are_narrowed(open_session):
+    model = ScriptedModel(["ok"])
+    open_session(model, builtin_tools=[], agents=[anvil.Agent("mine", "Mine.", "")]).run("go")
+    assert model.requests[0].tools == ("task",)

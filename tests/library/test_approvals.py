@@ -89,3 +89,8 @@ def test_a_damaged_approval_grants_nothing(guarded, home, caplog):
     saved.write_text("{")
     assert asks(guarded(), "echo one")
     assert str(saved) in caplog.text
+
+
+def test_allow_takes_a_comma_list_and_names_what_it_cannot_find(guarded, caplog):
+    assert not asks(guarded(allow=["Read, Write", "pytest"]), "write a")
+    assert "Bash(pytest:*)" in caplog.text

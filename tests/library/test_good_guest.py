@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.model_server import HOLD, calls
 from tests.support.scripts import in_turn, read, shell, task
+from tests.support.waiting import is_running
 
 
 @pytest.fixture
@@ -105,3 +106,13 @@ def test_an_idle_session_is_one_thread_and_nothing_is_stored_unasked(host, model
     """
     assert host(program) == "['anvil-RootSession']"
     assert not (home / "anvil").exists()
+
+
+def test_a_host_that_forgets_to_close_leaves_no_command_running(host, model):
+    model.script = in_turn(calls(shell("sleep 100 & echo $!")))
+    program = """
+        import anvil
+        anvil.Runtime(no_bifrost=True).new_session(permission_mode="bypassPermissions").run("go")
+    """
+    host(program)
+    assert not is_running(int(model.requests[-1].results[0]))

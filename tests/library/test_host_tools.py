@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import threading
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -38,6 +39,16 @@ def test_a_tool_is_described_by_its_hints_and_docstring_and_gets_converted_argum
     assert done == '{"at":{"x":3,"y":4},"style":"dot","cancelled":false}'
     assert invalid.startswith("Error: Invalid argument at")
     assert "required" in missing
+
+
+def test_paths_methods_and_hints_written_as_text_work(open_session):
+    class Files:
+        def suffix(self, path: "Path") -> "OnlyForTypeCheckers":  # noqa: F821
+            return path.suffix
+
+    model = ScriptedModel([[Call("suffix", path="a.txt"), Call("suffix", path=[])], "done"])
+    open_session(model, tools=[Files().suffix]).run("go")
+    assert [result[:23] for result in model.requests[-1].results] == [".txt", "Error: Invalid argument"]
 
 
 def test_a_decorated_function_can_still_be_called():
