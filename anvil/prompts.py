@@ -28,7 +28,11 @@ def lane_prompt(workspace: Workspace, instructions: str) -> str:
 
 
 def _whereabouts(workspace: Workspace) -> str:
-    text = f"Working directory: {escape(workspace.cwd)}. Use paths relative to it."
+    # A small model that is shown the path by itself, or any sample path, copies it into its calls.
+    text = (
+        "Use relative paths, exactly as the user writes them, "
+        f"without the working directory ({escape(workspace.cwd)}/) in front."
+    )
     if workspace.additional:
         text += f" You may also use: {', '.join(map(escape, workspace.additional))}."
     return text

@@ -43,11 +43,11 @@ class GitInspect(WorkspaceTool[InspectCall]):
     shape = InspectCall
     spec = ToolSpec(
         "git_inspect",
-        "Read Git changes and history. diff with no revision shows all uncommitted changes.",
+        "Read Git. log lists commits, show gives one, and diff with no revision gives uncommitted changes.",
         parameters(
             "operation",
             operation=field("string", enum=list(get_args(Operation))),
-            revision=field("string", "Such as HEAD~1 or main...HEAD"),
+            revision=field("string", "Commit or range; default HEAD"),
             path=field("string"),
         ),
     )

@@ -87,7 +87,7 @@ class ListDirectory(WorkspaceTool[ListCall]):
     spec = ToolSpec(
         "list_directory",
         "List the files and folders in a directory.",
-        parameters("path", path=field("string", "Relative path, such as .")),
+        parameters("path", path=field("string", "Relative path of the folder")),
     )
 
     def label(self, arguments: Arguments) -> Label:

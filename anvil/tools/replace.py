@@ -26,7 +26,7 @@ def replace(data: bytes, old: bytes, new: bytes, *, everywhere: bool) -> bytes:
     text = _plain(data)
     first = text.find(old)
     if first < 0:
-        raise ToolError(f"old_string was not found. {_nearest(text, old)}")
+        raise ToolError(f"old_string was not found, so the file is unchanged. {_nearest(text, old)}")
     if not everywhere and text.find(old, first + 1) >= 0:
         raise ToolError(_ambiguity(text, old))
     if len(data) + text.count(old) * (len(new) - len(old)) > MAX_FILE_BYTES:
@@ -82,7 +82,10 @@ def _ambiguity(text: bytes, old: bytes) -> str:
     places = list(itertools.islice(_matches(text, old, 1), 5))
     lines = "".join(f"\nline {_line_number(text, at)}: {_excerpt(text, at, 1)}" for at in places)
     count = max(text.count(old), len(places))
-    return f"old_string matches {count} places. Add surrounding lines to pick one, or set replace_all.{lines}"
+    return (
+        f"old_string matches {count} places:{lines}\n"
+        "Call edit again, with replace_all true to change them all, or with surrounding lines to pick one."
+    )
 
 
 def _nearest(text: bytes, old: bytes) -> str:
@@ -100,5 +103,6 @@ def _nearest(text: bytes, old: bytes) -> str:
         at = text.find(core[-tail:])
     excerpt = _excerpt(text, at, min(core.count(b"\n") + 1, 10))
     return (
-        f"Copy it exactly, spaces included. The closest text is at line {_line_number(text, at)}:\n{excerpt}"
+        f"The closest text is at line {_line_number(text, at)}:\n{excerpt}\n"
+        "Read the file, then call edit again with the exact text, spaces included."
     )

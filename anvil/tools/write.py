@@ -71,7 +71,7 @@ class Edit(WorkspaceTool[EditCall]):
     effect = Effect.EDIT
     spec = ToolSpec(
         "edit",
-        "Replace old_string with new_string in a file. Copy old_string exactly from the file; it must match "
+        "Replace text in a file that you have read. Copy old_string exactly from the file; it must match "
         "once, unless replace_all. For several changes, give edits instead.",
         parameters(
             "file_path",
