@@ -72,6 +72,7 @@ class AgentLoop:
         self._card_prefix = card_prefix
         self._delegated: dict[str, events.LaneReport] = {}
         self._output: events.StructuredOutput | None = None
+        self._deferred: list[Record] = []  # Saved with the next, which spares a cancel one commit.
         self._overhead = 0
         self._spent = 0
 
@@ -95,7 +96,7 @@ class AgentLoop:
         repairs = self._transcript.repair(_WHY_NOT_RUN.get(stop, "the prompt failed"))
         ending = PromptEnded(stop, self.usage, error)
         self._transcript.add(ending)
-        unsaved = yield Save([*repairs, ending])
+        unsaved = yield self._save(*repairs, ending)
         for record in repairs:
             yield from events_of(record)
         if unsaved and stop not in ("error", "cancelled"):
@@ -266,7 +267,8 @@ class AgentLoop:
             return answer
         if answer.partial.text and purpose != "summary":
             self.said.append(answer.partial.text)
-            yield from self._record(Replied(answer.partial))
+            self._transcript.add(partial := Replied(answer.partial))
+            self._deferred.append(partial)
         if answer.failure:
             raise ModelError(answer.failure)
         raise CancelledError
@@ -282,7 +284,11 @@ class AgentLoop:
 
     def _record(self, record: Record) -> Flow[None]:
         self._transcript.add(record)
-        unsaved = yield Save([record])
+        unsaved = yield self._save(record)
         yield from events_of(record)
         if unsaved:
             raise AnvilError(unsaved)
+
+    def _save(self, *records: Record) -> Save:
+        deferred, self._deferred = self._deferred, []
+        return Save([*deferred, *records])

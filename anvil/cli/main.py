@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -17,6 +18,8 @@ from anvil.cli.terminal import complain, show_diagnostics
 def main() -> NoReturn:
     # httpx imports its own command line, with click, rich and pygments, wherever those are installed.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.freeze()  # What has been imported stays for good, and so does most of what is imported next.
+    gc.set_threshold(10_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     show_diagnostics()

@@ -40,13 +40,13 @@ class Attempt:
         self._has_events = False
         self._at_end = False
 
-    async def run(self, client: httpx.AsyncClient, request: httpx.Request) -> Reply:
+    async def run(self, transport: httpx.AsyncHTTPTransport, request: httpx.Request) -> Reply:
         """Raises ``RequestError``."""
         response = None
         try:
             with self._clock:
                 self._allow(self._settings.llm_idle_timeout_secs)
-                response = await client.send(request, stream=True)
+                response = await transport.handle_async_request(request)
                 if not response.is_success:
                     raise await failures.refusal(response)
                 await self._read(response)

@@ -20,7 +20,7 @@ from anvil.providers.body import BodyWriter
 from anvil.providers.chat import ChatCompletions
 from anvil.providers.failures import BrokenSealError, RequestError, StaleConnectionError
 from anvil.providers.messages import Messages
-from anvil.providers.network import Network, headers_of, url_of
+from anvil.providers.network import Network, request_to, url_of
 from anvil.providers.presets import Provider
 from anvil.providers.responses import Responses
 from anvil.settings import Settings
@@ -43,7 +43,7 @@ class ModelClient:
         self._settings, self._network = settings, network
         self._api = _APIS[target.provider.api](target)
         self._writer = BodyWriter(self._api)
-        self._client: httpx.AsyncClient | None = None
+        self._transport: httpx.AsyncHTTPTransport | None = None
         self._kept_alive = False
         self._warned = False
         self._aim_at(target.provider)
@@ -55,15 +55,14 @@ class ModelClient:
         self._network.portal.spawn(self._release)
 
     async def _release(self) -> None:
-        client, self._client, self._kept_alive = self._client, None, False
+        transport, self._transport, self._kept_alive = self._transport, None, False
         self._writer = BodyWriter(self._api)
-        if client is not None:
-            await self._network.disconnect(client)
+        if transport is not None:
+            await self._network.disconnect(transport)
 
     def _aim_at(self, provider: Provider) -> None:
         self._provider = provider
         self._url = url_of(provider, self._api.path)
-        self._headers = headers_of(provider) | {"content-type": "application/json"}
 
     async def _answer(self, request: ModelRequest, stream: Stream) -> None:
         ending: Reply | ModelFailure
@@ -80,13 +79,12 @@ class ModelClient:
         retries = itertools.count(1)
         while True:
             await self._ready(stream)
-            client = self._client = self._client or self._network.connect(self._provider)
-            body = self._writer.write(request)
-            post = client.build_request("POST", self._url, content=body, headers=self._headers)
+            transport = self._transport = self._transport or self._network.connect(self._provider)
+            post = request_to(self._provider, self._url, self._writer.write(request))
             attempt = Attempt(self._api, self._settings, stream)
             reused, self._kept_alive = self._kept_alive, False
             try:
-                reply = await attempt.run(client, post)
+                reply = await attempt.run(transport, post)
             except RequestError as error:
                 if reused and isinstance(error, StaleConnectionError):
                     continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from actors.records import Value
 from anvil.errors import ConfigError
 from anvil.providers import failures
 from anvil.providers.failures import RequestError
-from anvil.providers.network import Network, headers_of, read_up_to, url_of
+from anvil.providers.network import Network, read_up_to, request_to, url_of
 from anvil.providers.presets import Provider
 
 _SECONDS = 5
@@ -50,13 +51,13 @@ def ask_for_models(providers: list[Provider], network: Network, token: CancelTok
 
 
 async def _ask(provider: Provider, network: Network) -> Windows | str:
-    client = network.connect(provider)
+    transport = network.connect(provider)
     try:
-        models = await _fetch(provider, client)
+        models = await _fetch(provider, transport)
     except RequestError as error:
         return error.describe(provider, network.redact)
     finally:
-        await network.disconnect(client)
+        await network.disconnect(transport)
     return {
         model.id.removeprefix("models/" if provider.name == "gemini" else ""): (
             model.context_length or model.max_input_tokens or model.max_model_len
@@ -66,13 +67,14 @@ async def _ask(provider: Provider, network: Network) -> Windows | str:
     }
 
 
-async def _fetch(provider: Provider, client: httpx.AsyncClient) -> list[_Model]:
+async def _fetch(provider: Provider, transport: httpx.AsyncHTTPTransport) -> list[_Model]:
     url = url_of(provider, "models")
     if provider.api == "anthropic":
         url = url.copy_add_param("limit", "1000")
     try:
         with anyio.fail_after(_SECONDS):
-            async with client.stream("GET", url, headers=headers_of(provider)) as response:
+            response = await transport.handle_async_request(request_to(provider, url))
+            async with contextlib.aclosing(response):
                 if not response.is_success:
                     raise await failures.refusal(response)
                 body = await read_up_to(response, _MAX_BYTES)

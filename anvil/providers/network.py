@@ -1,7 +1,12 @@
-"""The HTTP clients of one runtime, with the certificates and proxies that they share."""
+"""The HTTP connections of one runtime, with the certificates and proxies that they share.
+
+They are httpx's transports. Its clients would add redirects, which could take a key elsewhere, and cookies
+and authentication flows, which are not needed and cost time on every request.
+"""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import encodings.idna  # noqa: F401
 import importlib.util
@@ -15,6 +20,7 @@ from collections.abc import Mapping
 import anyio._backends._asyncio  # noqa: F401
 import httpcore  # noqa: F401
 import httpx
+import sniffio  # noqa: F401
 
 from actors.errors import CancelledError
 from anvil.errors import ConfigError
@@ -23,9 +29,9 @@ from anvil.providers.keys import Redactor
 from anvil.providers.presets import Provider
 from anvil.version import VERSION
 
-_TIMEOUT = httpx.Timeout(None, connect=30)  # Once connected, the idle and stall clocks take over.
+_EXTENSIONS = {"timeout": {"connect": 30}}  # Once connected, the idle and stall clocks take over.
 _LIMITS = httpx.Limits(keepalive_expiry=60)
-_HEADERS = {"user-agent": f"anvil/{VERSION}", "accept-encoding": "identity"}
+_HEADERS = {"user-agent": f"anvil/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 
 
 class Network:
@@ -35,7 +41,7 @@ class Network:
         self._lock = threading.Lock()
         self._routes: dict[str, tuple[ssl.SSLContext, httpx.Proxy | None]] = {}
         self._trusting: ssl.SSLContext | None = None
-        self._clients: set[httpx.AsyncClient] = set()
+        self._transports: set[httpx.AsyncHTTPTransport] = set()
 
     def prepare(self, provider: Provider) -> None:
         """Do the slow part of reaching a provider. Not for the portal."""
@@ -43,22 +49,21 @@ class Network:
             if provider.name not in self._routes:
                 self._routes[provider.name] = self._route(provider)
 
-    def connect(self, provider: Provider) -> httpx.AsyncClient:
-        """A client for a prepared provider. It follows no redirect, so a key goes nowhere else."""
+    def connect(self, provider: Provider) -> httpx.AsyncHTTPTransport:
+        """A pool of connections to a prepared provider."""
         tls, proxy = self._routes[provider.name]
         transport = httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_LIMITS)
-        client = httpx.AsyncClient(transport=transport, headers=_HEADERS, timeout=_TIMEOUT, trust_env=False)
-        self._clients.add(client)
-        return client
+        self._transports.add(transport)
+        return transport
 
-    async def disconnect(self, client: httpx.AsyncClient) -> None:
-        self._clients.discard(client)
-        await client.aclose()
+    async def disconnect(self, transport: httpx.AsyncHTTPTransport) -> None:
+        self._transports.discard(transport)
+        await transport.aclose()
 
     def close(self) -> None:
         async def disconnect_all() -> None:
-            while self._clients:
-                await self._clients.pop().aclose()
+            while self._transports:
+                await self._transports.pop().aclose()
 
         with contextlib.suppress(CancelledError):
             self.portal.call(disconnect_all)
@@ -116,10 +121,18 @@ def url_of(provider: Provider, path: str) -> httpx.URL:
     return base.copy_with(path=f"{prefix}/{path}")
 
 
-def headers_of(provider: Provider) -> dict[str, str]:
+def request_to(provider: Provider, url: httpx.URL, body: bytes | None = None) -> httpx.Request:
+    """A GET or, with a JSON body, a POST."""
+    headers = _HEADERS | ({"content-type": "application/json"} if body else {})
     if provider.api == "anthropic":
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": provider.key} if provider.key else {})
-    return {"authorization": f"Bearer {provider.key}"} if provider.key else {}
+        headers |= {"anthropic-version": "2023-06-01"} | ({"x-api-key": provider.key} if provider.key else {})
+    elif provider.key:
+        headers["authorization"] = f"Bearer {provider.key}"
+    if url.userinfo:  # As for a server behind a reverse proxy.
+        login = base64.b64encode(f"{url.username}:{url.password}".encode())
+        headers["authorization"] = f"Basic {login.decode()}"
+    method = "POST" if body else "GET"
+    return httpx.Request(method, url, content=body, headers=headers, extensions=_EXTENSIONS)
 
 
 async def read_up_to(response: httpx.Response, limit: int) -> bytes:
