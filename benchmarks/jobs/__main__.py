@@ -1,6 +1,7 @@
 """Scores a model on ten small jobs: ``python -m benchmarks.jobs --model local``.
 
 The model may edit a scratch project and run its build script, and the judges run the code that it wrote.
+The scratch path differs from run to run, which can change a very small model's score.
 """
 
 import argparse

@@ -1,0 +1,51 @@
+"""The real command line, with the real starter model."""
+
+import json
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from anvil.version import VERSION
+from tests.support.editor import ANVIL
+
+CHECKOUT = Path(__file__).parents[1]
+FIRST_PROMPT = (
+    "Call task twice, with subagent_type explore. First prompt: What is VERSION in anvil/version.py? "
+    "Second prompt: What is line-length in pyproject.toml?"
+)
+
+# The first run's fixture downloads the model, and busy cores slow llama.cpp down tenfold.
+pytestmark = pytest.mark.timeout(600, func_only=True)
+
+
+@pytest.fixture
+def ask(starter, repo, configure, dead_url):
+    # The web tools stay in the request, as they do for a new user, but lead nowhere.
+    configure(f"web: {{search_url: '{dead_url}', allow_hosts: [nowhere.invalid]}}")
+
+    def run(prompt, *flags):
+        command = [*ANVIL, "--model", starter, "--max-turns", "6", "--output-format", "json", *flags]
+        done = subprocess.run([*command, "-p", prompt], cwd=repo, input="", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_the_first_prompt_sends_two_lanes_out_and_reports_what_both_found(ask, repo):
+    (repo / "anvil").mkdir()
+    for name in "anvil/version.py", "pyproject.toml":
+        shutil.copy(CHECKOUT / name, repo / name)
+    line_length = tomllib.loads((repo / "pyproject.toml").read_text())["tool"]["ruff"]["line-length"]
+    answer = ask(FIRST_PROMPT)
+    assert [(lane["agent"], lane["status"]) for lane in answer["lanes"]] == [("explore", "completed")] * 2
+    assert VERSION in answer["result"]
+    assert str(line_length) in answer["result"]
+
+
+def test_the_starter_creates_a_file_when_edits_are_accepted(ask, repo):
+    ask("Create a file named VERSION that contains 1.4.0", "--permission-mode", "acceptEdits")
+    assert (repo / "VERSION").read_text().strip() == "1.4.0"
