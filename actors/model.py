@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from actors.cancel import CancelToken, Flag
 from actors.records import Entry, Reply, Value
+
+
+def legal_name(name: str) -> str:
+    """A name that every model API takes, for a tool or a schema."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
 
 
 class ToolSpec(Value, frozen=True):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import msgspec
 
 from actors.events import CallQueued
+from actors.model import legal_name
 from actors.ports import Briefing, Delegator
 from actors.records import Card, Replied, Reply, ToolCall, Value
 from actors.results import storable
@@ -37,7 +37,7 @@ def plan_step(
         mended.append(
             ToolCall(
                 _unique(call.id, ids, taken_ids),
-                re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed",
+                legal_name(call.name),
                 call.arguments if arguments else "{}",
                 call.sealed,
             )

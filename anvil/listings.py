@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from anvil.briefing.toolbox import BUILT_IN
 from anvil.catalog import toolnames
 from anvil.catalog.checks import check_tools
 from anvil.catalog.discovery import Catalog, Diagnostic, FoundAgent
-from anvil.tools.toolbox import BUILT_IN
 
 
 class AgentInfo(msgspec.Struct, frozen=True):

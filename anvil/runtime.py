@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from actors.results import storable
 from actors.transcript import Transcript
 from anvil.arguments import check_keywords, checked_directory, checked_list, resolved
-from anvil.assembly import Assembly
+from anvil.briefing.selection import ModelSource
 from anvil.catalog.agent import Agent
 from anvil.config import load_settings
 from anvil.errors import BusyError, ClosedError, LimitError, UsageError
 from anvil.listings import AgentListing, list_agents
-from anvil.opening import Opening, SessionOptions
 from anvil.places import Places
 from anvil.providers.registry import ModelListing
-from anvil.selection import ModelSource
 from anvil.session import Session
 from anvil.settings import Options, StrPath
-from anvil.shared import Shared
 from anvil.store.archive import NO_STORE, Archive
 from anvil.store.info import Choices, SessionInfo
+from anvil.wiring.assembly import Assembly
+from anvil.wiring.opening import Opening, SessionOptions
+from anvil.wiring.shared import Shared
 
 if TYPE_CHECKING:
     from anvil.store.store import Store

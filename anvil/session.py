@@ -12,12 +12,12 @@ import pykka
 from actors import messages
 from actors.events import Command, Content, Event, PermissionRequested, Result
 from actors.replay import replay
-from anvil import commands
 from anvil.arguments import checked_mode, checked_timeout
-from anvil.assembly import Assembly
+from anvil.briefing import commands
 from anvil.errors import AnvilError, ClosedError, UsageError
 from anvil.reply import Inbox, Reply
 from anvil.settings import PermissionMode
+from anvil.wiring.assembly import Assembly
 
 _CLOSED = "The session is closed."
 
@@ -63,7 +63,7 @@ class Session:
         Raises ``BusyError`` while another is running, unless that one has been cancelled.
         """
         if response_schema is not None:
-            from anvil.structured import SchemaCheck
+            from anvil.briefing.structured import SchemaCheck
 
             response_schema = SchemaCheck(schema_name, response_schema).schema.schema
         actor, inbox = self._parts.actor, Inbox()
@@ -205,7 +205,7 @@ class Session:
 
     def _begin_close(self) -> None:
         self._closed = True
-        self._parts.actor.tell(messages.Close())
+        self._parts.begin_close()
 
     @property
     def _is_calling(self) -> bool:

@@ -18,7 +18,7 @@ from actors import model, records
 from actors.cancel import CancelToken
 from actors.errors import UsageError, explain
 from actors.results import storable
-from anvil.selection import ModelSource
+from anvil.briefing.selection import ModelSource
 
 __all__ = ["Call", "Request", "ScriptedModel"]
 

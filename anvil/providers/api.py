@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import abc
 import json
-import re
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from actors.model import ModelRequest, OutputSchema, TextArrived, ThoughtArrived
+from actors.model import ModelRequest, OutputSchema, TextArrived, ThoughtArrived, legal_name
 from actors.records import Image, Reply, ToolCall, Turn, Usage, UserMessage, Value
 from anvil.providers.failures import RequestError
 from anvil.providers.families import Family
@@ -121,10 +120,6 @@ class Api(abc.ABC):
 
 def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.data}"
-
-
-def legal_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
 
 
 def named_schema(output: OutputSchema) -> Json:

@@ -9,9 +9,9 @@ import re
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from actors.model import ModelRequest
+from actors.model import ModelRequest, legal_name
 from actors.records import Entry, Image, Turn, UserMessage
-from anvil.providers.api import Api, legal_name
+from anvil.providers.api import Api
 
 
 class BodyWriter:

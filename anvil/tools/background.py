@@ -32,9 +32,13 @@ class Background:
             watcher.start()
             self._watchers = [*filter(threading.Thread.is_alive, self._watchers), watcher]
 
+    def stop(self) -> None:
+        """Begin to end them all, without waiting."""
+        self._closed.set()
+
     def close(self) -> None:
+        self.stop()
         with self._lock:
-            self._closed.set()
             for watcher in self._watchers:
                 watcher.join()
 

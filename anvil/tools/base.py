@@ -6,7 +6,7 @@ import abc
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -19,7 +19,6 @@ from anvil.tools.names import escape
 from anvil.tools.workspace import Workspace
 
 A = TypeVar("A", bound=msgspec.Struct)
-Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def parameters(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:

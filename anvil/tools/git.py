@@ -94,7 +94,12 @@ class Git:
         ok: tuple[int, ...] = (0,),
     ) -> bytes:
         """Return all of stdout, unless ``sink`` takes it. An exit code not in ``ok`` is a ``ToolError``."""
-        return self._run(args, {**_CONFIG, **self._filters_off}, stdin, env, sink, ok)
+        return self._run(args, self.config, stdin, env, sink, ok)
+
+    @property
+    def config(self) -> dict[str, str]:
+        """The settings that keep the repository from running anything."""
+        return {**_CONFIG, **self._filters_off}
 
     @functools.cached_property
     def _filters_off(self) -> dict[str, str]:
@@ -112,14 +117,11 @@ class Git:
         sink: process.Sink | None,
         ok: tuple[int, ...],
     ) -> bytes:
-        settings = {"GIT_CONFIG_COUNT": str(len(config))}  # Unlike -c, this takes a key that holds "=".
-        for number, (key, value) in enumerate(config.items()):
-            settings |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
         command, *rest = args
         done = process.run(
             ["git", "--no-pager", "--no-optional-locks", command, *_FLAGS.get(command, ()), *rest],
             cwd=self._directory,
-            env={**self._env, **env, **settings},
+            env={**self._env, **env, **as_variables(config)},
             token=self._token,
             timeout=TIMEOUT_SECS,
             stdin=stdin,
@@ -131,6 +133,14 @@ class Git:
         if done.code not in ok:
             raise ToolError(_complaint(done.stderr) or f"git {command} failed with exit code {done.code}.")
         return done.stdout
+
+
+def as_variables(config: Mapping[str, str]) -> dict[str, str]:
+    """Unlike ``-c``, the environment takes a key that holds "=", and reaches a Git that another runs."""
+    variables = {"GIT_CONFIG_COUNT": str(len(config))}
+    for number, (key, value) in enumerate(config.items()):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
 
 
 def _complaint(stderr: bytes) -> str:

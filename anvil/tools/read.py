@@ -16,7 +16,8 @@ from actors.errors import ToolError
 from actors.model import ToolSpec
 from actors.records import Outcome
 from actors.tool import Action, Arguments, Label
-from anvil.tools.base import Count, WorkspaceTool, field, file_errors, parameters, shown
+from anvil.settings import Count
+from anvil.tools.base import WorkspaceTool, field, file_errors, parameters, shown
 from anvil.tools.names import escape
 from anvil.tools.page import Page
 

@@ -16,7 +16,8 @@ from actors.model import ToolSpec
 from actors.records import Outcome
 from actors.tool import Action, Arguments, Label
 from anvil.places import git_root
-from anvil.tools.base import Count, WorkspaceTool, field, file_errors, parameters, shown
+from anvil.settings import Count
+from anvil.tools.base import WorkspaceTool, field, file_errors, parameters, shown
 from anvil.tools.git import Git
 from anvil.tools.globs import Glob, alternatives
 from anvil.tools.names import escape

@@ -39,6 +39,10 @@ class Workspace:
         self.background = Background()
         self._readable = set(map(_real, readable))
 
+    @property
+    def readable(self) -> list[Path]:
+        return sorted(self._readable.copy())
+
     def allow_reading(self, folder: Path) -> None:
         self._readable.add(_real(folder))
 
@@ -74,7 +78,7 @@ class Workspace:
 
     def base_of(self, real: Path, *, write: bool = False) -> Path | None:
         """The allowed folder that holds a resolved path."""
-        bases = (self.cwd, *self.additional, *(() if write else sorted(self._readable.copy())))
+        bases = (self.cwd, *self.additional, *(() if write else self.readable))
         return next((base for base in bases if real.is_relative_to(base)), None)
 
     def is_private(self, real: Path) -> bool:

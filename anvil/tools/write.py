@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from anvil.tools.diffs import diffs
 from anvil.tools.names import escape
 from anvil.tools.read import FILE_PATH, open_regular
 from anvil.tools.replace import MAX_FILE_BYTES, replace
+from anvil.tools.rewrite import Rewrite, rewrite_all
 from anvil.tools.workspace import Workspace
 
 
@@ -123,26 +123,25 @@ def _change(
     if path.endswith("/"):
         raise ToolError(f"{escape(path)} names a directory. Give a file's path; its folders are made for it.")
     real = workspace.resolve(path, write=True)
-    old = _content(real, path)
+    old = editable_bytes(real, path)
     new = rewrite(old)
     protected = workspace.is_protected(workspace.locate(path)) or workspace.is_protected(real)
     intent = Intent(diffs=diffs(escape(real), old, new), protected=protected)
 
     def confirm() -> None:
-        if workspace.resolve(path, write=True) != real or _content(real, path) != old:
+        if workspace.resolve(path, write=True) != real or editable_bytes(real, path) != old:
             raise ToolError(f"{escape(path)} changed meanwhile, so it was left alone. Read it and try again.")
         token.raise_if_cancelled()
 
     def run() -> Outcome:
         confirm()  # Before any folder is made, and again after the slow part.
-        with file_errors(path):
-            _write_atomically(real, new, confirm)
+        rewrite_all([Rewrite(real, path, old, new)], confirm, token)
         return Outcome(f"{verb} {workspace.show(real)}.", diffs=intent.diffs)
 
     return Action(run, intent)
 
 
-def _content(real: Path, path: str) -> bytes | None:
+def editable_bytes(real: Path, path: str) -> bytes | None:
     """The bytes of a file that may be changed, or None if there is none yet."""
     with file_errors(path), contextlib.suppress(FileNotFoundError), open_regular(real, path) as file:
         if not os.access(real, os.W_OK):
@@ -151,22 +150,3 @@ def _content(real: Path, path: str) -> bytes | None:
             raise ToolError(f"{escape(path)} is over {MAX_FILE_BYTES >> 20} MiB. Change it with a command.")
         return file.read()
     return None
-
-
-def _write_atomically(real: Path, data: bytes, confirm: Callable[[], None]) -> None:
-    real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".anvil-{os.urandom(6).hex()}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                before = real.stat()
-                with contextlib.suppress(OSError):  # Only root can give a file away.
-                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        confirm()
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)

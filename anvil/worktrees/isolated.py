@@ -9,7 +9,7 @@ from actors.errors import ToolError
 from actors.records import Value
 from anvil.tools.names import escape
 from anvil.tools.workspace import Workspace
-from anvil.tools.write import _content
+from anvil.tools.write import editable_bytes
 
 
 class Change(Value, frozen=True):
@@ -30,7 +30,7 @@ class IsolatedWorkspace(Workspace):
             cwd,
             environ=origin.environ,
             additional=origin.additional,
-            readable=(origin.cwd, *origin._readable.copy()),
+            readable=(origin.cwd, *origin.readable),
             # They are not copied, but Git could still show them.
             private=(*origin.private, *(cwd / place.relative_to(origin.cwd) for place in inside)),
         )
@@ -65,6 +65,6 @@ class IsolatedWorkspace(Workspace):
         if ".git" in map(str.casefold, real.relative_to(self.cwd).parts):
             raise ToolError(f"{escape(path)} is Git's own, which a worktree lane cannot change.")
         if real not in self._bases:
-            self._bases[real] = _content(real, path)
+            self._bases[real] = editable_bytes(real, path)
         if self.is_protected(self.locate(path)):  # The landing does not see the name that was used.
             self._protected.add(real)

@@ -11,11 +11,11 @@ from actors.records import Outcome
 from actors.tool import Action, Intent
 from anvil.tools.diffs import diffs
 from anvil.tools.names import escape
+from anvil.tools.rewrite import Rewrite, rewrite_all
 from anvil.tools.workspace import Workspace
-from anvil.tools.write import _content
+from anvil.tools.write import editable_bytes
 from anvil.worktrees.comparing import merged
 from anvil.worktrees.isolated import Change
-from anvil.worktrees.transaction import Rewrite, rewrite_all
 
 MAX_NAMED = 50
 
@@ -27,7 +27,7 @@ def prepare_landing(workspace: Workspace, changes: Sequence[Change], token: Canc
         try:
             current = _current(workspace, change.path)
             if (new := merged(workspace, change, current, token)) != current:
-                rewrites.append(Rewrite(change.path, current, new))
+                rewrites.append(Rewrite(change.path, str(change.path), current, new))
         except ToolError as error:
             conflicts.append(f"\n- {workspace.show(change.path)}: {error}")
     if conflicts:
@@ -61,4 +61,4 @@ def _current(workspace: Workspace, path: Path) -> bytes | None:
     name = workspace.show(path)
     if workspace.resolve(str(path), write=True) != path:
         raise ToolError(f"{name} leads through a symlink that the lane did not have.")
-    return _content(path, name)
+    return editable_bytes(path, name)

@@ -14,7 +14,7 @@ from actors.errors import ToolError
 from actors.tool import Arguments
 from anvil.places import Places
 from anvil.settings import McpServer
-from anvil.tools.git import Git
+from anvil.tools.git import Git, as_variables
 from anvil.tools.mcp import names
 from anvil.tools.mcp.server import Server
 from anvil.tools.mcp.tool import McpTool
@@ -150,13 +150,5 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _tame_git(root: Path, environ: Mapping[str, str], token: CancelToken) -> dict[str, str]:
     """Bifrost runs ``git status``, which runs what a repository names. So it gets our own Git's settings."""
-    fields = os.fsdecode(Git(root, environ, token).run("config", "--list", "--null", "--show-scope")).split(
-        "\0"
-    )
-    ours = [entry for scope, entry in zip(fields[::2], fields[1::2], strict=False) if scope == "command"]
-    ours.append("diff.ignoreSubmodules\ndirty")
-    variables = {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "", "GIT_CONFIG_COUNT": str(len(ours))}
-    for number, entry in enumerate(ours):
-        key, _, value = entry.partition("\n")
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-    return variables
+    config = {**Git(root, environ, token).config, "diff.ignoreSubmodules": "dirty"}
+    return {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "", **as_variables(config)}

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from actors.cancel import Flag
 from actors.events import Event
-from actors.messages import Report
+from actors.messages import Close, Report
 from actors.ports import Address, Services, Tracer
 from actors.session import RootSession
 from actors.transcript import Transcript
-from anvil.approvals import SessionApprovals
-from anvil.briefer import SessionBriefer
-from anvil.selection import Selection
+from anvil.briefing.approvals import SessionApprovals
+from anvil.briefing.selection import Selection
 from anvil.settings import McpServer, PermissionMode
-from anvil.shared import Shared
 from anvil.store.archive import Archive
 from anvil.tools.workspace import Workspace
+from anvil.wiring.briefer import SessionBriefer
+from anvil.wiring.shared import Shared
 
 # A cancelled prompt ends within about a second. Only a store that another program has locked takes longer.
 STOP_SECONDS = 15
@@ -73,8 +73,13 @@ class Assembly:
             self._servers.close()
             raise
 
+    def begin_close(self) -> None:
+        """Does not wait, so that many sessions can end side by side."""
+        self.actor.tell(Close())
+        self.workspace.background.stop()
+
     def close(self) -> None:
-        """Call it once the actor has been told to close."""
+        """Call it after ``begin_close``."""
         self.actor.thread.join(STOP_SECONDS)
         with self._closing:
             self._servers.close()

@@ -10,13 +10,13 @@ from actors.events import Event
 from actors.results import storable
 from actors.transcript import Transcript
 from anvil.arguments import check_keywords, checked_directory, checked_list, checked_mode
-from anvil.assembly import Assembly
+from anvil.briefing.selection import ModelSource, Selection
 from anvil.config import load_settings
 from anvil.errors import ConfigError, UsageError
-from anvil.selection import ModelSource, Selection
 from anvil.settings import McpServer, PermissionMode, StrPath
-from anvil.shared import Shared
 from anvil.store.archive import Archive
+from anvil.wiring.assembly import Assembly
+from anvil.wiring.shared import Shared
 
 
 class Sink(Protocol):

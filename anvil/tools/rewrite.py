@@ -1,4 +1,4 @@
-"""Writes several files, all or none. Each is drafted beside its place before any is renamed into it."""
+"""Writes files, all or none. Each is drafted beside its place before any is renamed into it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from anvil.tools.names import escape
 
 class Rewrite(Value, frozen=True):
     path: Path
+    name: str  # As errors spell it.
     old: bytes | None
     new: bytes
 
@@ -28,11 +29,11 @@ def rewrite_all(rewrites: Sequence[Rewrite], confirm: Callable[[], None], token:
         drafts = []
         for each in rewrites:
             token.raise_if_cancelled()
-            with file_errors(str(each.path)):
+            with file_errors(each.name):
                 drafts.append(_draft(each.path, each.new, undo))
         confirm()
         for each, draft in zip(rewrites, drafts, strict=True):
-            with file_errors(str(each.path)):
+            with file_errors(each.name):
                 draft.replace(each.path)
             undo.callback(_restore, each)
         undo.pop_all()
@@ -40,7 +41,7 @@ def rewrite_all(rewrites: Sequence[Rewrite], confirm: Callable[[], None], token:
 
 def _draft(path: Path, data: bytes, undo: contextlib.ExitStack) -> Path:
     for folder in reversed(list(itertools.takewhile(lambda above: not above.exists(), path.parents))):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)  # Another session may be making it too.
         undo.callback(_remove_if_empty, folder)
     draft = path.with_name(f".anvil-{os.urandom(6).hex()}.tmp")
     with open(draft, "xb") as file:
@@ -65,7 +66,7 @@ def _restore(rewrite: Rewrite) -> None:
                 _draft(rewrite.path, rewrite.old, cleanup).replace(rewrite.path)
     except OSError as error:
         raise ToolError(
-            f"{escape(rewrite.path)} was changed and could not be put back: {error.strerror}."
+            f"{escape(rewrite.name)} was changed and could not be put back: {error.strerror}."
         ) from None
 
 

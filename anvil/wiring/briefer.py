@@ -11,20 +11,20 @@ from actors.messages import Prompt, parts_of
 from actors.ports import Briefing, CompactNow, DirectAnswer, Tally
 from actors.records import Hint, Part, UserMessage
 from actors.tool import Tool
-from anvil import commands
-from anvil.approvals import SessionApprovals
+from anvil.briefing import commands
+from anvil.briefing.approvals import SessionApprovals
+from anvil.briefing.prompts import root_prompt
+from anvil.briefing.selection import Selection
+from anvil.briefing.task import TaskTool
+from anvil.briefing.toolbox import Toolbox
 from anvil.catalog.checks import check_tools
 from anvil.catalog.discovery import Catalog
-from anvil.prompts import root_prompt
-from anvil.selection import Selection
 from anvil.tools.mcp.hub import Attachment
 from anvil.tools.skills import skill_text
-from anvil.tools.task import TaskTool
-from anvil.tools.toolbox import Toolbox
 from anvil.tools.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.shared import Shared
+    from anvil.wiring.shared import Shared
 
 
 class SessionBriefer:
@@ -91,7 +91,7 @@ class SessionBriefer:
         shared, selection, pick = self._shared, self._selection, self._selection.pick(token)
         output = delegator = None
         if prompt.response_schema is not None:
-            from anvil.structured import SchemaCheck
+            from anvil.briefing.structured import SchemaCheck
 
             output = SchemaCheck(prompt.schema_name, prompt.response_schema)
             parts = (*parts, output.hint)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actors.supervised import ThreadStage
-from anvil.approvals import AllowList, Remembered
 from anvil.arguments import from_an_argument
+from anvil.briefing.approvals import AllowList, Remembered
+from anvil.briefing.toolbox import BUILT_IN
 from anvil.catalog import toolnames
 from anvil.catalog.agent import Agent, tool_list
 from anvil.catalog.discovery import Catalog, Diagnostic, Discovery
@@ -21,9 +22,8 @@ from anvil.providers.registry import Providers
 from anvil.settings import Settings
 from anvil.tools.host import adapt
 from anvil.tools.mcp.hub import McpHub
-from anvil.tools.toolbox import BUILT_IN
 from anvil.tools.web.tools import web_tools
-from anvil.tracefile import TraceFile
+from anvil.wiring.tracefile import TraceFile
 
 if TYPE_CHECKING:
     from anvil.portal import Portal

@@ -14,14 +14,14 @@ from actors.ports import Briefing, Delegation, Scope
 from actors.records import Text, UserMessage
 from actors.results import storable
 from actors.tool import Arguments, Effect, Label
+from anvil.briefing.prompts import lane_prompt
+from anvil.briefing.toolbox import Toolbox
 from anvil.catalog import toolnames
 from anvil.catalog.agent import Agent, tool_list
 from anvil.catalog.discovery import Catalog
 from anvil.catalog.listing import describe
-from anvil.prompts import lane_prompt
 from anvil.settings import Settings
 from anvil.tools.base import check, field, parameters, shown
-from anvil.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
     from anvil.worktrees.worktree import Worktree

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from actors.events import Command
 from actors.ports import Tally
 from actors.records import Part, Text
-from anvil.approvals import SessionApprovals
+from anvil.briefing.approvals import SessionApprovals
 from anvil.catalog.discovery import Catalog
 
 BUILT_IN = (

@@ -1,0 +1,1 @@
+"""Builds what the sessions of a runtime share, and connects each session to it."""
