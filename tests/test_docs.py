@@ -14,6 +14,7 @@ import anvil
 import anvil.testing
 from anvil.cli import flags
 from anvil.config import load_settings
+from tests.simulation.verdict import RULES
 from tests.support.model_server import Refusal, calls, says
 from tests.support.scripts import in_turn, shell, task, write
 
@@ -27,8 +28,8 @@ def blocks(page, language):
     return [textwrap.dedent(block) for block in found]
 
 
-def run_example(containing, cwd, *arguments):
-    (program,) = [block for block in blocks("docs/library.rst", "python") if containing in block]
+def run_example(containing, cwd, *arguments, page="docs/library.rst"):
+    (program,) = [block for block in blocks(page, "python") if containing in block]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=cwd, capture_output=True, text=True
     )
@@ -95,6 +96,16 @@ def test_the_scripted_model_example(repo):
     assert run_example("ScriptedModel", repo) == "Done. ('3', '7')\n"
 
 
+def test_the_readmes_program(model, repo):
+    model.script = in_turn(calls(task("a", "explore")), says("In config.py."))
+    assert run_example("anvil.Runtime", repo, page="README.rst") == "In config.py.\n"
+
+
+def test_the_readmes_editor_settings_start_a_server(launch):
+    (entry,) = json.loads(blocks("README.rst", "json")[0])["agent_servers"].values()
+    assert launch(*entry["args"]).prompt() == "end_turn"
+
+
 def test_the_review_on_the_command_line(command, model, change):
     (change / "report.json").write_text(blocks("docs/review.rst", "json")[1])
     _, *arguments = shlex.split(
@@ -137,3 +148,13 @@ def test_links_and_the_tests_that_a_page_names_exist(page):
         assert (page.parent / target).exists()
     for file, name in re.findall(r"``([\w/]+\.py)::(\w+)``", text):
         assert f"def {name}(" in (ROOT / "tests" / file).read_text()
+
+
+def test_the_rules_that_the_guarantees_name_exist():
+    named = set(re.findall(r"``([a-z]+_\w+)``", (ROOT / "docs/guarantees.rst").read_text()))
+    assert named
+    assert named <= {rule.__name__ for rule in RULES}
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"<docs/{page.name}>" not in PAGES[0].read_text()] == []

@@ -1,6 +1,7 @@
 """The real command line, with the real starter model."""
 
 import json
+import re
 import shutil
 import subprocess
 import tomllib
@@ -12,10 +13,7 @@ from anvil.version import VERSION
 from tests.support.editor import ANVIL
 
 CHECKOUT = Path(__file__).parents[1]
-FIRST_PROMPT = (
-    "Call task twice, with subagent_type explore. First prompt: What is VERSION in anvil/version.py? "
-    "Second prompt: What is line-length in pyproject.toml?"
-)
+(FIRST_PROMPT,) = re.findall(r'--model local -p "(.+)"', (CHECKOUT / "README.rst").read_text())
 
 # The first run's fixture downloads the model, and busy cores slow llama.cpp down tenfold.
 pytestmark = pytest.mark.timeout(600, func_only=True)
