@@ -1,11 +1,9 @@
-"""``glob`` and ``grep_search``. Git does the walking, in a subprocess, and so applies ``.gitignore``."""
+"""``glob`` and ``grep_search``."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -15,14 +13,13 @@ from actors.errors import ToolError
 from actors.model import ToolSpec
 from actors.records import Outcome
 from actors.tool import Action, Arguments, Label
-from anvil.places import git_root
 from anvil.settings import Count
 from anvil.tools.base import WorkspaceTool, field, file_errors, parameters, shown
-from anvil.tools.git import Git
 from anvil.tools.globs import Glob, alternatives
 from anvil.tools.names import escape
 from anvil.tools.page import PAGE_BYTES, Page
 from anvil.tools.process import EnoughError
+from anvil.tools.walk import walk, walker
 from anvil.tools.workspace import Workspace
 
 DEFAULT_MATCHES = 200
@@ -31,24 +28,6 @@ _LONGEST_LINE = 1 << 20  # No more than this of a line is held.
 _MATCH = re.compile(rb"([^\0]*)\0(\d+)\0(\d+)\0([^\n]*)\n")  # Path, line, column, text.
 _ANY_LINE_END = "(*ANYCRLF)"  # Lets $ match before CRLF.
 _IGNORED = "What .gitignore names is skipped, unless path names it."
-
-
-@contextlib.contextmanager
-def _walker(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[Git]:
-    """Git in a folder, with an empty repository of ours, so that none is needed and no config is read."""
-    import tempfile
-
-    top = git_root(folder) or workspace.base_of(folder) or folder
-    with tempfile.TemporaryDirectory(prefix="anvil-search-") as scratch:
-        for name in ("objects", "refs", "info"):
-            Path(scratch, name).mkdir()
-        Path(scratch, "HEAD").write_text("ref: refs/heads/main\n")
-        Path(scratch, "info/attributes").write_text("* !diff\n")  # Content alone says what is binary.
-        Path(scratch, "info/exclude").symlink_to(top / ".git/info/exclude")
-        git = Git(folder, workspace.environ, token, {"GIT_DIR": scratch, "GIT_WORK_TREE": str(top)})
-        if folder != top and git.run("check-ignore", "--no-index", str(folder), ok=(0, 1)):
-            git = Git(folder, workspace.environ, token, {"GIT_DIR": scratch, "GIT_WORK_TREE": str(folder)})
-        yield git
 
 
 def _existing(workspace: Workspace, path: str) -> Path:
@@ -89,19 +68,9 @@ class FindFiles(WorkspaceTool[GlobCall]):
         glob, folder = Glob(pattern), _existing(self.workspace, path)
         if not folder.is_dir():
             raise ToolError(f"{escape(path)} is not a directory. Leave path out, or give a folder.")
-        files = (folder / name for name in sorted(filter(glob.matches, self._walk(folder, token))))
+        files = (folder / name for name in sorted(filter(glob.matches, walk(self.workspace, folder, token))))
         lines = (f"{self.workspace.show(file)}\n" for file in files if not self.workspace.is_private(file))
         return Page(call.offset).of(map(str.encode, lines))
-
-    def _walk(self, folder: Path, token: CancelToken) -> Iterator[str]:
-        with _walker(self.workspace, folder, token) as git:
-            listing = git.run("ls-files", "-z", "--others", "--exclude-standard")
-        for name in os.fsdecode(listing).split("\0")[:-1]:
-            token.raise_if_cancelled()
-            if name.endswith("/"):  # Git stops at a repository inside another.
-                yield from (name + inner for inner in self._walk(folder / name, token))
-            else:
-                yield name
 
 
 class GrepCall(msgspec.Struct):
@@ -142,7 +111,7 @@ class GrepSearch(WorkspaceTool[GrepCall]):
             folder, scope = target.parent, ["--", f":(literal){target.name}"]
         matches = _Matches(self.workspace, folder, call.limit or DEFAULT_MATCHES)
         options = ("--no-index", "--perl-regexp", "-I", "--null", "--line-number", "--column")
-        with _walker(self.workspace, folder, token) as git:
+        with walker(self.workspace, folder, token) as git:
             try:
                 git.run(
                     "grep", *options, "-e", _ANY_LINE_END + call.pattern, *scope, sink=matches.feed, ok=(0, 1)

@@ -66,6 +66,19 @@ def test_a_query_sees_the_write_just_before_it(hub, repo):
         assert f"def fresh_{n}" in run(search, patterns=["fresh"]).text
 
 
+@pytest.mark.parametrize(
+    "names", [["new/a.py"], ["sub/new/deep/a.py"], [f"{n}.py" for n in range(300)]], ids=len
+)
+def test_a_query_sees_a_new_folder_or_many_files_and_later_writes_there(hub, repo, names):
+    search = offered(hub.attach(repo, {}))["search_symbols"]
+    run(search, patterns=["inner"])
+    for symbol in "first", "second":
+        for name in names:
+            (repo / name).parent.mkdir(parents=True, exist_ok=True)
+            (repo / name).write_text(f"def {symbol if name == names[-1] else 'other'}():\n    pass\n")
+        assert f"def {symbol}" in run(search, patterns=[symbol]).text
+
+
 def test_trust_and_names_follow_the_real_server_and_not_a_namesake(hub, repo):
     session = hub.attach(repo, {"bifrost": odd(tools=["search_symbols"])})
     assert offered(session)["mcp__bifrost__search_symbols"].effect is Effect.EXTERNAL

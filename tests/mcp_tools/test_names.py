@@ -28,3 +28,9 @@ def test_names_and_order_do_not_depend_on_what_else_came_up(new_hub, tmp_path):
     together = offered(new_hub().attach(tmp_path, {"a__b": second, "a": first}))
     assert [about(tool)["name"] for tool in together.values()] == ["b__c", "x.y", "x_y", "c"]
     assert list(alone) == list(together)[-1:]
+
+
+def test_a_safe_tool_that_the_server_does_not_have_is_reported(new_hub, tmp_path, caplog):
+    offered(new_hub().attach(tmp_path, {"toy": odd({"safe_tools": ("add", "ad")}, tools=["add"])}))
+    (warning,) = [record.getMessage() for record in caplog.records if record.name == "anvil"]
+    assert "has no tool 'ad'" in warning

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -18,6 +19,8 @@ from anvil.tools.git import Git, as_variables
 from anvil.tools.mcp import names
 from anvil.tools.mcp.server import Server
 from anvil.tools.mcp.tool import McpTool
+from anvil.tools.walk import walk
+from anvil.tools.workspace import Workspace
 
 if TYPE_CHECKING:
     from anvil.portal import Portal
@@ -46,6 +49,7 @@ SAFE_TOOLS = (
 WITHHELD = "activate_workspace"  # It would point the server, for every session, at any directory.
 WHOLE_AS_TEXT = ("get_summaries", "get_symbol_sources", "search_symbols")  # Their JSON says it all again.
 WATCHER_SECS = 0.05
+WATCHER_FILES = 10  # As many changes as it takes in within that time, with room to spare.
 
 
 def find_executable() -> Path | None:
@@ -73,11 +77,13 @@ class Bifrost(Server):
             command=str(executable), args=("--root", str(root), "--mcp", "core"), safe_tools=SAFE_TOOLS
         )
         super().__init__(NAME, config, root, environ, portal)
+        self._vouched_for = set()
         self._places = places
+        self._workspace = Workspace(root, environ=environ)
         self._refreshing = threading.Lock()
 
     def start(self) -> None:
-        self._refreshed = False
+        self._files: dict[str, int] | None = None  # The watcher misses all during the first indexing.
         super().start()
 
     def tools(self, taken: Collection[str], has_namesake: bool) -> list[McpTool]:
@@ -100,17 +106,19 @@ class Bifrost(Server):
         return result | {"structuredContent": None} if tool in WHOLE_AS_TEXT else result
 
     def _catch_up(self, token: CancelToken) -> None:
-        """A read must see earlier writes. Its watcher lags, and misses all during the first indexing."""
+        """A read must see earlier writes. A refresh indexes everything anew, so it is the last resort."""
         while not self._refreshing.acquire(timeout=WATCHER_SECS):
             token.raise_if_cancelled()
         try:
-            if not self._refreshed:
+            files = _modified_times(self._workspace, token)
+            if self._files is None or _watcher_may_miss(self._files, files):
                 super().call("refresh", {}, token)
-                self._refreshed = True
+            elif files != self._files:
+                token.wait(WATCHER_SECS)
+                token.raise_if_cancelled()
+            self._files = files
         finally:
             self._refreshing.release()
-        token.wait(WATCHER_SECS)
-        token.raise_if_cancelled()
 
     def _environment(self, token: CancelToken) -> Mapping[str, str]:
         import hashlib
@@ -138,6 +146,21 @@ class Bifrost(Server):
                         f"The answer is withheld: {text!r} leads outside the workspace or to Anvil's own "
                         "files. Narrow the query so that it leaves this path out."
                     )
+
+
+def _modified_times(workspace: Workspace, token: CancelToken) -> dict[str, int]:
+    times = {}
+    for name in walk(workspace, workspace.cwd, token):
+        with contextlib.suppress(OSError):
+            times[name] = os.lstat(f"{workspace.cwd}/{name}").st_ctime_ns
+    return times
+
+
+def _watcher_may_miss(before: dict[str, int], now: dict[str, int]) -> bool:
+    """It falls behind many changes, and never sees what comes or goes with a whole folder."""
+    changed = {name for name, _ in before.items() ^ now.items()}
+    old, new = ({os.path.dirname(name) for name in files} for files in (before, now))
+    return len(changed) > WATCHER_FILES or old != new
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -54,6 +54,7 @@ class Server:
         self.config = config
         self.cwd = cwd
         self.listing: list[ToolSpec] = []  # It outlives a crash, so that the model's tools do not shift.
+        self._vouched_for = set(config.safe_tools)  # By the user, who is told of a name that fits no tool.
         self._environ = environ
         self._portal = portal
         self._stop = CancelSource()
@@ -151,6 +152,10 @@ class Server:
     async def _hold(self, run: _Run, connection: Connection) -> None:
         async with connection.opened():
             self.listing = await read_listing(self.name, connection.list_page)
+            for name in sorted(self._vouched_for - {spec.name for spec in self.listing}):
+                logger.warning(
+                    "MCP server %r has no tool %r. Give safe_tools its own names.", self.name, name
+                )
             run.connection = connection
             run.settled.set()
             await connection.wait_until_lost()
