@@ -93,7 +93,7 @@ class Gate:
         if petition.intent.protected:
             return False
         rules = self._approvals.rules
-        if Rule("tool", petition.tool) in rules:
+        if any(Rule("tool", name) in rules for name in (petition.tool, *petition.intent.same_as)):
             return True
         if petition.effect is Effect.EDIT:
             return self.mode == "acceptEdits" or Rule("edits") in rules

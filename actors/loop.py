@@ -171,21 +171,22 @@ class AgentLoop:
             self._transcript.add(CallEnded(call.card.id, outcome))  # The dispatcher has saved and shown it.
             if report := self._delegated.get(call.card.id):
                 error = outcome.text.removeprefix("Error: ") if outcome.failed else None
-                status = report.status if outcome.failed else "completed"
-                self._delegated[call.card.id] = events.LaneReport(report.agent, status, error)
+                self._delegated[call.card.id] = events.LaneReport(
+                    report.agent, "failed" if outcome.failed else "completed", error
+                )
         self._token.raise_if_cancelled()
         if hint := hints.repetition(self._transcript.entries):
             yield from self._record(hint)
 
     def _validate(self, answer: str, briefing: Briefing, output: OutputCheck) -> Flow[None]:
-        verdict = yield from self._offload(lambda: output.check(answer))
+        verdict = yield from self._offload(lambda: output.check(answer, self._token))
         if verdict.status != "success":
             yield from self._record(hints.correction(verdict.errors))
             reply = yield from self._request(briefing, "correction")
             if reply.calls:  # It was told to make none.
                 reply = Reply(reply.text, usage=reply.usage)
             yield from self._take(reply, briefing)
-            verdict = yield from self._offload(lambda: output.check(reply.text))
+            verdict = yield from self._offload(lambda: output.check(reply.text, self._token))
         self._output = verdict
 
     def _request(self, briefing: Briefing, purpose: Purpose) -> Flow[Reply]:
@@ -198,7 +199,7 @@ class AgentLoop:
             entries = tuple(transcript.entries)
             request = ModelRequest(briefing.system, entries, briefing.specs, purpose == "turn", schema)
             try:
-                return (yield from self._ask(model, request, purpose))
+                reply = yield from self._ask(model, request, purpose)
             except ModelError as error:
                 if error.kind == "rejected" and schema:
                     schema = None  # Providers take only some schemas. The answer is checked here anyway.
@@ -206,10 +207,18 @@ class AgentLoop:
                 if error.kind == "overflow" and (yield from self._shrink(model, overflows)):
                     overflows += 1
                     continue
-                if error.kind != "other" and transcript.has_images:
+                if self._images_may_be_the_cause(error, model):
                     yield from self._record(ImagesDropped())  # Or every later prompt would fail too.
                     yield events.Notice("warning", "The images of this session will not be sent again.")
                 raise
+            transcript.images_taken_by = model.name
+            return reply
+
+    def _images_may_be_the_cause(self, error: ModelError, model: Model) -> bool:
+        if error.kind == "other" or not self._transcript.has_images:
+            return False
+        were_taken = self._transcript.images_taken_by == model.name
+        return error.kind == "overflow" or not were_taken or "image" in str(error).lower()
 
     def _make_room(self, model: Model) -> Flow[None]:
         if cut := self._compaction.summary_due(self._transcript, model, self._overhead):
@@ -228,7 +237,7 @@ class AgentLoop:
             self._compaction.note_overflow(self._transcript, model, self._overhead)
         remedy = self._compaction.after_overflow(self._transcript, model, self._overhead)
         if isinstance(remedy, Cut):
-            yield from self._summarize(model, remedy)
+            yield from self._summarize(model, remedy, last_resort=True)
         elif remedy:
             yield from self._record(remedy)
         return remedy is not None
@@ -241,12 +250,21 @@ class AgentLoop:
         yield from self._summarize(order.model, cut, order.focus, keep_request=False)
         return f"Compacted the history from {before:,} to {self._transcript.size:,} bytes."
 
-    def _summarize(self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True) -> Flow[None]:
+    def _summarize(
+        self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True, last_resort: bool = False
+    ) -> Flow[None]:
         yield events.Notice("info", "Summarizing older history, to make room in the context window.")
         reply = yield from self._first_that_fits(model, summary_requests(cut, focus))
         self._spent += reply.usage.input_tokens + reply.usage.output_tokens
         if not reply.text.strip():
             raise ModelError(ModelFailure("The model wrote an empty summary."))
+        if reply.stop == "refusal":
+            raise ModelError(ModelFailure("The model refused to write a summary."))
+        if reply.stop == "max_tokens":
+            cut_off = "The summary was cut off at the model's limit of output tokens."
+            if not last_resort:
+                raise ModelError(ModelFailure(cut_off))
+            yield events.Notice("warning", cut_off)
         yield from self._record(Summarized(reply.text, cut.keep, keep_request))
 
     def _first_that_fits(self, model: Model, requests: Iterator[ModelRequest]) -> Flow[Reply]:

@@ -66,6 +66,8 @@ def _part(content: object) -> Part:
             return Image(storable(media_type), storable(data))
         case Resource(uri=str(uri), content=str() | None as text, name=str(name)):
             return Resource(storable(uri), text and storable(text), storable(name))
+        case Image():
+            raise UsageError("An Image takes its media type, and its data as base64 text.")
     raise UsageError(f"A prompt holds text, anvil.Image and anvil.Resource, not {content!r:.80}.")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from actors.cancel import CancelToken, Flag
-from actors.records import Entry, Reply, Value
+from actors.records import Entry, Reply, Usage, Value
 
 
 def legal_name(name: str) -> str:
@@ -47,6 +47,12 @@ class ThoughtArrived(Value, frozen=True):
     text: str
 
 
+class UsageSoFar(Value, frozen=True):
+    """What the provider has counted for an attempt that may yet break off."""
+
+    usage: Usage
+
+
 class Retrying(Value, frozen=True):
     """An attempt failed. What it delivered is void, and the next starts after ``delay`` seconds."""
 
@@ -73,7 +79,7 @@ class ModelFailure(Value, frozen=True):
     kind: Literal["overflow", "rejected", "other"] = "other"
 
 
-ModelEvent = TextArrived | ThoughtArrived | Retrying | Remark | Reply | ModelFailure
+ModelEvent = TextArrived | ThoughtArrived | UsageSoFar | Retrying | Remark | Reply | ModelFailure
 
 
 class Stream(Value, frozen=True):

@@ -80,7 +80,7 @@ class OutputCheck(Protocol):
     @property
     def schema(self) -> OutputSchema: ...
 
-    def check(self, answer: str) -> StructuredOutput: ...
+    def check(self, answer: str, token: CancelToken) -> StructuredOutput: ...
 
 
 class Scope(enum.Enum):
@@ -187,3 +187,4 @@ class Services(Value, frozen=True):
     credit: Flag
     window: int = 6
     watch_lanes: bool = False  # Whether what happens inside a lane is reported.
+    lane_text: bool = True  # Whether that includes its text and thoughts.

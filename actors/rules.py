@@ -15,13 +15,13 @@ _PLAIN_COMMAND = rf"[ \t]*{_WORD}(?:[ \t]+{_WORD})*+\s*"
 
 # Programs for which one more argument can be any code at all.
 _WRAPPERS = """
-    sh bash zsh dash ash ksh csh tcsh fish pwsh powershell busybox . source eval exec command builtin trap
-    alias let declare typeset local export readonly read mapfile printf test [ [[ ! { time coproc
+    sh bash zsh dash ash ksh mksh csh tcsh fish pwsh powershell busybox . source eval exec command builtin
+    trap alias let declare typeset local export readonly read mapfile printf test [ [[ ! { time coproc
     python pypy ipython node nodejs deno bun tsx ts-node perl ruby php lua luajit tclsh expect r rscript
-    osascript java awk gawk mawk sed find fd sqlite psql gdb vi vim nvim emacs
-    env sudo doas su runuser pkexec xargs parallel nohup nice ionice chrt taskset timeout stdbuf setsid flock
-    watch script strace ltrace chroot nsenter unshare caffeinate ssh tmux screen docker podman
-    npx pnpx bunx uv uvx pipx poetry pipenv pdm hatch conda mamba micromamba bundle direnv
+    osascript julia java awk gawk mawk sed find fd sqlite psql gdb vi vim nvim emacs
+    env sudo doas su gosu wsl runuser pkexec xargs parallel nohup nice ionice chrt taskset timeout
+    stdbuf setsid flock watch script strace ltrace chroot nsenter unshare caffeinate ssh tmux screen
+    docker podman npx pnpx bunx uv uvx pipx poetry pipenv pdm hatch conda mamba micromamba bundle direnv
 """
 
 

@@ -14,7 +14,7 @@ from actors.errand import Errand
 from actors.loop import AgentLoop
 from actors.messages import Crashed, ErrandDone, Interrupted, ModelSpoke, Report, RunStep, Saved, StepFinished
 from actors.ports import Address, Services
-from actors.records import Reply
+from actors.records import Reply, Usage
 from actors.worker import Seat
 
 
@@ -42,6 +42,7 @@ class Run:
         self._asked_at = 0.0
         self._text: list[str] = []
         self._thoughts: list[str] = []
+        self._usage_so_far = Usage()
 
     def start(self, flow: Flow[events.Result]) -> None:
         session = self._seat.session
@@ -116,9 +117,9 @@ class Run:
     def _ask(self, ask: Ask) -> None:
         session, request = self._seat.session, ask.request
         self._model, self._asked_at = ask.model, self._services.stage.now()
-        self._text, self._thoughts = [], []
+        self._text, self._thoughts, self._usage_so_far = [], [], Usage()
         self._trace("llm_request", model=ask.model.name, purpose=ask.purpose, entries=len(request.entries))
-        if self._seat.lane is not None and not self._services.watch_lanes:
+        if self._seat.lane is not None and not (self._services.watch_lanes and self._services.lane_text):
             request = msgspec.structs.replace(request, shown=False)
         stream = model.Stream(
             lambda event: session.tell(ModelSpoke(ask, event)), self.token, self._services.credit
@@ -134,8 +135,11 @@ class Run:
             case model.ThoughtArrived(text=text) if shown:
                 self._thoughts.append(text)
                 self._emit(events.ThoughtDelta(text))
+            case model.UsageSoFar(usage=usage):
+                self._usage_so_far = usage
             case model.Retrying(attempt=attempt, delay=delay, cause=cause):
-                self._text, self._thoughts = [], []
+                self.loop.usage += self._usage_so_far
+                self._text, self._thoughts, self._usage_so_far = [], [], Usage()
                 self._trace("llm_retry", attempt=attempt, delay_ms=round(delay * 1000), error=cause)
                 self._emit(events.Notice("info", f"Trying again in {delay:.1f} s. {cause}"))
             case model.Remark(level=level, text=text):
@@ -152,6 +156,7 @@ class Run:
         self._trace(
             "llm_error", duration_ms=self._waited(), error=failure.message if failure else "Cancelled."
         )
+        self.loop.usage += self._usage_so_far
         self._resume(Broken(Reply("".join(self._text), "".join(self._thoughts)), failure))
 
     def _finish(self, result: events.Result) -> None:

@@ -49,6 +49,7 @@ class Intent(Value, frozen=True):
     command: str = ""
     diffs: tuple[Diff, ...] = ()
     protected: bool = False  # It edits a folder whose content steers Git or an agent, so it always asks.
+    same_as: tuple[str, ...] = ()  # Other tools that could do all of it, so that their approval counts.
 
 
 class Action(Value, frozen=True):

@@ -39,6 +39,7 @@ class Transcript:
         self.cards = 0  # How many there have ever been.
         self.usage = Usage()  # Of all prompts that have ended.
         self.size = 0  # Of the entries, in bytes.
+        self.images_taken_by: str | None = None  # The model that has answered since the latest image.
         self._measured = (0, 0)  # The tokens that the provider last counted, and the size at that time.
         self._unsent = 0  # The bytes added since.
         self._step: Replied | None = None
@@ -113,7 +114,7 @@ class Transcript:
 
     @property
     def has_images(self) -> bool:
-        return any(_without_images(entry) != entry for entry in self.entries)
+        return any(map(_has_images, self.entries))
 
     def _open_step(self, step: Replied) -> None:
         self._step, self._missing = step, len(step.cards)
@@ -150,6 +151,8 @@ class Transcript:
         size = size_of(entry)
         self.size += size
         self._unsent += size
+        if _has_images(entry):
+            self.images_taken_by = None
 
     def _replace(self, entries: list[Entry]) -> None:
         self.entries, self.size, self._unsent = entries, sum(map(size_of, entries)), 0
@@ -173,6 +176,12 @@ def _shortened(entry: Entry, limit: int) -> Entry:
         return entry
     results = (msgspec.structs.replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
     return Turn(entry.reply, tuple(results))
+
+
+def _has_images(entry: Entry) -> bool:
+    if isinstance(entry, UserMessage):
+        return any(isinstance(part, Image) for part in entry.parts)
+    return any(result.images for result in entry.results)
 
 
 def _without_images(entry: Entry) -> Entry:

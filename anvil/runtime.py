@@ -90,7 +90,8 @@ class Runtime:
         """Open a session in a directory.
 
         ``permission_mode`` and ``model`` override the runtime's. ``additional_directories`` are open to the
-        tools too, and ``mcp_servers`` join those of the config. ``sink`` is told every event.
+        tools too, and ``mcp_servers`` join those of the config. ``sink`` is told every event. A false
+        ``lane_text`` keeps lanes' text and thoughts out of the events, so their requests can be retried.
         """
         directory, session_id = checked_directory(cwd), str(uuid.uuid4())
         with self._reserved(session_id):
@@ -127,7 +128,7 @@ class Runtime:
 
     def delete_session(self, session_id: str) -> None:
         """Close a session if it is open here, and erase it. An unknown id is no error."""
-        if session := self._sessions.get(session_id):
+        if isinstance(session_id, str) and (session := self._sessions.get(session_id)):
             session.close()
         with self._reserved(session_id, counts=False):
             if self._has_database():

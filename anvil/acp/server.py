@@ -174,6 +174,7 @@ class Server:
             additional_directories=params.additional_directories or (),
             mcp_servers=params.servers(),
             sink=channel,
+            lane_text=channel.translator.shows_lane_text,
         )
         return self._opened(channel, channel.session.id)
 
@@ -190,6 +191,7 @@ class Server:
             additional_directories=params.additional_directories or (),
             mcp_servers=params.servers(),
             sink=channel,
+            lane_text=channel.translator.shows_lane_text,
         )
         try:
             if replay:

@@ -35,6 +35,7 @@ class _Lane:
     calls: int = 0
     tokens: int = 0
     is_asking: bool = False
+    borrowed_card: bool = False
 
 
 class Translator:
@@ -45,6 +46,10 @@ class Translator:
         self._open_calls: dict[str, anvil.CallQueued] = {}
         self._lanes: dict[str | None, _Lane] = {}
         self._lane_of_card: dict[str, _Lane] = {}
+
+    @property
+    def shows_lane_text(self) -> bool:
+        return self._show is Lanes.AS_SESSIONS
 
     def is_child(self, session_id: str) -> bool:
         """Whether the client knows this id as a child session that is still at work."""
@@ -74,7 +79,8 @@ class Translator:
             if self._show is Lanes.AS_SESSIONS:
                 session_id = lane.id
             else:  # The client has never heard of the lane's own call.
-                card = replace(card, tool_call_id=lane.card_id)
+                card = replace(card, tool_call_id=lane.card_id, content=card.content or [])
+                lane.borrowed_card = True
         options = [
             wire.PermissionOption(key, name, _OPTION_KINDS[key]) for key, name in event.options.items()
         ]
@@ -124,10 +130,11 @@ class Translator:
         return replace(update, status=status)
 
     def _task_card(self, lane: _Lane, content: Sequence[wire.Content | wire.Diff]) -> wire.ToolCallUpdate:
-        """It repeats the title and the kind, which a permission request from the lane may have replaced."""
+        """It puts back what a permission request from the lane has replaced."""
         call = self._open_calls[lane.card_id]
         link = [wire.SessionReference(lane.id)] if self._show is Lanes.AS_SESSIONS else []
-        return wire.ToolCallUpdate(lane.card_id, title=call.title, kind=call.kind, content=[*link, *content])
+        card = wire.ToolCallUpdate(lane.card_id, title=call.title, kind=call.kind, content=[*link, *content])
+        return replace(card, locations=[], raw_input=call.arguments) if lane.borrowed_card else card
 
     def _child_state(self, event: anvil.Event, lane: _Lane) -> Iterator[wire.Update | wire.CardFields]:
         match event:
@@ -157,10 +164,8 @@ class Translator:
                 del self._open_calls[call_id]
             case anvil.UsageUpdated(used=used):
                 lane.tokens += used
-            case anvil.PromptStarted() | anvil.ThoughtDelta():
+            case anvil.PromptStarted():
                 lane.doing = "Thinking"
-            case anvil.TextDelta():
-                lane.doing = "Writing"
         if (lane.doing, lane.calls) == before:
             return None
         return f"{' '.join(lane.doing.split())} (calls: {lane.calls}, tokens: {lane.tokens:,})"

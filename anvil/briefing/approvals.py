@@ -30,7 +30,8 @@ class AllowList:
     def rules(self, tools: Sequence[toolnames.KnownTool]) -> list[Rule]:
         for name in set(toolnames.unknown(tools, self._names)) - self._reported:
             self._reported.add(name)
-            logger.warning("allow: no tool is named %r. For a command, write Bash(%s:*).", name, name)
+            advice = "" if name.startswith("mcp__") else f" For a command, write Bash({name}:*)."
+            logger.warning("allow: no tool is named %r.%s", name, advice)
         return [*self._commands, *(Rule("tool", name) for name in toolnames.select(tools, self._names))]
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jsonschema
@@ -14,18 +17,22 @@ import referencing.exceptions
 import referencing.jsonschema
 from jsonschema_specifications import REGISTRY as META_SCHEMAS  # type: ignore[import-untyped]
 
+from actors.cancel import CancelToken
 from actors.events import StructuredOutput
 from actors.model import OutputSchema
 from actors.records import Hint
-from anvil.errors import UsageError
+from anvil.errors import AnvilError, UsageError
+from anvil.tools import process
 
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_ERRORS = 10
+PATTERN_SECS = 10
 
 
 class SchemaCheck:
-    def __init__(self, name: str, schema: object) -> None:
+    def __init__(self, name: str, schema: object, environ: Mapping[str, str] = {}) -> None:
         """Raises ``UsageError`` for a schema that is itself invalid."""
+        self._environ = environ
         if not isinstance(schema, dict) or not isinstance(name, str):
             raise UsageError("The response schema must be a JSON object, and its name text.")
         try:
@@ -51,7 +58,27 @@ class SchemaCheck:
     def hint(self) -> Hint:
         return Hint(f"When you are done, answer with only JSON that fits this JSON Schema:\n{self._text}")
 
-    def check(self, answer: str) -> StructuredOutput:
+    def check(self, answer: str, token: CancelToken) -> StructuredOutput:
+        """A regular expression holds the interpreter's lock until it ends, so it runs in a child process."""
+        if '"pattern":' not in self._text and '"patternProperties":' not in self._text:
+            return self._judge(answer)
+        finished = process.run(
+            [sys.executable, "-P", "-m", __name__],
+            cwd=Path("/"),
+            env=self._environ,
+            token=token,
+            timeout=PATTERN_SECS,
+            stdin=msgspec.json.encode((self.schema, answer)),
+            keep=None,
+        )
+        if finished.code is None:
+            slow = f"A pattern of the schema did not match the answer within {PATTERN_SECS} s."
+            return StructuredOutput(self.schema.name, "validation_error", errors=(slow,))
+        if finished.code:
+            raise AnvilError(f"The check of the answer ended with code {finished.code}.")
+        return msgspec.json.decode(finished.stdout, type=StructuredOutput)
+
+    def _judge(self, answer: str) -> StructuredOutput:
         try:
             value = msgspec.json.decode(_unfenced(answer))
             found = itertools.islice(self._validator.iter_errors(value), MAX_ERRORS)
@@ -72,19 +99,34 @@ def _validator(schema: dict[str, Any]) -> jsonschema.protocols.Validator:
     kind.check_schema(schema)
     dialect = referencing.jsonschema.specification_with(kind.META_SCHEMA["$schema"])
     resource = dialect.create_resource(schema)
-    for resolver, reference in _references(resource, META_SCHEMAS.resolver_with_root(resource)):
-        resolver.lookup(reference)
+    checked: set[int] = set()
+    targets = list(_targets(resource, META_SCHEMAS.resolver_with_root(resource), checked))
+    while targets:  # A reference may lead to a part that no keyword marks as a schema.
+        target = targets.pop()
+        if id(target.contents) not in checked:
+            kind.check_schema(target.contents)
+            targets += _targets(dialect.create_resource(target.contents), target.resolver, checked)
     return kind(schema, registry=referencing.Registry())  # Unlike the default, this one fetches nothing.
 
 
-def _references(resource: referencing.Resource[Any], resolver: Any) -> Iterator[tuple[Any, str]]:
-    if isinstance(resource.contents, dict) and isinstance(reference := resource.contents.get("$ref"), str):
-        yield resolver, reference
+def _targets(resource: referencing.Resource[Any], resolver: Any, seen: set[int]) -> Iterator[Any]:
+    """Look up each reference in a schema, and add the identity of each of its parts to ``seen``."""
+    seen.add(id(resource.contents))
+    if isinstance(resource.contents, dict):
+        for keyword in ("$ref", "$dynamicRef"):
+            if isinstance(reference := resource.contents.get(keyword), str):
+                yield resolver.lookup(reference)
     for child in resource.subresources():
-        yield from _references(child, resolver.in_subresource(child))
+        yield from _targets(child, resolver.in_subresource(child), seen)
 
 
 def _unfenced(answer: str) -> str:
     text = answer.strip().removeprefix("\ufeff")
     opening = re.match(r"(`{3,}+|~{3,}+)[ \t]*+(?:[A-Za-z][\w-]*+(?=\s|[\[{]))?", text)
     return text[opening.end() :].removesuffix(opening[1]) if opening and text.endswith(opening[1]) else text
+
+
+if __name__ == "__main__":
+    signal.alarm(2 * PATTERN_SECS)  # In case its parent is killed.
+    wanted, given = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[OutputSchema, str])
+    sys.stdout.buffer.write(msgspec.json.encode(SchemaCheck(wanted.name, wanted.schema)._judge(given)))

@@ -44,7 +44,7 @@ class Reader(abc.ABC):
         self._size = 0
         self._text: list[str] = []
         self._thoughts: list[str] = []
-        self._usage = Usage()
+        self.usage = Usage()
         self._has_surrogates = False
 
     @abc.abstractmethod
@@ -58,7 +58,7 @@ class Reader(abc.ABC):
     def reply(self, provider: str) -> Reply:
         calls, sealed = self._finish()
         text, thoughts = "".join(self._text), "".join(self._thoughts)
-        reply = Reply(text, thoughts, tuple(calls), self.stop, self._usage, provider, sealed or None)
+        reply = Reply(text, thoughts, tuple(calls), self.stop, self.usage, provider, sealed or None)
         if self._has_surrogates:
             halves = json.dumps(msgspec.to_builtins(reply), ensure_ascii=False)
             mended = halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -94,7 +94,7 @@ class Reader(abc.ABC):
     def _count(self, usage: Usage) -> None:
         if usage != Usage():
             self.progress += 1
-            self._usage = usage
+            self.usage = usage
 
 
 class Api(abc.ABC):

@@ -12,7 +12,7 @@ import anyio
 import httpx
 from httpx_sse import EventSource, ServerSentEvent
 
-from actors.model import Stream, TextArrived
+from actors.model import Stream, TextArrived, UsageSoFar
 from actors.records import Reply
 from anvil.portal import wait_for
 from anvil.providers import failures
@@ -95,12 +95,14 @@ class Attempt:
         if not data or event.event == "ping":
             return
         self._has_events = True
-        progress, was_complete = reader.progress, reader.complete
+        progress, was_complete, usage = reader.progress, reader.complete, reader.usage
         try:
             reader.feed(data)
         except (ValueError, RecursionError):
             if not self._at_end:  # Else the stream was cut inside this event.
                 raise RequestError("the server sent an event that cannot be read", data[:9999]) from None
+        if reader.usage != usage and not reader.complete:
+            self._stream.deliver(UsageSoFar(reader.usage))
         if reader.ended:
             self._allow(_WAIT_FOR_CLOSE)
         elif reader.progress > progress or reader.complete > was_complete:

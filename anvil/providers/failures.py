@@ -86,15 +86,20 @@ class RequestError(Exception):
             case "key":
                 return f"Check {provider.key_variable or 'api_key_env, which is not set for this provider'}."
             case "model":
-                address = f" and {provider.url_setting}" if provider.has_own_url else ""
+                address = f" and {_address(provider)}" if provider.has_own_url else ""
                 return f"Check --model{address}; `anvil models` lists the names."
             case "address" if provider.url_setting:
-                return f"Check {provider.url_setting}, and that the server is running."
+                return f"Check {_address(provider)}, and that the server is running."
             case "window":
                 return "Shorten the request, or set context_window to the model's real window."
             case "api":
                 return "Choose the model as responses::NAME."
         return ""
+
+
+def _address(provider: Provider) -> str:
+    lacks_version = provider.api != "anthropic" and "/v1" not in provider.base_url
+    return f"{provider.url_setting}{' (it usually ends in /v1)' if lacks_version else ''}"
 
 
 class StaleConnectionError(RequestError):

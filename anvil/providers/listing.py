@@ -55,6 +55,7 @@ async def _ask(provider: Provider, network: Network) -> Windows | str:
     try:
         models = await _fetch(provider, transport)
     except RequestError as error:
+        error.advice = "address" if error.advice == "model" else error.advice
         return error.describe(provider, network.redact)
     finally:
         await network.disconnect(transport)

@@ -79,6 +79,8 @@ class ResponsesReader(Reader):
             self._count(Usage(usage.input_tokens or 0, cached or 0, usage.output_tokens or 0))
         if len(response.output or ()) > len(self._items):
             self._items = response.output or []
+        if not self._thoughts:
+            self._think("\n\n".join(part.text for item in self._items for part in _parts(item, "summary")))
         parts = [part for item in self._items if item.get("type") == "message" for part in _parts(item)]
         text, said = "".join(part.text or part.refusal for part in parts), "".join(self._text)
         if text.startswith(said):  # A server need not send deltas.
@@ -105,8 +107,8 @@ class ResponsesReader(Reader):
         return calls, {"items": layout_of(blocks)}
 
 
-def _parts(message: Json) -> list[_Part]:
-    return msgspec.convert(message.get("content") or [], list[_Part])
+def _parts(item: Json, key: str = "content") -> list[_Part]:
+    return msgspec.convert(item.get(key) or [], list[_Part])
 
 
 class Responses(Api):

@@ -13,6 +13,7 @@ from actors.cancel import CancelToken
 from actors.errors import ToolError
 from actors.model import ToolSpec
 from actors.records import Outcome
+from actors.results import storable
 from actors.tool import Action, Arguments, Effect, Intent, Label
 from anvil.tools import process
 from anvil.tools.base import WorkspaceTool, field, parameters, shown
@@ -52,7 +53,7 @@ class RunShellCommand(WorkspaceTool[ShellCall]):
         # Never shortened: the user approves what the title shows.
         command, directory = shown(arguments, "command"), shown(arguments, "directory")
         title = command if directory in ("", ".") else f"{command} (in {escape(directory)})"
-        return Label(title.encode(errors="replace").decode() or "Run a command", "execute")
+        return Label(storable(title) or "Run a command", "execute")
 
     def plan(self, call: ShellCall, token: CancelToken) -> Action:
         if not call.command.strip():

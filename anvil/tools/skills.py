@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,13 +10,14 @@ import msgspec
 from actors.cancel import CancelToken
 from actors.errors import ToolError
 from actors.model import ToolSpec
-from actors.records import Outcome
+from actors.records import Entry, Hint, Outcome, UserMessage
 from actors.tool import Action, Arguments, Label
 from anvil.catalog.definitions import Skill
 from anvil.catalog.listing import describe
 from anvil.tools.base import BuiltinTool, field, parameters, shown
 
 LISTING_BYTES = 8_000
+_OPENING = "Follow the skill "
 
 
 def skill_text(skill: Skill, arguments: str = "") -> str:
@@ -24,10 +25,26 @@ def skill_text(skill: Skill, arguments: str = "") -> str:
     body = skill.body.replace("$ARGUMENTS", arguments)
     if arguments and "$ARGUMENTS" not in skill.body:
         body += f"\n\nArguments: {arguments}"
-    origin = (
-        f"Its instructions are in {skill.folder}/SKILL.md, and paths in them are relative to that folder."
+    return f"{heading(skill)}\n\n{body}"
+
+
+def heading(skill: Skill) -> str:
+    return (
+        f"{_OPENING}{skill.name}. Its instructions are in {skill.folder}/SKILL.md, "
+        "and paths in them are relative to that folder."
     )
-    return f"Follow the skill {skill.name}. {origin}\n\n{body}"
+
+
+def headings_in(entries: Iterable[Entry]) -> set[str]:
+    """The headings of the skills that a conversation has activated."""
+    texts: list[str] = []
+    for entry in entries:
+        if isinstance(entry, UserMessage):
+            texts += [part.text for part in entry.parts if isinstance(part, Hint)]
+        else:
+            calls = {call.id for call in entry.reply.calls if call.name == "activate_skill"}
+            texts += [result.text for result in entry.results if result.call_id in calls]
+    return {text.partition("\n\n")[0] for text in texts if text.startswith(_OPENING)}
 
 
 class Activation(msgspec.Struct, frozen=True):

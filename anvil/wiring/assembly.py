@@ -17,6 +17,7 @@ from anvil.briefing.approvals import SessionApprovals
 from anvil.briefing.selection import Selection
 from anvil.settings import McpServer, PermissionMode
 from anvil.store.archive import Archive
+from anvil.tools.skills import headings_in
 from anvil.tools.workspace import Workspace
 from anvil.wiring.briefer import SessionBriefer
 from anvil.wiring.shared import Shared
@@ -37,6 +38,7 @@ class Assembly:
         mode: PermissionMode,
         mcp_servers: Mapping[str, McpServer],
         sink: Callable[[Event], object] | None,
+        lane_text: bool,
     ) -> None:
         settings, places = shared.settings, shared.places
         self.shared, self.archive, self.selection, self.mode = shared, archive, selection, mode
@@ -56,14 +58,16 @@ class Assembly:
             self.credit,
             settings.max_parallel,
             watch_lanes=settings.lane_controls,
+            lane_text=lane_text,
         )
 
         def behavior(me: Address) -> RootSession:
             def emit(event: Event) -> None:
                 me.tell(Report(event))
 
+            skills = headings_in(transcript.entries)
             brief = SessionBriefer(
-                shared, archive.session, self.workspace, selection, approvals, self._servers, emit
+                shared, archive.session, self.workspace, selection, approvals, self._servers, emit, skills
             )
             return RootSession(me, services, brief, transcript, mode, sink)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from actors.cancel import CancelToken
@@ -20,7 +20,7 @@ from anvil.briefing.toolbox import Toolbox
 from anvil.catalog.checks import check_tools
 from anvil.catalog.discovery import Catalog
 from anvil.tools.mcp.hub import Attachment
-from anvil.tools.skills import skill_text
+from anvil.tools.skills import heading, skill_text
 from anvil.tools.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ class SessionBriefer:
         approvals: SessionApprovals,
         servers: Attachment,
         emit: Callable[[Event], object],
+        stored_skills: Collection[str],
     ) -> None:
+        """``stored_skills`` are the headings of those activated before the session was loaded."""
         self._shared = shared
         self._session_id = session_id
         self._workspace = workspace
@@ -47,6 +49,7 @@ class SessionBriefer:
         self._approvals = approvals
         self._servers = servers
         self._emit = emit
+        self._stored_skills = stored_skills
         self._announced: tuple[Command, ...] = ()
 
     def __call__(
@@ -71,8 +74,9 @@ class SessionBriefer:
                 return CompactNow(self._selection.for_root(self._selection.pick(token)), arguments)
         toolbox = self._toolbox(catalog, token)
         for skill in catalog.skills:
-            if skill.name == command:
+            if skill.name == command or heading(skill) in self._stored_skills:
                 self._workspace.allow_reading(self._workspace.cwd / skill.folder)
+            if skill.name == command:
                 parts = (*parts, Hint(skill_text(skill, arguments)))
         return self._briefing(prompt, parts, catalog, toolbox, token)
 
@@ -93,7 +97,7 @@ class SessionBriefer:
         if prompt.response_schema is not None:
             from anvil.briefing.structured import SchemaCheck
 
-            output = SchemaCheck(prompt.schema_name, prompt.response_schema)
+            output = SchemaCheck(prompt.schema_name, prompt.response_schema, shared.environ)
             parts = (*parts, output.hint)
         if catalog.agents and "task" in shared.offered:
             delegator = TaskTool(

@@ -33,6 +33,7 @@ class SessionOptions(TypedDict, total=False):
     additional_directories: Sequence[StrPath]
     mcp_servers: Mapping[str, McpServer | Mapping[str, Any]]
     sink: Sink | None
+    lane_text: bool
 
 
 class Opening:
@@ -50,6 +51,7 @@ class Opening:
         if sink is not None and not callable(getattr(sink, "tell", None)):
             raise UsageError("sink must be a pykka.ActorRef, or another object with a tell method.")
         self._sink = sink.tell if sink is not None else None
+        self._lane_text = options.get("lane_text", True)
 
     def first_choices(self, archive: Archive) -> None:
         """What a new session is opened with counts as chosen, and so comes back when it is loaded."""
@@ -71,7 +73,16 @@ class Opening:
         model = self._model or self._source or self._usable(chosen.model)
         selection = Selection(shared.providers, settings.model_aliases, model, effort)
         return Assembly(
-            shared, archive, transcript, selection, cwd, self._additional, mode, self._servers, self._sink
+            shared,
+            archive,
+            transcript,
+            selection,
+            cwd,
+            self._additional,
+            mode,
+            self._servers,
+            self._sink,
+            self._lane_text,
         )
 
     def _usable(self, name: str | None) -> str | None:

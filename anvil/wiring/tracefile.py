@@ -23,7 +23,9 @@ class TraceFile:
             if os.path.isfile(path):
                 os.fchmod(self._descriptor, 0o600)
         except OSError as error:
-            raise ConfigError(f"The trace (ANVIL_TRACE_JSONL) cannot be written: {error}") from None
+            raise ConfigError(
+                f"The trace (--trace-jsonl, ANVIL_TRACE_JSONL) cannot be written: {error}"
+            ) from None
         self._path = path
         self._redact = redact
         self._records: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()

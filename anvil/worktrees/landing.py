@@ -35,6 +35,7 @@ def prepare_landing(workspace: Workspace, changes: Sequence[Change], token: Canc
     intent = Intent(
         diffs=tuple(diff for each in rewrites for diff in diffs(escape(each.path), each.old, each.new)),
         protected=any(change.protected or workspace.is_protected(change.path) for change in changes),
+        same_as=("write_file",) if any(each.old is None for each in rewrites) else ("write_file", "edit"),
     )
 
     def confirm() -> None:

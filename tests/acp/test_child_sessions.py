@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.editor import RpcError
-from tests.support.model_server import HOLD, Refusal, calls, delta, says
-from tests.support.scripts import in_turn, read, task, write
+from tests.support.model_server import CUT, HOLD, Refusal, calls, delta, says
+from tests.support.scripts import in_turn, read, shell, task, write
 from tests.support.waiting import PATIENCE, eventually
 
 CAPABLE = {"subagents": {}}
@@ -99,7 +99,28 @@ def test_any_other_client_gets_a_rolling_line_on_the_card(launch, model):
     assert lines == [
         "Thinking (calls: 0, tokens: 0)",
         "Read a (calls: 1, tokens: 1,005)",
-        "Writing (calls: 1, tokens: 1,005)",
         "found",
     ]
     assert len(editor.cards()) == 1
+
+
+@pytest.mark.parametrize(("capabilities", "status"), [({}, "completed"), (CAPABLE, "failed")])
+def test_a_lane_is_retried_unless_the_client_has_seen_its_text(launch, model, capabilities, status):
+    replies = iter([[delta(content="half"), CUT], says("whole")])
+    model.script = in_turn(calls(task(0)), lanes=lambda *_: next(replies))
+    editor = launch("--lane-controls", capabilities=capabilities)
+    editor.prompt()
+    assert editor.cards()[0]["status"] == status
+
+
+def test_a_hidden_lanes_questions_leave_nothing_behind_on_its_card(launch, model):
+    delegated = task(0, permission_mode="inherit")
+    model.script = in_turn(
+        calls(delegated),
+        lanes=lambda _, request: says("ok") if request.turn else calls(write("a"), shell("true")),
+    )
+    editor = launch()
+    editor.prompt()
+    assert [len(question["params"]["toolCall"]["content"]) for question in editor.questions] == [1, 0]
+    last = editor.updates("tool_call_update")[-1]
+    assert (last["rawInput"], last["locations"]) == (delegated[1], [])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import anvil
-from tests.support.model_server import CUT, HOLD, Refusal, calls, delta, ending, says
+from tests.support.model_server import CUT, HOLD, Refusal, calls, delta, ending, says, sse
 from tests.support.scripts import in_turn, read, task, write
 
 
@@ -126,3 +126,32 @@ def test_an_image_that_the_model_refuses_does_not_end_the_session(open_session, 
     with pytest.raises(anvil.PromptError, match="image"):
         session.run(["look", anvil.Image("image/png", "AAAA")])
     assert session.run("never mind").text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("cause", "next_model", "kept"),
+    [("bad temperature", "test", True), ("too many images", "test", False), ("no lists", "other", False)],
+)
+def test_an_image_that_the_model_took_outlasts_an_unrelated_refusal(
+    open_session, model, cause, next_model, kept
+):
+    model.script = lambda request: Refusal(400, cause) if len(model.requests) == 2 else says("ok")
+    session = open_session()
+    session.run(["look", anvil.Image("image/png", "AAAA")])
+    session.model = f"openai::{next_model}"
+    with pytest.raises(anvil.PromptError, match=cause):
+        session.run("again")
+    session.run("and again")
+    assert ("image_url" in model.requests[-1].text) == kept
+
+
+def test_tokens_count_even_if_their_request_is_retried_or_cancelled(open_session, model):
+    begun = sse({"choices": [], "usage": {"prompt_tokens": 500, "completion_tokens": 0}})
+    model.script = lambda request: (
+        [begun, CUT] if len(model.requests) == 1 else [begun, delta(content="a"), HOLD]
+    )
+    reply = open_session().prompt("go")
+    for event in reply:
+        if isinstance(event, anvil.TextDelta):
+            reply.cancel()
+    assert (reply.result().stop_reason, reply.result().usage.input_tokens) == ("cancelled", 1000)

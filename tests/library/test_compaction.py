@@ -1,7 +1,7 @@
 import pytest
 
 import anvil
-from tests.support.model_server import HOLD, Refusal, calls, says
+from tests.support.model_server import HOLD, Refusal, calls, delta, ending, says
 from tests.support.scripts import lane_of, read, task
 from tests.support.waiting import PATIENCE, eventually
 
@@ -138,3 +138,21 @@ def test_compact_summarizes_on_demand(open_session, model, small):
     session.run("next")
     assert "THE SUMMARY" in model.requests[-1].text
     assert "FILE 0" not in model.requests[-1].text
+
+
+@pytest.mark.parametrize(("finish", "cause"), [("content_filter", "refused"), ("length", "cut off")])
+def test_a_summary_that_is_refused_or_cut_off_replaces_nothing(open_session, model, small, finish, cause):
+    small.unread, small.summary = [0], lambda: [delta(content="I"), *ending(finish)]
+    session = open_session()
+    session.run("THE GOAL")
+    with pytest.raises(anvil.PromptError, match=cause):
+        session.run("/compact")
+    session.run("next")
+    assert "FILE 0" in model.requests[-1].text
+
+
+def test_after_an_overflow_a_summary_that_is_cut_off_is_used_with_a_warning(open_session, small):
+    small.summary = lambda: [delta(content="THE SUMM"), *ending("length")]
+    *events, end = open_session().prompt("THE GOAL")
+    assert end.result.text == "all read"
+    assert any(isinstance(event, anvil.Notice) and "cut off" in event.text for event in events)

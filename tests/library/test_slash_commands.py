@@ -48,6 +48,25 @@ def test_a_skill_is_a_command_and_a_built_in_wins_a_clash(open_session, skill):
     assert "activate_skill" not in model.requests[0].tools
 
 
+@pytest.mark.parametrize(
+    ("prompt", "script", "readable"),
+    [
+        ("/release", ["ok"], True),
+        ("go", [Call("activate_skill", name="release"), "ok"], True),
+        ("go", ["ok"], False),
+    ],
+)
+def test_an_activated_skills_folder_is_readable_after_a_load(repo, home, prompt, script, readable):
+    (file := home / ".claude/skills/release/SKILL.md").parent.mkdir(parents=True)
+    file.write_text("---\ndescription: Releases.\n---\nTHE STEPS")
+    reader = ScriptedModel([Call("read_file", file_path=str(file)), "ok"])
+    with anvil.Runtime(store=True, no_bifrost=True) as runtime:
+        with runtime.new_session(repo, model=ScriptedModel(script)) as session:
+            session.run(prompt)
+        runtime.load_session(session.id, model=reader).run("go on")
+    assert ("THE STEPS" in reader.requests[-1].results[0]) == readable
+
+
 def test_commands_are_announced_at_the_first_prompt_and_when_they_change(open_session, skill):
     session = open_session(ScriptedModel(lambda request: "ok"))
 

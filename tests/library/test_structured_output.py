@@ -1,8 +1,11 @@
+import psutil
 import pytest
 
 import anvil
+from anvil.briefing import structured
 from tests.support.model_server import Refusal, calls, says
 from tests.support.scripts import in_turn, task, write
+from tests.support.waiting import eventually
 
 SCHEMA = {"type": "object", "properties": {"bugs": {"type": "integer"}}, "required": ["bugs"]}
 
@@ -50,6 +53,36 @@ def test_references_within_the_schema_work(open_session, model):
     assert error.startswith("$[1]")
 
 
+def test_a_reference_may_loop_and_lead_to_any_part(open_session, model):
+    schema = {"$ref": "#/parts/list", "parts": {"list": {"type": "array", "items": {"$ref": "#/parts/list"}}}}
+    model.script = lambda request: says("[[], [[]]]")
+    assert open_session().run("go", response_schema=schema).structured_output.validated_output == [[], [[]]]
+
+
+def test_patterns_are_checked(open_session, model):
+    model.script = in_turn(says('"b"'), says('"a"'))
+    output = open_session().run("go", response_schema={"pattern": "^a"}).structured_output
+    assert output == anvil.StructuredOutput("response", "success", "a")
+    assert "does not match" in model.requests[-1].said_by("user")[-1]
+
+
+def test_a_pattern_that_backtracks_without_end_can_be_cancelled_and_times_out(
+    open_session, model, monkeypatch
+):
+    def checks():
+        return [child for child in psutil.Process().children() if structured.__name__ in child.cmdline()]
+
+    model.script = lambda request: says(f'"{"word " * 50}!"')
+    session, schema = open_session(), {"pattern": r"^(\w+\s?)*$"}
+    reply = session.prompt("go", response_schema=schema)
+    (check,) = eventually(checks)
+    reply.cancel()
+    assert reply.result().stop_reason == "cancelled"
+    eventually(lambda: not check.is_running())
+    monkeypatch.setattr(structured, "PATTERN_SECS", 0.5)
+    assert "within 0.5 s" in session.run("go", response_schema=schema).structured_output.errors[0]
+
+
 def test_a_remote_reference_is_refused_and_never_fetched(open_session, model):
     with pytest.raises(anvil.UsageError, match="never fetched"):
         open_session().run("go", response_schema={"items": {"$ref": f"{model.url}/schema.json"}})
@@ -68,13 +101,17 @@ def nested(depth):
     [
         {"type": 7},
         {"$ref": "#/nowhere"},
+        {"$dynamicRef": "#nowhere"},
+        {"$ref": "#/title", "title": "text"},
+        {"$ref": "#/parts/a", "parts": {"a": {"type": 7}}},
+        {"$ref": "#/parts/a", "parts": {"a": {"items": {"$ref": "#/nowhere"}}}},
         {"pattern": "("},
         {"$schema": 1},
         [],
         nested(5000),
         {"a": "x" * 300_000},
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_an_invalid_schema_is_refused(open_session, model, schema):
     with pytest.raises(anvil.UsageError, match="schema"):

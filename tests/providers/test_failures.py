@@ -122,3 +122,9 @@ def test_an_endless_answer_is_refused_at_the_limit(server, model, part, limit):
     server.script = lambda request: itertools.repeat(part)
     assert limit in Asked(model()).failure().message
     assert server.requests[0].hung_up.wait(5)
+
+
+def test_a_404_from_an_address_with_no_version_points_that_out(server, command, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    server.script = lambda request: Refusal(404, "no such route")
+    assert "OPENAI_BASE_URL (it usually ends in /v1)" in command("-p", "go", "--model", "openai::x").stderr

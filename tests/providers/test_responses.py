@@ -21,6 +21,7 @@ def test_a_reply_is_read_with_its_calls_and_usage(server, model, part):
     asked = Asked(model("responses::test"))
     reply = asked.reply()
     assert reply.text == asked.joined(TextArrived) == "Reading."
+    assert reply.reasoning == asked.joined(ThoughtArrived) == "hm"
     assert reply.calls == (ToolCall("a", "read", '{"path": "a"}'), ToolCall("b", "read", "{}"))
     assert (reply.usage, server.requests[0].path) == (Usage(7, 4, 5), "/v1/responses")
 

@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 
 
 @contextlib.contextmanager
-def opened(repo, count, lane, mode="acceptEdits"):
+def opened(repo, count, lane, mode="acceptEdits", **options):
     """A session whose model starts one step of worktree lanes."""
     tasks = [
         Call("task", subagent_type="writer", description="Edit", prompt=str(n), permission_mode="worktree")
@@ -19,7 +19,9 @@ def opened(repo, count, lane, mode="acceptEdits"):
     ]
     model = ScriptedModel([tasks, "Done."], agents={"writer": lane})
     writer = anvil.Agent(name="writer", description="Edits.", instructions="Edit.")
-    with anvil.Runtime(model=model, agents=[writer], worktree_lanes=True, no_bifrost=True) as runtime:
+    with anvil.Runtime(
+        model=model, agents=[writer], worktree_lanes=True, no_bifrost=True, **options
+    ) as runtime:
         yield runtime.new_session(repo.folder, permission_mode=mode), model
         assert eventually(repo.is_tidy)
 
@@ -80,3 +82,17 @@ def test_a_cancel_keeps_the_work_so_far_as_a_patch(repo):
     (patch,) = repo.places.data.glob("patches/*/*.patch")
     assert "+so far" in patch.read_text()
     assert repo.contents() == before
+
+
+@pytest.mark.parametrize(
+    ("allowed", "name", "lands"),
+    [
+        ("Write", "new.txt", True),
+        ("Edit", "a.txt", True),
+        ("Edit", "new.txt", False),
+        ("Write", ".agents/a", False),
+    ],
+)
+def test_a_change_lands_unasked_if_an_allowed_tool_could_have_made_it(repo, allowed, name, lands):
+    with opened(repo, 1, [write(name, "x"), "Wrote it."], mode="default", allow=[allowed]) as (session, _):
+        assert (session.run("Go.").lanes[0].status == "completed") == lands

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from actors.records import Image, Outcome, Resource
+from actors.results import storable
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # What every model API takes.
 MAX_IMAGE_LENGTH = 5_000_000  # In base64.
@@ -29,7 +30,7 @@ def outcome(result: dict[str, Any]) -> Outcome:
     structured = result.get("structuredContent")
     if structured is not None and not _repeats(structured, texts):
         texts.append(_json(structured))
-    text = "\n".join(texts).encode(errors="replace").decode()
+    text = storable("\n".join(texts))
     return Outcome(text or "(no content)", failed=result.get("isError") is True, images=tuple(images))
 
 
