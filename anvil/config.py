@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from anvil.errors import AnvilError, ConfigError, UsageError
-from anvil.settings import PermissionMode, Settings
+from anvil.settings import McpServer, PermissionMode, ProviderSettings, Section, Settings
 from anvil.yamlfile import load_yaml
+
+S = TypeVar("S", bound=Section)
 
 MAX_CONFIG_BYTES = 256 * 1024
 
@@ -26,6 +28,7 @@ _FROM_ENVIRONMENT = (
 )
 _FOLDER_LISTS = ("add_dir", "agents_dir", "plugin_dir")
 _PATHS = ("trace_jsonl", "response_schema", "cwd")
+_NAMED_ENTRIES: dict[str, type[Section]] = {"providers": ProviderSettings, "mcp_servers": McpServer}
 _MODES = {mode.lower(): mode for mode in get_args(PermissionMode)}
 _WORDS_FOR_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}  # YAML 1.2 reads them as text.
 
@@ -42,6 +45,8 @@ def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str], f
 
 def _read(file: Path) -> dict[str, object]:
     if not os.path.lexists(file):
+        if os.path.lexists(misnamed := file.with_suffix(".yml")):
+            raise ConfigError(f"{misnamed} is not read. Rename it to {file.name}.")
         return {}
     try:
         if not file.is_file() or file.stat().st_size > MAX_CONFIG_BYTES:
@@ -65,10 +70,18 @@ def _read(file: Path) -> dict[str, object]:
 def _check(values: Mapping[str, object], base: Path, error: type[AnvilError], where: str) -> dict[str, Any]:
     """Relative paths start from ``base``."""
     tidy = {key: _tidy(key, value, base) for key, value in values.items() if value is not None}
-    try:
-        settings = msgspec.convert(tidy, Settings, strict=False)
-    except msgspec.ValidationError as problem:
-        raise error(where + _reword(str(problem))) from None
+
+    def convert(value: object, shape: type[S], place: str = "") -> S:
+        try:
+            return msgspec.convert(value, shape, strict=False)
+        except msgspec.ValidationError as problem:
+            raise error(where + _reword(str(problem), shape, place)) from None
+
+    for key, shape in _NAMED_ENTRIES.items():  # One by one, since msgspec's errors do not name the entry.
+        if isinstance(entries := tidy.get(key), Mapping):
+            for name, entry in entries.items():
+                convert(entry, shape, f"{key}.{name}")
+    settings = convert(tidy, Settings)
     return {key: getattr(settings, key) for key in tidy}
 
 
@@ -114,13 +127,15 @@ def _absolute(path: object, base: Path) -> object:
     return os.path.abspath(base / os.path.expanduser(path))
 
 
-def _reword(problem: str) -> str:
-    message, _, place = problem.partition(" - at `$.")
+def _reword(problem: str, shape: type[Section], outer: str) -> str:
+    message, _, inner = problem.partition(" - at `$.")
+    inner = inner.rstrip("`")
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message):
         from difflib import get_close_matches
 
-        close = [] if place else get_close_matches(unknown[1], Settings.__struct_fields__, n=1)
+        close = [] if inner else get_close_matches(unknown[1], shape.__struct_fields__, n=1)
         message = f"there is no setting {unknown[1]!r}" + (f". Did you mean {close[0]}?" if close else "")
-    if place == "permission_mode`":
+    if inner == "permission_mode":
         message += f". The modes are {', '.join(_MODES.values())}."
-    return f"{place.rstrip('`')}: {message}" if place else message
+    place = ".".join(filter(None, (outer, inner)))
+    return f"{place}: {message}" if place else message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -14,9 +15,18 @@ from anvil.catalog.files import encodable
 from anvil.catalog.frontmatter import Fields, canonical
 from anvil.settings import Count, Positive
 
-_AGENT_LIMITS = frozenset(
-    ["tools", "allowedtools", "disallowedtools", "permissionmode", "maxturns", "timeoutsecs", "tokenbudget"]
-)
+_AGENT_LIMITS = {
+    canonical(key): key
+    for key in [
+        "tools",
+        "allowedTools",
+        "disallowedTools",
+        "permissionMode",
+        "maxTurns",
+        "timeout_secs",
+        "token_budget",
+    ]
+}
 _READ_ONLY_MODES = {"plan", "readonly"}
 _OTHER_MODES = {"", "acceptedits", "auto", "bypasspermissions", "default", "dontask", "inherit", "none"}
 
@@ -40,7 +50,9 @@ class Skill(Value, frozen=True):
 
 def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:
     fields, body = frontmatter.parse(text, _AGENT_LIMITS)
-    caveats: list[str] = []
+    caveats = [
+        f"the key {key!r} is ignored; did you mean {meant}?" for key in fields if (meant := _near(key))
+    ]
     name, description = _heading(fields, os.path.basename(path).rpartition(".")[0])
     model = _first(fields, "model")
     allowed, denied = _tool_lists(fields)
@@ -66,6 +78,17 @@ def parse_skill(path: str, text: str) -> Skill:
     switches = fields.get("disablemodelinvocation", [])
     may_use = all(canonical(value) in ("false", "no", "off", "0", "none") for value in switches)
     return Skill(name, description, body, folder, may_use)
+
+
+@functools.lru_cache
+def _near(key: str) -> str | None:
+    """The limit that a key is probably a slip for."""
+    if key in _AGENT_LIMITS or key in ("name", "description", "model"):
+        return None
+    from difflib import get_close_matches
+
+    close = get_close_matches(key, _AGENT_LIMITS, n=1, cutoff=0.8)
+    return _AGENT_LIMITS[close[0]] if close else None
 
 
 def _first(fields: Fields, key: str) -> Any:

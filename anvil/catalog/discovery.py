@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -75,6 +76,8 @@ class Discovery:
     def __init__(self, settings: Settings, home: Path | None, agents: Sequence[Agent] = ()) -> None:
         if not all(isinstance(agent, Agent) for agent in agents):
             raise UsageError("agents must be a list of anvil.Agent")
+        if twice := [name for name, count in Counter(agent.name for agent in agents).items() if count > 1]:
+            raise UsageError(f"Two agents are named {twice[0]}.")
         self._settings = settings
         self._home = home
         self._given = [FoundAgent(agent, None, "code") for agent in agents]

@@ -8,49 +8,54 @@ from typing import Any
 
 import anvil
 
+COMMANDS = {
+    "agents": "list the agents in force and the skipped files",
+    "models": "list the models that are available",
+    "sessions": "list the stored sessions",
+    "trace": "show the trace in FILE as a timeline",
+}
+
 
 def parse(argv: Sequence[str]) -> dict[str, Any]:
     parser = _parser()
-    flags = vars(parser.parse_args(argv))
-    if "prompt" in flags and flags["command"]:
-        parser.error(f"-p does not go with `anvil {flags['command']}`")
+    flags = vars(parser.parse_intermixed_args(argv))
+    command, *rest = flags.pop("words", None) or [None]
+    if command is not None and "prompt" in flags:
+        parser.error(f"-p does not go with {command!r}. Put the whole prompt in quotes.")
+    if command is not None and command not in COMMANDS:
+        parser.error(f'{command!r} is no command. To run a prompt, write: anvil -p "PROMPT"')
+    if len(rest) != (command == "trace"):
+        parser.error(f"`anvil {command}` takes {'one FILE' if command == 'trace' else 'no arguments'}")
     for name in ("output_format", "response_schema", "resume", "timeout_secs"):
         if name in flags and "prompt" not in flags:
             parser.error(f"--{name.replace('_', '-')} needs -p")
-    return flags
+    if "json" in flags and command in (None, "trace"):
+        parser.error("--json needs a listing. With -p, use --output-format json.")
+    if "html" in flags and command != "trace":
+        parser.error("--html needs `anvil trace`")
+    return {**flags, "command": command, "file": rest[0] if rest else None}
 
 
 def _parser() -> argparse.ArgumentParser:
-    settings = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    _add_settings(settings)
-    common: dict[str, Any] = {
-        "parents": [settings],
-        "argument_default": argparse.SUPPRESS,
-        "allow_abbrev": False,
-    }
     parser = argparse.ArgumentParser(
         prog="anvil",
         usage="anvil [-p PROMPT | agents | models | sessions | trace FILE] [options]",
-        description="A coding agent. With no command and no -p, it serves ACP on stdio.",
-        **common,
+        description="A coding agent. With no command and no -p, it serves ACP on stdio.\n\ncommands:\n"
+        + "\n".join(f"  {name:<22}{about}" for name, about in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
     )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--json", action="store_true", help="print a listing as JSON")
+    parser.add_argument("--html", metavar="OUT", help="write a trace's timeline as one self-contained page")
     add = parser.add_argument_group("one prompt").add_argument
     add("-p", "--prompt", help="run this prompt and exit; - reads it from stdin")
     add("--output-format", choices=("text", "json", "stream-json"))
     add("--response-schema", metavar="FILE", help="a JSON Schema that the answer must fit")
     add("--resume", metavar="ID", help="continue a stored session")
     add("--timeout-secs", type=float, metavar="N", help="cancel the prompt after this long")
-
-    commands = parser.add_subparsers(dest="command", title="commands", metavar="", prog="anvil")
-    for name, about in (
-        ("agents", "list the agents in force and the skipped files"),
-        ("models", "list the models that are available"),
-        ("sessions", "list the stored sessions"),
-    ):
-        commands.add_parser(name, help=about, **common).add_argument("--json", action="store_true")
-    trace = commands.add_parser("trace", help="show a trace as a timeline", **common)
-    trace.add_argument("file", metavar="FILE")
-    trace.add_argument("--html", metavar="OUT", help="write one self-contained page instead")
+    _add_settings(parser)
     return parser
 
 

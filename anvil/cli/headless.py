@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
 import queue
 import signal
 import sys
+import termios
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,12 +54,14 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
 
 
 def _open(runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings, sink: _Run) -> anvil.Session:
+    options: dict[str, Any] = {"model": flags.get("model"), "sink": sink, "lane_text": False}
     if "resume" not in flags:
-        return runtime.new_session(settings.cwd or ".", sink=sink)
+        return runtime.new_session(settings.cwd or ".", **options)
     mode = settings.permission_mode if "permission_mode" in flags else None  # A flag beats a stored choice.
-    return runtime.load_session(
-        flags["resume"], flags.get("cwd"), model=flags.get("model"), permission_mode=mode, sink=sink
-    )
+    session = runtime.load_session(flags["resume"], flags.get("cwd"), permission_mode=mode, **options)
+    if "reasoning_effort" in flags and session.reasoning_efforts:
+        session.reasoning_effort = settings.reasoning_effort
+    return session
 
 
 class _Run:
@@ -119,12 +124,22 @@ class _Run:
 def _read_prompt(given: str) -> str:
     if given != "-":
         text = given
+        if _has_piped_input():
+            complain("What was piped in is not read. Put the whole prompt there, and use -p -.")
     elif len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
         raise anvil.UsageError("The prompt is over the limit of 64 MiB.")
     else:
         text = data.decode("utf-8-sig", errors="replace")
     anvil.Prompt(text)  # Refuses an empty one before a session is stored for it.
     return text
+
+
+def _has_piped_input() -> bool:
+    """Without reading it, since a pipe that was merely inherited may never end."""
+    try:
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
 
 
 def _read_schema(path: str | None) -> dict[str, Any] | None:

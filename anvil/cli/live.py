@@ -20,7 +20,11 @@ MAX_ROWS = 20
 MAX_DIFF_LINES = 200
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_ANSWERS = {"y": "allow", "yes": "allow", "a": "allow_always", "always": "allow_always"}
+_ANSWERS = {
+    **dict.fromkeys(("y", "yes"), "allow"),
+    **dict.fromkeys(("a", "always"), "allow_always"),
+    **dict.fromkeys(("n", "no", ""), "reject"),
+}
 
 
 class LiveProgress(Progress):
@@ -49,10 +53,12 @@ class LiveProgress(Progress):
         for line in _details(request):
             self._write(inert(line), {"+": "green", "-": "red"}.get(line[:1], ""))
         always = one_line(request.options["allow_always"])
-        self._console.print(Text(f"Allow? [y] yes  [a] {always}  [n] no: ", "bold"), end="", soft_wrap=True)
-        answer = self._read_line()
+        question, answer = Text(f"Allow? [y] yes  [a] {always}  [n] no: ", "bold"), None
+        while answer is None:
+            self._console.print(question, end="", soft_wrap=True)
+            answer = _ANSWERS.get(self._read_line().strip().lower())
         self._live = self._start_live()
-        return _ANSWERS.get(answer.strip().lower(), "reject")
+        return answer
 
     def close(self) -> None:
         self._live.stop()

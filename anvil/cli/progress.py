@@ -45,7 +45,10 @@ class Progress:
     def _finished(self, call: anvil.CallQueued, event: anvil.CallFinished) -> None:
         title = self._title(call, event.lane)
         if event.failed:
-            self._write(f"failed  {title}: {one_line(event.text[:200].removeprefix('Error: '))}", "red")
+            cause = event.text.removeprefix("Error: ")
+            # The cause of a lane's failure comes first, and may end with where its patch is kept.
+            cause = cause.partition("\n\nIts answer:")[0][:5000] if call.tool == "task" else cause[:200]
+            self._write(f"failed  {title}: {one_line(cause)}", "red")
         else:
             self._write(f"done    {title}", "green")
 

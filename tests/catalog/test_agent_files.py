@@ -197,3 +197,12 @@ def test_what_a_yaml_library_writes_is_read_back(description, flow):
 def test_no_text_before_a_limit_can_hide_it(description, other, limit):
     with contextlib.suppress(ValueError):
         assert granted(f"description: {description}\nother: {other}\n{limit}") == ["read_file"]
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("tool", "tools"), ("disalowedTools", "disallowedTools"), ("color", None), ("skills", None)],
+)
+def test_a_key_that_looks_like_a_misspelt_limit_is_pointed_out(key, meant):
+    caveats = parse(f"description: Helps.\n{key}: Read").caveats
+    assert [caveat.rpartition(" ")[2] for caveat in caveats] == ([f"{meant}?"] if meant else [])

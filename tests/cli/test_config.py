@@ -60,6 +60,8 @@ def test_numbers_in_a_servers_arguments_are_text(load):
         ("max_trns: 3", "Did you mean max_turns"),
         ("max_turns: -1", "max_turns"),
         ("web: {allow_host: [a]}", "web: there is no setting 'allow_host'"),
+        ("providers: {a: {base_url: x, api_key: y}}", "providers.a: .* Did you mean api_key_env"),
+        ("mcp_servers: {a: {command: x}, b: {args: 1}}", "mcp_servers.b.args: Expected"),
         ("permission_mode: root", "The modes are"),
         ("model: a\nMODEL: b", "set twice"),
         ("model: [open", "line 1"),
@@ -80,6 +82,16 @@ def test_a_pipe_in_its_place_is_refused(tmp_path):
         load_settings({}, {}, tmp_path / "config.yaml")
 
 
+def test_a_file_named_yml_is_not_silently_left_out(tmp_path):
+    (tmp_path / "config.yml").write_text("permission_mode: readOnly")
+    with pytest.raises(ConfigError, match="Rename it"):
+        load_settings({}, {}, tmp_path / "config.yaml")
+
+
+def test_a_repeated_flag_adds_up_on_both_sides_of_a_command():
+    assert flags.parse(["--add-dir", "a", "agents", "--add-dir", "b"])["add_dir"] == ["a", "b"]
+
+
 def test_a_broken_variable_is_named(load):
     with pytest.raises(ConfigError, match="ANVIL_MAX_TURNS"):
         load("", {"ANVIL_MAX_TURNS": "many"})
@@ -87,7 +99,15 @@ def test_a_broken_variable_is_named(load):
 
 def test_every_flag_that_is_not_about_one_run_can_be_set_in_the_config():
     names = {action.dest for action in flags._parser()._actions}
-    assert names - set(Settings.__struct_fields__) == {"help", "version", "command", "prompt", "resume"}
+    assert names - set(Settings.__struct_fields__) == {
+        "help",
+        "version",
+        "words",
+        "json",
+        "html",
+        "prompt",
+        "resume",
+    }
 
 
 def test_a_config_in_the_workspace_is_never_read(command, repo):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+import anvil
 from tests.support.editor import ANVIL
 from tests.support.model_server import HOLD, Refusal, calls, delta, says
 from tests.support.scripts import in_turn, read, shell, task, write
@@ -81,6 +82,14 @@ def test_a_response_schema_decides_the_output_and_the_exit_code(command, model, 
         *(["--nonesuch"], ["-p", " "], ["--resume", "x"], ["-p", "go", "agents"], ["--max-parallel", "0"]),
         *(["-p", "go", "--cwd", "missing"], ["-p", "go", "--model", "nobody::x"], ["--allow", "Edit(x)"]),
         *(["-p", "go", "--response-schema", "missing"], ["-p", "go", "--permission-mode", "root"]),
+        *(
+            ["fix the bug"],
+            ["-p", "fix", "it"],
+            ["trace"],
+            ["agents", "x"],
+            ["--json"],
+            ["models", "--html", "x"],
+        ),
     ],
     ids=" ".join,
 )
@@ -106,6 +115,35 @@ def test_resume_continues_in_the_sessions_own_directory(command, model, repo):
     assert model.requests[1].raw.startswith(model.requests[0].raw.removesuffix(b"]}"))
     unknown = command("-p", "next", "--resume", "unknown", "--output-format", "json")
     assert (unknown.returncode, json.loads(unknown.stdout)["error"][:17]) == (1, "No stored session")
+
+
+def test_resume_keeps_the_model_that_a_flag_chose(command, model):
+    first = json.loads(command("-p", "go", "--model", "openai::mine", "--output-format", "json").stdout)
+    command("-p", "next", "--resume", first["session_id"])
+    assert [request.body["model"] for request in model.requests] == ["mine", "mine"]
+
+
+def test_a_flag_beats_the_stored_reasoning_effort(command, model, repo):
+    with anvil.Runtime(store=True, no_bifrost=True) as runtime:
+        session = runtime.new_session(repo, model="openai::gpt-5")
+        session.reasoning_effort = "high"
+    command("-p", "go", "--resume", session.id, "--reasoning-effort", "low")
+    assert model.requests[0].body["reasoning_effort"] == "low"
+
+
+@pytest.mark.parametrize("piped", ["", "a diff"])
+def test_piped_input_that_is_not_read_gets_a_warning(command, piped):
+    assert ("-p -" in command("-p", "review this", stdin=piped).stderr) == bool(piped)
+
+
+def test_the_whole_path_of_a_kept_patch_is_shown(command, model, home):
+    model.script = in_turn(
+        calls(task(0, permission_mode="worktree")),
+        lanes=lambda _, request: says("wrote") if request.turn else calls(write("a")),
+    )
+    shown = command("-p", "go", "--worktree-lanes").stderr
+    (patch,) = home.glob("anvil/patches/*/*.patch")
+    assert str(patch) in shown
 
 
 def test_with_no_model_it_says_how_to_set_one(command, monkeypatch):

@@ -63,6 +63,16 @@ def test_it_asks_and_shows_the_diff(model, repo, typed, written):
     assert (repo / "a").exists() == written
 
 
+def test_a_mistyped_answer_is_asked_for_again(model, repo):
+    model.script = in_turn(calls(write("a")))
+    terminal = Terminal(repo, "-p", "go")
+    for asked, typed in enumerate([b"yse\n", b"yes\n"], 1):
+        eventually(lambda asked=asked: terminal.shown.count(b"Allow?") == asked)
+        os.write(terminal.keyboard, typed)
+    assert terminal.finish() == 0
+    assert (repo / "a").exists()
+
+
 def test_the_timeout_ends_an_unanswered_question(model, repo):
     model.script = in_turn(calls(write("a")))
     assert Terminal(repo, "-p", "go", "--timeout-secs", "1.5").finish() == 1
