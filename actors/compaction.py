@@ -39,6 +39,7 @@ class Compaction:
     """It lasts as long as its conversation, to remember the limits that overflows have shown."""
 
     def __init__(self) -> None:
+        self.cuts_summaries = False  # Once one was cut off, waiting for a whole one could take for ever.
         self._refused: dict[str, int] = {}
         self._learned: dict[str, int] = {}
 

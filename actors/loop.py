@@ -74,7 +74,7 @@ class AgentLoop:
         self._output: events.StructuredOutput | None = None
         self._deferred: list[Record] = []  # Saved with the next, which spares a cancel one commit.
         self._overhead = 0
-        self._spent = 0
+        self._uncounted = 0  # An estimate of the tokens of turns for which the provider gave no usage.
 
     def prompt(
         self, message: UserMessage, brief: Callable[[], Briefing | DirectAnswer | CompactNow]
@@ -139,9 +139,10 @@ class AgentLoop:
                 return "end_turn"
             if last and is_lane:
                 return "max_turn_requests"
-            if 0 < briefing.token_budget <= self._spent:
+            spent = self.usage.input_tokens + self.usage.output_tokens + self._uncounted
+            if 0 < briefing.token_budget <= spent:
                 raise AnvilError(
-                    f"It used {self._spent:,} tokens of its token budget of {briefing.token_budget:,}."
+                    f"It used {spent:,} tokens of its token budget of {briefing.token_budget:,}."
                 )
             yield from self._step(calls)
             if last:
@@ -157,8 +158,9 @@ class AgentLoop:
                 agent = call.delegator.agent(call.arguments)
                 self._delegated[call.card.id] = events.LaneReport(agent, "failed", "It did not finish.")
         yield from self._record(replied)
-        used = reply.usage.input_tokens + reply.usage.output_tokens or self._transcript.tokens(self._overhead)
-        self._spent += used
+        if not (used := reply.usage.input_tokens + reply.usage.output_tokens):
+            used = self._transcript.tokens(self._overhead)
+            self._uncounted += used
         yield events.UsageUpdated(used, self._compaction.window(briefing.model))
         return calls
 
@@ -210,6 +212,8 @@ class AgentLoop:
                 if self._images_may_be_the_cause(error, model):
                     yield from self._record(ImagesDropped())  # Or every later prompt would fail too.
                     yield events.Notice("warning", "The images of this session will not be sent again.")
+                if error.kind == "rejected":
+                    transcript.images_taken_by = None  # If the next is rejected too, they are suspect again.
                 raise
             transcript.images_taken_by = model.name
             return reply
@@ -223,7 +227,7 @@ class AgentLoop:
     def _make_room(self, model: Model) -> Flow[None]:
         if cut := self._compaction.summary_due(self._transcript, model, self._overhead):
             try:
-                yield from self._summarize(model, cut)
+                yield from self._summarize(model, cut, even_if_cut=self._compaction.cuts_summaries)
             except ModelError as error:  # The window is not yet full, so the request may still succeed.
                 yield events.Notice("warning", f"The history could not be summarized: {error}")
         if shortening := self._compaction.shortening_due(self._transcript, model, self._overhead):
@@ -237,7 +241,7 @@ class AgentLoop:
             self._compaction.note_overflow(self._transcript, model, self._overhead)
         remedy = self._compaction.after_overflow(self._transcript, model, self._overhead)
         if isinstance(remedy, Cut):
-            yield from self._summarize(model, remedy, last_resort=True)
+            yield from self._summarize(model, remedy, even_if_cut=True)
         elif remedy:
             yield from self._record(remedy)
         return remedy is not None
@@ -251,18 +255,18 @@ class AgentLoop:
         return f"Compacted the history from {before:,} to {self._transcript.size:,} bytes."
 
     def _summarize(
-        self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True, last_resort: bool = False
+        self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True, even_if_cut: bool = False
     ) -> Flow[None]:
         yield events.Notice("info", "Summarizing older history, to make room in the context window.")
         reply = yield from self._first_that_fits(model, summary_requests(cut, focus))
-        self._spent += reply.usage.input_tokens + reply.usage.output_tokens
         if not reply.text.strip():
             raise ModelError(ModelFailure("The model wrote an empty summary."))
         if reply.stop == "refusal":
             raise ModelError(ModelFailure("The model refused to write a summary."))
         if reply.stop == "max_tokens":
             cut_off = "The summary was cut off at the model's limit of output tokens."
-            if not last_resort:
+            self._compaction.cuts_summaries = True
+            if not even_if_cut:
                 raise ModelError(ModelFailure(cut_off))
             yield events.Notice("warning", cut_off)
         yield from self._record(Summarized(reply.text, cut.keep, keep_request))

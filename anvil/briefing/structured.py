@@ -60,7 +60,7 @@ class SchemaCheck:
 
     def check(self, answer: str, token: CancelToken) -> StructuredOutput:
         """A regular expression holds the interpreter's lock until it ends, so it runs in a child process."""
-        if '"pattern":' not in self._text and '"patternProperties":' not in self._text:
+        if '"pattern":"' not in self._text and '"patternProperties":' not in self._text:
             return self._judge(answer)
         finished = process.run(
             [sys.executable, "-P", "-m", __name__],
@@ -75,7 +75,8 @@ class SchemaCheck:
             slow = f"A pattern of the schema did not match the answer within {PATTERN_SECS} s."
             return StructuredOutput(self.schema.name, "validation_error", errors=(slow,))
         if finished.code:
-            raise AnvilError(f"The check of the answer ended with code {finished.code}.")
+            cause = finished.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise AnvilError(f"The check of the answer ended with code {finished.code}. {cause}")
         return msgspec.json.decode(finished.stdout, type=StructuredOutput)
 
     def _judge(self, answer: str) -> StructuredOutput:
@@ -102,20 +103,24 @@ def _validator(schema: dict[str, Any]) -> jsonschema.protocols.Validator:
     checked: set[int] = set()
     targets = list(_targets(resource, META_SCHEMAS.resolver_with_root(resource), checked))
     while targets:  # A reference may lead to a part that no keyword marks as a schema.
-        target = targets.pop()
-        if id(target.contents) not in checked:
+        reference, target = targets.pop()
+        if id(target.contents) in checked or reference.partition("#")[0] in META_SCHEMAS:
+            continue
+        try:
             kind.check_schema(target.contents)
-            targets += _targets(dialect.create_resource(target.contents), target.resolver, checked)
+        except jsonschema.SchemaError as error:
+            raise ValueError(f"in {reference!r:.100}, {error.message:.300}") from None
+        targets += _targets(dialect.create_resource(target.contents), target.resolver, checked)
     return kind(schema, registry=referencing.Registry())  # Unlike the default, this one fetches nothing.
 
 
-def _targets(resource: referencing.Resource[Any], resolver: Any, seen: set[int]) -> Iterator[Any]:
+def _targets(resource: referencing.Resource[Any], resolver: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Look up each reference in a schema, and add the identity of each of its parts to ``seen``."""
     seen.add(id(resource.contents))
     if isinstance(resource.contents, dict):
         for keyword in ("$ref", "$dynamicRef"):
             if isinstance(reference := resource.contents.get(keyword), str):
-                yield resolver.lookup(reference)
+                yield reference, resolver.lookup(reference)
     for child in resource.subresources():
         yield from _targets(child, resolver.in_subresource(child), seen)
 

@@ -55,12 +55,13 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
 
 def _open(runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings, sink: _Run) -> anvil.Session:
     options: dict[str, Any] = {"model": flags.get("model"), "sink": sink, "lane_text": False}
-    if "resume" not in flags:
-        return runtime.new_session(settings.cwd or ".", **options)
-    mode = settings.permission_mode if "permission_mode" in flags else None  # A flag beats a stored choice.
-    session = runtime.load_session(flags["resume"], flags.get("cwd"), permission_mode=mode, **options)
-    if "reasoning_effort" in flags and session.reasoning_efforts:
-        session.reasoning_effort = settings.reasoning_effort
+    if "resume" in flags:
+        mode = settings.permission_mode if "permission_mode" in flags else None  # It beats a stored one.
+        session = runtime.load_session(flags["resume"], flags.get("cwd"), permission_mode=mode, **options)
+    else:
+        session = runtime.new_session(settings.cwd or ".", **options)
+    if flags.get("reasoning_effort") in session.reasoning_efforts:
+        session.reasoning_effort = flags["reasoning_effort"]
     return session
 
 

@@ -101,8 +101,9 @@ class Attempt:
         except (ValueError, RecursionError):
             if not self._at_end:  # Else the stream was cut inside this event.
                 raise RequestError("the server sent an event that cannot be read", data[:9999]) from None
-        if reader.usage != usage and not reader.complete:
-            self._stream.deliver(UsageSoFar(reader.usage))
+        finally:
+            if reader.usage != usage and not reader.complete:
+                self._stream.deliver(UsageSoFar(reader.usage))
         if reader.ended:
             self._allow(_WAIT_FOR_CLOSE)
         elif reader.progress > progress or reader.complete > was_complete:

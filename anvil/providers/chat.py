@@ -68,12 +68,12 @@ class ChatReader(Reader):
             self.complete = self.ended = True
             return
         chunk = self._decode(data, _Chunk)
-        if chunk.error or chunk.object == "error":
-            raise reported(data)
         if usage := chunk.usage:
             details = usage.prompt_tokens_details or _TokenDetails()
             cached = details.cached_tokens or usage.prompt_cache_hit_tokens
             self._count(Usage(usage.prompt_tokens or 0, cached or 0, usage.completion_tokens or 0))
+        if chunk.error or chunk.object == "error":
+            raise reported(data)
         for choice in chunk.choices or ():
             if choice.error:
                 raise reported(json.dumps(choice.error))

@@ -54,6 +54,9 @@ class ResponsesReader(Reader):
 
     def feed(self, data: str) -> None:
         event = self._decode(data, _Event)
+        if usage := event.response.usage:
+            cached = (usage.input_tokens_details or _TokenDetails()).cached_tokens
+            self._count(Usage(usage.input_tokens or 0, cached or 0, usage.output_tokens or 0))
         if event.error or event.response.error or event.type in ("error", "response.failed"):
             raise reported(data)
         match event.type.removeprefix("response."):
@@ -74,9 +77,6 @@ class ResponsesReader(Reader):
                 self._end(event.response, cut=event.type == "response.incomplete")
 
     def _end(self, response: _Response, cut: bool) -> None:
-        if usage := response.usage:
-            cached = (usage.input_tokens_details or _TokenDetails()).cached_tokens
-            self._count(Usage(usage.input_tokens or 0, cached or 0, usage.output_tokens or 0))
         if len(response.output or ()) > len(self._items):
             self._items = response.output or []
         if not self._thoughts:

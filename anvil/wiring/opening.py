@@ -54,17 +54,17 @@ class Opening:
         self._lane_text = options.get("lane_text", True)
 
     def first_choices(self, archive: Archive) -> None:
-        """What a new session is opened with counts as chosen, and so comes back when it is loaded."""
+        """The mode that a new session is opened in counts as chosen, and so comes back when it is loaded."""
         if self._mode:
             archive.choose_mode(self._mode)
-        if isinstance(self._model, str):
-            archive.choose(model=self._model)
 
     def location(self, cwd: Path) -> tuple[str, list[str]]:
         """The session's directories, as the store lists them."""
         return storable(str(cwd)), [storable(str(folder)) for folder in self._given]
 
     def assemble(self, archive: Archive, transcript: Transcript, cwd: Path) -> Assembly:
+        if isinstance(self._model, str):
+            archive.choose(model=self._model)
         shared, settings, chosen = self._shared, self._shared.settings, archive.choices
         # A runtime that was started read-only does not let a stored choice widen that.
         stored = None if settings.permission_mode == "readOnly" else chosen.permission_mode

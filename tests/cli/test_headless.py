@@ -120,7 +120,9 @@ def test_resume_continues_in_the_sessions_own_directory(command, model, repo):
 def test_resume_keeps_the_model_that_a_flag_chose(command, model):
     first = json.loads(command("-p", "go", "--model", "openai::mine", "--output-format", "json").stdout)
     command("-p", "next", "--resume", first["session_id"])
-    assert [request.body["model"] for request in model.requests] == ["mine", "mine"]
+    command("-p", "next", "--resume", first["session_id"], "--model", "openai::other")
+    command("-p", "next", "--resume", first["session_id"])
+    assert [request.body["model"] for request in model.requests] == ["mine", "mine", "other", "other"]
 
 
 def test_a_flag_beats_the_stored_reasoning_effort(command, model, repo):

@@ -145,6 +145,22 @@ def test_an_image_that_the_model_took_outlasts_an_unrelated_refusal(
     assert ("image_url" in model.requests[-1].text) == kept
 
 
+def test_an_image_that_the_model_no_longer_takes_goes_at_the_second_refusal(open_session, model):
+    session = open_session()
+    session.run(["look", anvil.Image("image/png", "AAAA")])
+    model.script = lambda request: Refusal(400, "text only") if "image_url" in request.text else says("ok")
+    for _ in range(2):
+        with pytest.raises(anvil.PromptError, match="text only"):
+            session.run("again")
+    assert session.run("and again").text == "ok"
+
+
+def test_tokens_that_come_with_an_error_count(open_session, model):
+    model.script = lambda request: [sse({"error": {"message": "no"}, "usage": {"prompt_tokens": 500}})]
+    *_, end = open_session().prompt("go")
+    assert (end.result.stop_reason, end.result.usage.input_tokens) == ("error", 500)
+
+
 def test_tokens_count_even_if_their_request_is_retried_or_cancelled(open_session, model):
     begun = sse({"choices": [], "usage": {"prompt_tokens": 500, "completion_tokens": 0}})
     model.script = lambda request: (

@@ -156,3 +156,9 @@ def test_after_an_overflow_a_summary_that_is_cut_off_is_used_with_a_warning(open
     *events, end = open_session().prompt("THE GOAL")
     assert end.result.text == "all read"
     assert any(isinstance(event, anvil.Notice) and "cut off" in event.text for event in events)
+
+
+def test_a_model_that_cuts_every_summary_off_still_stays_in_its_window(open_session, small):
+    small.summary = lambda: [delta(content="THE SUMM"), *ending("length")]
+    assert open_session(context_window=LIMIT // 6).run("THE GOAL").text == "all read"
+    assert small.refusals == 0

@@ -59,6 +59,12 @@ def test_a_reference_may_loop_and_lead_to_any_part(open_session, model):
     assert open_session().run("go", response_schema=schema).structured_output.validated_output == [[], [[]]]
 
 
+def test_a_reference_may_name_the_meta_schema_of_another_draft(open_session, model):
+    model.script = lambda request: says('{"type": "string"}')
+    schema = {"$ref": "http://json-schema.org/draft-04/schema#"}
+    assert open_session().run("go", response_schema=schema).structured_output.status == "success"
+
+
 def test_patterns_are_checked(open_session, model):
     model.script = in_turn(says('"b"'), says('"a"'))
     output = open_session().run("go", response_schema={"pattern": "^a"}).structured_output
