@@ -76,7 +76,8 @@ def test_a_pattern_that_backtracks_without_end_can_be_cancelled_and_times_out(
     open_session, model, monkeypatch
 ):
     def checks():
-        return [child for child in psutil.Process().children() if structured.__name__ in child.cmdline()]
+        children = psutil.Process().children()
+        return [c for c in children if structured.__name__ in (c.as_dict(["cmdline"])["cmdline"] or ())]
 
     model.script = lambda request: says(f'"{"word " * 50}!"')
     session, schema = open_session(), {"pattern": r"^(\w+\s?)*$"}
