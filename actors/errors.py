@@ -30,3 +30,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, AnvilError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def printable_line(text: str) -> str:
+    """A server's own words, made fit to quote in an error."""
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())

@@ -100,7 +100,7 @@ class Runtime:
             if store:
                 store.query(lambda database: database.create(session_id, *opening.location(directory)))
             archive = Archive(store, session_id, Choices())
-            opening.first_choices(archive)
+            opening.choose_first_mode(archive)
             return self._register(opening.assemble(archive, Transcript(), directory))
 
     def load_session(

@@ -7,7 +7,6 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jsonschema
@@ -62,20 +61,12 @@ class SchemaCheck:
         """A regular expression holds the interpreter's lock until it ends, so it runs in a child process."""
         if '"pattern":"' not in self._text and '"patternProperties":' not in self._text:
             return self._judge(answer)
-        finished = process.run(
-            [sys.executable, "-P", "-m", __name__],
-            cwd=Path("/"),
-            env=self._environ,
-            token=token,
-            timeout=PATTERN_SECS,
-            stdin=msgspec.json.encode((self.schema, answer)),
-            keep=None,
-        )
+        finished = process.run_module(__name__, (self.schema, answer), self._environ, token, PATTERN_SECS)
         if finished.code is None:
             slow = f"A pattern of the schema did not match the answer within {PATTERN_SECS} s."
             return StructuredOutput(self.schema.name, "validation_error", errors=(slow,))
         if finished.code:
-            cause = finished.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = finished.last_error_line
             raise AnvilError(f"The check of the answer ended with code {finished.code}. {cause}")
         return msgspec.json.decode(finished.stdout, type=StructuredOutput)
 

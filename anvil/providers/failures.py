@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import httpx
 
+from actors.errors import printable_line
 from anvil.providers.network import read_up_to
 from anvil.providers.presets import Provider
 
@@ -75,7 +76,7 @@ class RequestError(Exception):
 
     def describe(self, provider: Provider, redact: Callable[[str], str]) -> str:
         """One printable line. Keys go before the cut, which could otherwise leave half of one."""
-        quoted = " ".join("".join(c if c.isprintable() else " " for c in redact(self.quoted)).split())
+        quoted = printable_line(redact(self.quoted))
         if len(quoted) > _MAX_QUOTED:
             quoted = quoted[:_MAX_QUOTED] + "…"
         line = ": ".join(filter(None, (provider.name, self.cause, quoted))).removesuffix(".")

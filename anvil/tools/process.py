@@ -6,9 +6,12 @@ import contextlib
 import os
 import selectors
 import signal
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import msgspec
 
 from actors.cancel import CancelToken
 from actors.errors import ToolError
@@ -27,6 +30,10 @@ class Finished(Value, frozen=True):
     stdout: bytes
     stderr: bytes
     size: int
+
+    @property
+    def last_error_line(self) -> str:
+        return self.stderr.strip().rpartition(b"\n")[2].decode(errors="replace")
 
 
 class EnoughError(Exception):
@@ -66,6 +73,14 @@ def run(
             adopt(child, token)
             cleanup.pop_all()
     return Finished(code, out.kept(), err.kept(), out.size)
+
+
+def run_module(
+    name: str, job: object, env: Mapping[str, str], token: CancelToken, timeout: float
+) -> Finished:
+    """Run a module of ours with a job as JSON on its stdin, where no workspace can shadow its imports."""
+    argv, stdin = [sys.executable, "-P", "-m", name], msgspec.json.encode(job)
+    return run(argv, cwd=Path("/"), env=env, token=token, timeout=timeout, stdin=stdin, keep=None)
 
 
 class _Capture:

@@ -24,7 +24,8 @@ class Rewrite(Value, frozen=True):
 
 
 def rewrite_all(rewrites: Sequence[Rewrite], confirm: Callable[[], None], token: CancelToken) -> None:
-    """``confirm`` is the last chance to refuse."""
+    """``confirm`` may refuse: before any folder is made, and again after the slow part."""
+    confirm()
     with contextlib.ExitStack() as undo:
         drafts = []
         for each in rewrites:

@@ -134,7 +134,6 @@ def _change(
         token.raise_if_cancelled()
 
     def run() -> Outcome:
-        confirm()  # Before any folder is made, and again after the slow part.
         rewrite_all([Rewrite(real, path, old, new)], confirm, token)
         return Outcome(f"{verb} {workspace.show(real)}.", diffs=intent.diffs)
 

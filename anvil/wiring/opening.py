@@ -53,7 +53,7 @@ class Opening:
         self._sink = sink.tell if sink is not None else None
         self._lane_text = options.get("lane_text", True)
 
-    def first_choices(self, archive: Archive) -> None:
+    def choose_first_mode(self, archive: Archive) -> None:
         """The mode that a new session is opened in counts as chosen, and so comes back when it is loaded."""
         if self._mode:
             archive.choose_mode(self._mode)

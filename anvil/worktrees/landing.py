@@ -45,7 +45,6 @@ def prepare_landing(workspace: Workspace, changes: Sequence[Change], token: Canc
                 raise ToolError(f"{workspace.show(each.path)} changed while the edit was waiting.")
 
     def run() -> Outcome:
-        confirm()  # Before any folder is made, and again after the slow part.
         rewrite_all(rewrites, confirm, token)
         names = listed([workspace.show(each.path) for each in rewrites], MAX_NAMED)
         text = f"Applied its changes to {names}." if rewrites else "The workspace already had its changes."

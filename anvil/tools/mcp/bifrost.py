@@ -73,14 +73,14 @@ class Bifrost(Server):
         environ: Mapping[str, str],
         portal: Callable[[], Portal],
     ) -> None:
-        config = McpServer(
-            command=str(executable), args=("--root", str(root), "--mcp", "core"), safe_tools=SAFE_TOOLS
-        )
+        config = McpServer(command=str(executable), args=("--root", str(root), "--mcp", "core"))
         super().__init__(NAME, config, root, environ, portal)
-        self._vouched_for = set()
         self._places = places
         self._workspace = Workspace(root, environ=environ)
         self._refreshing = threading.Lock()
+
+    def is_safe(self, tool: str) -> bool:
+        return tool in SAFE_TOOLS
 
     def start(self) -> None:
         self._files: dict[str, int] | None = None  # The watcher misses all during the first indexing.
@@ -110,7 +110,7 @@ class Bifrost(Server):
         while not self._refreshing.acquire(timeout=WATCHER_SECS):
             token.raise_if_cancelled()
         try:
-            files = _modified_times(self._workspace, token)
+            files = _change_times(self._workspace, token)
             if self._files is None or _watcher_may_miss(self._files, files):
                 super().call("refresh", {}, token)
             elif files != self._files:
@@ -148,7 +148,7 @@ class Bifrost(Server):
                     )
 
 
-def _modified_times(workspace: Workspace, token: CancelToken) -> dict[str, int]:
+def _change_times(workspace: Workspace, token: CancelToken) -> dict[str, int]:
     times = {}
     for name in walk(workspace, workspace.cwd, token):
         with contextlib.suppress(OSError):

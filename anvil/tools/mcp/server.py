@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.cancel import CancelSource, CancelToken, Flag
-from actors.errors import CancelledError, ToolError, explain
+from actors.errors import CancelledError, ToolError, explain, printable_line
 from actors.model import ToolSpec
 from actors.tool import Arguments
 from anvil.settings import McpServer
@@ -54,7 +54,6 @@ class Server:
         self.config = config
         self.cwd = cwd
         self.listing: list[ToolSpec] = []  # It outlives a crash, so that the model's tools do not shift.
-        self._vouched_for = set(config.safe_tools)  # By the user, who is told of a name that fits no tool.
         self._environ = environ
         self._portal = portal
         self._stop = CancelSource()
@@ -66,6 +65,9 @@ class Server:
     @property
     def ended(self) -> bool:
         return self._run.ended.is_set()
+
+    def is_safe(self, tool: str) -> bool:
+        return tool in self.config.safe_tools
 
     def start(self) -> None:
         self._launcher = threading.Thread(
@@ -152,7 +154,7 @@ class Server:
     async def _hold(self, run: _Run, connection: Connection) -> None:
         async with connection.opened():
             self.listing = await read_listing(self.name, connection.list_page)
-            for name in sorted(self._vouched_for - {spec.name for spec in self.listing}):
+            for name in sorted(set(self.config.safe_tools) - {spec.name for spec in self.listing}):
                 logger.warning(
                     "MCP server %r has no tool %r. Give safe_tools its own names.", self.name, name
                 )
@@ -185,5 +187,4 @@ def _describe(error: BaseException) -> str:
     """The cause on one printable line, since part of it is the server's own text."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    text = explain(error)[:MAX_CAUSE_LENGTH]
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    return printable_line(explain(error)[:MAX_CAUSE_LENGTH])

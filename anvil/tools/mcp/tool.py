@@ -19,7 +19,7 @@ class McpTool:
 
     def __init__(self, name: str, listed: ToolSpec, source: Server) -> None:
         self.spec = ToolSpec(name, listed.description, listed.parameters)
-        self.effect = Effect.READ if listed.name in source.config.safe_tools else Effect.EXTERNAL
+        self.effect = Effect.READ if source.is_safe(listed.name) else Effect.EXTERNAL
         self.server = source.name
         self.bare = listed.name
         self._source = source

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-
-import msgspec
 
 from actors.cancel import CancelToken
 from actors.errors import ToolError
@@ -29,23 +25,13 @@ class _WebTool(BuiltinTool[A]):
         self._settings, self._environ = settings, environ
 
     def _run(self, job: Job, token: CancelToken) -> Outcome:
-        finished = process.run(
-            [sys.executable, "-P", "-m", "anvil.tools.web.child"],
-            cwd=Path("/"),
-            env=self._environ,
-            token=token,
-            timeout=DEADLINE_SECS,
-            stdin=msgspec.json.encode(job),
-            keep=None,
-        )
+        finished = process.run_module("anvil.tools.web.child", job, self._environ, token, DEADLINE_SECS)
         if finished.code == 0:
             return Outcome(finished.stdout.decode())
         if finished.code is None:
             raise ToolError(f"{self.spec.name} timed out after {DEADLINE_SECS} s.")
-        cause = finished.stdout or finished.stderr.strip().rpartition(b"\n")[2]
-        raise ToolError(
-            cause.decode(errors="replace") or f"{self.spec.name} ended with code {finished.code}."
-        )
+        cause = finished.stdout.decode(errors="replace") or finished.last_error_line
+        raise ToolError(cause or f"{self.spec.name} ended with code {finished.code}.")
 
 
 class WebSearch(_WebTool[Search]):
