@@ -10,9 +10,10 @@ from anvil.actors.messages import Report
 from anvil.actors.system import ActorSystem, Address
 from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.events import Event, Notice
-from anvil.core.records import Record, Value
+from anvil.core.records import Record
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import Access, Intent
+from anvil.core.values import Value
 from anvil.permissions.policy import Permissions, Scope
 
 

@@ -22,8 +22,9 @@ from anvil.actors.messages import (
 from anvil.actors.system import Address, Behavior
 from anvil.actors.worker_actor import Worker
 from anvil.core.errors import explain
-from anvil.core.records import CallEnded, Outcome
+from anvil.core.records import CallEnded
 from anvil.core.results import failure, interrupted
+from anvil.core.values import Outcome
 from anvil.engine.prompt_config import Landing
 from anvil.engine.replay import events_of
 from anvil.engine.step import Call

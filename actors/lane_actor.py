@@ -10,8 +10,8 @@ from anvil.actors.messages import Begin, LaneEnded, LaneReported, StartLane, Sto
 from anvil.actors.system import Address, Behavior
 from anvil.core import events
 from anvil.core.cancel_token import CancelSource, CancelToken
-from anvil.core.records import Outcome
 from anvil.core.results import failure
+from anvil.core.values import Outcome
 from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.compaction import Compaction
 from anvil.engine.transcript import Transcript

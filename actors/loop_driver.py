@@ -13,7 +13,7 @@ from anvil.actors.messages import Crashed, Interrupted, ModelSpoke, Report, RunS
 from anvil.actors.system import Address
 from anvil.core import events, model
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
-from anvil.core.records import ModelReply, Usage
+from anvil.core.values import ModelReply, Usage
 from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.effects import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
 from anvil.engine.prompt_config import Review

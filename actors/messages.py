@@ -12,7 +12,7 @@ from anvil.core.errors import UsageError
 from anvil.core.events import CallQueued, Event, Result
 from anvil.core.model import ModelEvent
 from anvil.core.prompt import Prompt
-from anvil.core.records import Card, Diff, Outcome, Value
+from anvil.core.values import Card, Diff, Outcome, Value
 from anvil.engine.prompt_config import Delegation, Landing
 from anvil.engine.step import Call
 from anvil.permissions.policy import AskUser, PermissionCheck, Verdict

@@ -12,8 +12,9 @@ from anvil.actors.system import Address
 from anvil.core import events
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import explain
-from anvil.core.records import LaneOpened, Value
+from anvil.core.records import LaneOpened
 from anvil.core.results import failure
+from anvil.core.values import Value
 from anvil.engine.usage import UsageMeter
 
 

@@ -18,7 +18,8 @@ from anvil.core import events
 from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import AnvilError, BusyError, ClosedError, UsageError, explain
 from anvil.core.prompt import Prompt
-from anvil.core.records import PermissionAnswered, Value
+from anvil.core.records import PermissionAnswered
+from anvil.core.values import Value
 from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.compaction import Compaction
 from anvil.engine.history import History

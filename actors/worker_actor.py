@@ -33,10 +33,11 @@ from anvil.actors.system import Address, Behavior
 from anvil.core.errors import CancelledError, DeniedError, ToolError, explain
 from anvil.core.events import CallProgress, CallStarted, Notice
 from anvil.core.progress_feed import MAX_CHARACTERS
-from anvil.core.records import CallBegan, CheckResult, DeniedCall, Outcome
+from anvil.core.records import CallBegan
 from anvil.core.results import failure, interrupted, not_run, settled, storable
 from anvil.core.shortage import shortage
 from anvil.core.tool import Access, Action, Handoff, Intent, Tool
+from anvil.core.values import CheckResult, DeniedCall, Outcome
 from anvil.engine.attempts import Race
 from anvil.engine.mending import ignored_note
 from anvil.engine.prompt_config import Attempts, Delegation, Landing, Screened

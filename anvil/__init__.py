@@ -51,7 +51,7 @@ from anvil.core.events import (
     UsageUpdated,
 )
 from anvil.core.prompt import Prompt
-from anvil.core.records import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
+from anvil.core.values import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
 from anvil.store.info import SessionInfo
 from anvil.version import VERSION
 

@@ -16,8 +16,8 @@ from anvil.config.settings import PermissionMode
 from anvil.core.errors import AnvilError, ClosedError, UndoError, UsageError
 from anvil.core.events import Command, Content, Event, PermissionRequested, PromptUndone, Result, UndoRefused
 from anvil.core.prompt import Prompt
-from anvil.core.records import Usage
 from anvil.core.results import storable
+from anvil.core.values import Usage
 from anvil.engine.replay import replay
 from anvil.prompts import slash_commands
 from anvil.reply import Inbox, Reply

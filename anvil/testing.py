@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from anvil.core import model, records
+from anvil.core import model, values
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import UsageError, explain
 from anvil.core.results import storable
@@ -112,17 +112,17 @@ class _Player:
         stream.deliver(reply)
 
 
-def _reply(line: Line) -> records.ModelReply:
+def _reply(line: Line) -> values.ModelReply:
     if isinstance(line, Exception):
         raise line
     items = line if isinstance(line, list | tuple) else [line]
     if not all(isinstance(item, str | Call) for item in items):
         raise UsageError(f"A scripted reply is text, a Call or a list of those, not {line!r:.80}.")
     calls = (item for item in items if isinstance(item, Call))
-    return records.ModelReply(
+    return values.ModelReply(
         storable("".join(item for item in items if isinstance(item, str))),
         calls=tuple(
-            records.ToolCall("", call.tool, msgspec.json.encode(call.arguments).decode()) for call in calls
+            values.ToolCall("", call.tool, msgspec.json.encode(call.arguments).decode()) for call in calls
         ),
     )
 
@@ -130,12 +130,12 @@ def _reply(line: Line) -> records.ModelReply:
 def _simplified(agent: str | None, request: model.ModelRequest, token: CancelToken) -> Request:
     prompt, turns, steering = "", [], list[str]()
     for entry in reversed(request.entries):
-        if isinstance(entry, records.Turn):
+        if isinstance(entry, values.Turn):
             turns.append(entry)
         elif entry.steers:
-            steering[:0] = (part.text for part in entry.parts if isinstance(part, records.Text))
+            steering[:0] = (part.text for part in entry.parts if isinstance(part, values.Text))
         elif entry.is_request:
-            prompt = "\n".join(part.text for part in entry.parts if not isinstance(part, records.Image))
+            prompt = "\n".join(part.text for part in entry.parts if not isinstance(part, values.Image))
             break
     results = tuple(result.text for result in turns[0].results) if turns else ()
     tools = tuple(tool.name for tool in request.tools)

@@ -24,7 +24,7 @@ from anvil.catalog.team_files import plugin_files, settings_files
 from anvil.config.app_dirs import git_root
 from anvil.config.settings import Settings
 from anvil.core.errors import UsageError
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 __all__ = ["Catalog", "Diagnostic", "Discovery", "FoundAgent", "Skill"]
 

@@ -14,7 +14,7 @@ from anvil.catalog.files import encodable
 from anvil.catalog.frontmatter import Fields, canonical
 from anvil.catalog.team_file import Owner
 from anvil.config.settings import Count, Positive
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 _AGENT_LIMITS = {
     canonical(key): key

@@ -13,7 +13,7 @@ from anvil.catalog import frontmatter
 from anvil.catalog.agent import MAX_NAME_LENGTH, tool_list
 from anvil.catalog.files import Files, encodable
 from anvil.catalog.team_file import Owner
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 _UNUSED_KEYS = ("model", "effort", "context", "agent", "background", "hooks", "shell")
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 4

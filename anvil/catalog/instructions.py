@@ -11,7 +11,7 @@ from anvil.catalog import frontmatter
 from anvil.catalog.files import Files, encodable
 from anvil.core.errors import ToolError
 from anvil.core.globs import Glob, alternatives
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 MAX_HOPS = 4
 MAX_FILES = 500

@@ -12,7 +12,7 @@ import msgspec
 from anvil.catalog.files import Files
 from anvil.catalog.json_file import parse_object
 from anvil.catalog.team_file import Owner
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 
 class Plugin(Value, frozen=True):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from anvil.config.settings import McpServer
-from anvil.core.records import Value
 from anvil.core.tool import RuleEffect
+from anvil.core.values import Value
 
 
 class Hook(Value, frozen=True):

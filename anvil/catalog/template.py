@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from anvil.core.records import Value
 from anvil.core.shell_quoting import fill
+from anvil.core.values import Value
 
 # A dollar sign and a digit is as often a price or a piece of awk.
 _PLACEHOLDER = r"\$ARGUMENTS\[\d{1,3}\]|\$ARGUMENTS|\$\{\w+\}|\$\d(?![.,]?\d)|\$[A-Za-z_]\w*"

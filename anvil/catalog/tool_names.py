@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from anvil.core.errors import UsageError
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 _CLAUDE_STYLE = {
     "read": ("read_file",),

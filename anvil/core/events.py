@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from anvil.core.records import (
+from anvil.core.values import (
     CheckResult,
     DeniedCall,
     Diff,

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from anvil.core.cancel_token import CancelToken, Flag
-from anvil.core.records import Entry, ModelReply, OutputSchema, Usage, Value
+from anvil.core.records import OutputSchema
+from anvil.core.values import Entry, ModelReply, Usage, Value
 
 
 def legal_name(name: str) -> str:

@@ -10,8 +10,9 @@ import msgspec
 
 from anvil.core.errors import UsageError
 from anvil.core.events import Content
-from anvil.core.records import Image, OutputSchema, Part, Resource, Text
+from anvil.core.records import OutputSchema
 from anvil.core.results import checked_image, storable
+from anvil.core.values import Image, Part, Resource, Text
 
 
 class Prompt(msgspec.Struct, frozen=True):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import msgspec
 
 from anvil.core.errors import UsageError
-from anvil.core.records import ERROR_PREFIX, Image, Outcome
 from anvil.core.tool import MAX_RESULT_BYTES
+from anvil.core.values import ERROR_PREFIX, Image, Outcome
 
 ASK_FOR_LESS = " To get the rest, ask for less at a time: a range, a filter or a narrower task."
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from anvil.core.records import FileSeen
+from anvil.core.values import FileSeen
 
 Span = tuple[int, int]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import ToolSpec
 from anvil.core.progress_feed import ProgressFeed
-from anvil.core.records import Diff, Outcome, ToolKind, Value
+from anvil.core.values import Diff, Outcome, ToolKind, Value
 
 MAX_RESULT_BYTES = 50_000
 

@@ -19,24 +19,20 @@ from anvil.core import events
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError, explain
 from anvil.core.prompt import Prompt, may_be_a_command, parts_of, schema_of
-from anvil.core.records import (
-    CalledFirst,
-    CallEnded,
+from anvil.core.records import CalledFirst, CallEnded, PromptEnded, Record, Resumed
+from anvil.core.results import not_run, storable
+from anvil.core.tool import Tool
+from anvil.core.values import (
     CheckResult,
     DeniedCall,
     ModelReply,
     Outcome,
-    PromptEnded,
-    Record,
-    Resumed,
     StopReason,
     StructuredOutput,
     Text,
     ToolCall,
     UserMessage,
 )
-from anvil.core.results import not_run, storable
-from anvil.core.tool import Tool
 from anvil.engine import hints
 from anvil.engine.compaction import Compaction
 from anvil.engine.cycles import Cycles

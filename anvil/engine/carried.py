@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anvil.core.records import Entry, Hint, Turn
 from anvil.core.results import clip
+from anvil.core.values import Entry, Hint, Turn
 from anvil.engine.compaction import Cut
 from anvil.engine.transcript import Transcript
 

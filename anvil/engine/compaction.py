@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from anvil.core.model import Model, ModelRequest
-from anvil.core.records import Entry, Image, Shortened, Text, Turn, UserMessage, Value
+from anvil.core.records import Shortened
 from anvil.core.results import clip
+from anvil.core.values import Entry, Image, Text, Turn, UserMessage, Value
 from anvil.engine.transcript import Transcript, size_of
 
 FULL = 0.8  # The share of the window at which to summarize.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anvil.core.records import Outcome
+from anvil.core.values import Outcome
 from anvil.engine.effects import StopError
 from anvil.engine.step import Call
 

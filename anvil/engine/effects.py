@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from anvil.core.errors import AnvilError
 from anvil.core.events import Event
 from anvil.core.model import Model, ModelFailure, ModelRequest
-from anvil.core.records import ModelReply, Purpose, Record, StopReason, Usage, Value
+from anvil.core.records import Record
+from anvil.core.values import ModelReply, Purpose, StopReason, Usage, Value
 from anvil.engine.step import Call
 
 T = TypeVar("T")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anvil.core.records import Hint, OutputSchema, UserMessage
+from anvil.core.records import OutputSchema
+from anvil.core.values import Hint, UserMessage
 
 
 def last_turn() -> UserMessage:

@@ -15,9 +15,8 @@ from anvil.core.records import (
     SnapshotEnded,
     StoredRecord,
     Undone,
-    UserMessage,
-    Value,
 )
+from anvil.core.values import UserMessage, Value
 from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
 

@@ -11,16 +11,8 @@ from anvil.core import events
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError
 from anvil.core.model import Model, ModelFailure, ModelRequest
-from anvil.core.records import (
-    ImagesDropped,
-    ModelReply,
-    ModelRequested,
-    Purpose,
-    Replied,
-    Summarized,
-    Turn,
-    Withheld,
-)
+from anvil.core.records import ImagesDropped, ModelRequested, Replied, Summarized, Withheld
+from anvil.core.values import ModelReply, Purpose, Turn
 from anvil.engine.carried import carried
 from anvil.engine.compaction import Compaction, Cut, summary_requests
 from anvil.engine.effects import Ask, Exchange, Flow, StopError

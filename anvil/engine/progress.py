@@ -3,19 +3,8 @@
 from __future__ import annotations
 
 from anvil.core.events import LaneReport, Result
-from anvil.core.records import (
-    CallEnded,
-    DeniedCall,
-    ModelReply,
-    Outcome,
-    OutputSchema,
-    PromptEnded,
-    Record,
-    Replied,
-    Resumed,
-    Usage,
-    UserMessage,
-)
+from anvil.core.records import CallEnded, OutputSchema, PromptEnded, Record, Replied, Resumed
+from anvil.core.values import DeniedCall, ModelReply, Outcome, Usage, UserMessage
 
 
 class PromptProgress:

@@ -8,25 +8,22 @@ from typing import Protocol
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Model, ToolSpec
 from anvil.core.prompt import Prompt
-from anvil.core.records import (
+from anvil.core.records import Environment, OutputSchema, Record, Undone
+from anvil.core.seen_files import SeenFiles
+from anvil.core.tool import Action, Arguments, Handoff, Label, Tool
+from anvil.core.values import (
     Card,
     CheckResult,
     DeniedCall,
     Entry,
-    Environment,
     ModelReply,
     Outcome,
-    OutputSchema,
-    Record,
     SkillActivated,
     StopReason,
     StructuredOutput,
-    Undone,
     Usage,
     Value,
 )
-from anvil.core.seen_files import SeenFiles
-from anvil.core.tool import Action, Arguments, Handoff, Label, Tool
 from anvil.engine.transcript import Transcript
 from anvil.permissions.policy import Advice, Scope
 from anvil.permissions.rule_set import NO_RULES, Rules

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anvil.core.errors import AnvilError
-from anvil.core.records import ModelReply, Value
+from anvil.core.values import ModelReply, Value
 from anvil.engine.prompt_config import PromptConfig
 
 MOST_IN_A_ROW = 3

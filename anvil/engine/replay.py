@@ -10,18 +10,16 @@ from anvil.core import events
 from anvil.core.records import (
     CalledFirst,
     CallEnded,
-    Hint,
     LaneOpened,
     PromptEnded,
     Record,
     Replied,
     StoredRecord,
     Summarized,
-    Text,
     Undone,
-    UserMessage,
 )
 from anvil.core.tool import Arguments
+from anvil.core.values import Hint, Text, UserMessage
 from anvil.engine.step import announcement
 from anvil.engine.transcript import Transcript
 

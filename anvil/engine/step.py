@@ -11,9 +11,10 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.events import CallQueued
 from anvil.core.model import legal_name
-from anvil.core.records import Card, ModelReply, Replied, ToolCall, Value
+from anvil.core.records import Replied
 from anvil.core.results import storable
 from anvil.core.tool import Access, Arguments, Label, Tool
+from anvil.core.values import Card, ModelReply, ToolCall, Value
 from anvil.engine.mending import mend, tool_name
 from anvil.engine.prompt_config import CallFirst, CallHooks, PromptConfig
 from anvil.engine.step_order import dispatch_order

@@ -13,7 +13,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from anvil.core.records import Outcome
+from anvil.core.values import Outcome
 
 
 def dispatch_order(safe: Sequence[bool]) -> list[int]:

@@ -9,8 +9,8 @@ import msgspec
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
-from anvil.core.records import Outcome, Value
 from anvil.core.tool import Access, Action, Arguments, Label
+from anvil.core.values import Outcome, Value
 
 
 class ToolIndex(Value, frozen=True):

@@ -9,30 +9,32 @@ import msgspec
 from anvil.core.records import (
     CallBegan,
     CallEnded,
-    Entry,
     Environment,
-    Hint,
-    Image,
     ImagesDropped,
-    ModelReply,
-    Outcome,
-    PlanStep,
     PromptEnded,
     Record,
     Replied,
     Resumed,
     Shortened,
-    SkillActivated,
     Summarized,
-    ToolResult,
-    Turn,
     Undone,
-    UserMessage,
-    Value,
     Withheld,
 )
 from anvil.core.results import ASK_FOR_LESS, clip, interrupted, not_run
 from anvil.core.seen_files import SeenFiles
+from anvil.core.values import (
+    Entry,
+    Hint,
+    Image,
+    ModelReply,
+    Outcome,
+    PlanStep,
+    SkillActivated,
+    ToolResult,
+    Turn,
+    UserMessage,
+    Value,
+)
 from anvil.engine import withholding
 from anvil.engine.progress import PromptProgress
 

@@ -7,7 +7,7 @@ import threading
 
 from anvil.core.errors import ConfigError
 from anvil.core.model import Model
-from anvil.core.records import Usage
+from anvil.core.values import Usage
 from anvil.engine.effects import StopError
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anvil.core.records import Entry, Hint, ToolResult, Turn, UserMessage
+from anvil.core.values import Entry, Hint, ToolResult, Turn, UserMessage
 
 LEFT_OUT = "[This was left out, because the model's provider refused it. Do not ask for it again.]"
 _PART_LEFT_OUT = "[A refused part of the conversation was left out here.]"

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError, DeniedError
-from anvil.core.records import Card, Outcome
 from anvil.core.tool import Access, Arguments, Intent
+from anvil.core.values import Card, Outcome
 from anvil.engine.prompt_config import Screened, StepNotes
 from anvil.hooks.claude_tools import arguments_from, names_of, tool_input, tool_response
 from anvil.hooks.hook_reply import HookReply

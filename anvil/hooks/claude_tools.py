@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from anvil.core.records import Card, Outcome
 from anvil.core.tool import Arguments
+from anvil.core.values import Card, Outcome
 
 # A hook is told the first name. A matcher may give any of them, or Anvil's.
 _NAMES = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from anvil.core.records import Value
 from anvil.core.results import clip
 from anvil.core.tool import Arguments
+from anvil.core.values import Value
 from anvil.permissions.policy import Advice
 
 MAX_TEXT_BYTES = 10_000

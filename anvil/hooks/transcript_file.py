@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anvil.core.records import CallEnded, Record, Replied, Text, UserMessage
+from anvil.core.records import CallEnded, Record, Replied
 from anvil.core.redaction import Redactor
 from anvil.core.tool import Arguments
+from anvil.core.values import Text, UserMessage
 from anvil.hooks.claude_tools import names_of, tool_input
 from anvil.workspace.kept_outputs import KeptOutputs
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from anvil.core.records import Outcome
 from anvil.core.results import clip
 from anvil.core.tool import MAX_RESULT_BYTES
+from anvil.core.values import Outcome
 from anvil.engine.prompt_config import Attempts, Delegation, Landing
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from anvil.catalog.agent import Agent
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Entry, UserMessage, Value
 from anvil.core.tool import Access, Action, Arguments, Label
+from anvil.core.values import Entry, UserMessage, Value
 from anvil.engine.prompt_config import Delegation
 from anvil.lanes.attempts import attempts_at
 from anvil.lanes.task_tool import TaskCall, TaskTool

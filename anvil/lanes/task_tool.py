@@ -16,10 +16,10 @@ from anvil.config.settings import MAX_ATTEMPTS
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
 from anvil.core.model import Model, ToolSpec
-from anvil.core.records import Text, UserMessage
 from anvil.core.results import storable
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
+from anvil.core.values import Text, UserMessage
 from anvil.engine.prompt_config import Delegation, PromptConfig
 from anvil.lanes.attempts import attempts_at
 from anvil.mcp.tool import with_server_instructions

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from anvil.config.credentials import CredentialFile
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
-from anvil.core.records import Value
 from anvil.core.tool import Arguments
+from anvil.core.values import Value
 from anvil.permissions.path_patterns import PathPatterns
 
 if TYPE_CHECKING:

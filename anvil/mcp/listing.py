@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from anvil.core.model import ToolSpec
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.mcp.schema import object_schema
 
 if TYPE_CHECKING:

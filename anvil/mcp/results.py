@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from anvil.core.records import Image, Outcome, Resource
 from anvil.core.results import storable
+from anvil.core.values import Image, Outcome, Resource
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # What every model API takes.
 MAX_IMAGE_LENGTH = 5_000_000  # In base64.

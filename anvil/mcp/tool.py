@@ -9,8 +9,8 @@ from typing import Any
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import ToolSpec
 from anvil.core.progress_feed import ProgressFeed
-from anvil.core.records import Outcome
 from anvil.core.tool import Access, Action, Arguments, Label, Tool
+from anvil.core.values import Outcome
 from anvil.mcp.results import outcome
 from anvil.mcp.server import Server
 

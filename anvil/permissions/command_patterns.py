@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.permissions.shell_words import Part, program
 from anvil.permissions.wildcards import fits
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.permissions.policy import AskUser, PermissionCheck, Permissions, Scope, Verdict
 from anvil.permissions.rules import Rule
 

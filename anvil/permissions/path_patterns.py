@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from anvil.core.globs import Glob
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 
 class PathPattern(Value, frozen=True):

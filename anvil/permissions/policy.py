@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Protocol
 
-from anvil.core.records import Value
 from anvil.core.tool import Access, Intent, PermissionMode
+from anvil.core.values import Value
 from anvil.permissions.rule_set import NO_RULES, Rules, RuleSet
 from anvil.permissions.rules import Rule, rule_for_command
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from anvil.catalog import tool_names
 from anvil.catalog.tool_names import KnownTool
-from anvil.core.records import Value
 from anvil.core.tool import RULE_EFFECTS
+from anvil.core.values import Value
 from anvil.permissions.command_patterns import CommandPattern, CommandPatterns
 from anvil.permissions.path_patterns import PathPattern, PathPatterns
 from anvil.permissions.rule_set import Rules, RuleSet

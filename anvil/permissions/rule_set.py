@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from anvil.core.records import Value
 from anvil.core.tool import Arguments, Label
+from anvil.core.values import Value
 from anvil.permissions.command_patterns import CommandPatterns
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.permissions.wildcards import fits, fits_host, plain_host

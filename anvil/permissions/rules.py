@@ -6,7 +6,7 @@ import re
 import shlex
 from typing import Literal
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.permissions.shell_words import plain_words
 
 # Programs for which one more argument can be any code at all.

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.permissions.shell_parser import parse
 from anvil.permissions.shell_words import Part, Script, Word, program
 

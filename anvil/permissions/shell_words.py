@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 # One shell word that runs nothing and redirects nothing. A bare # is out too: a quote inside a comment
 # would hide the next line from this pattern but not from the shell.

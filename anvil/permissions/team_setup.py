@@ -13,8 +13,8 @@ from anvil.catalog.command_files import CommandFile
 from anvil.catalog.files import Diagnostic, encodable
 from anvil.catalog.team_file import Hook, Owner, TeamFile
 from anvil.config.settings import McpServer, OAuthSettings
-from anvil.core.records import Value
 from anvil.core.tool import RuleEffect
+from anvil.core.values import Value
 from anvil.permissions.grant import Grant
 from anvil.permissions.written_rules import Origin, WrittenRule, parse_rules
 

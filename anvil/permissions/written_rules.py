@@ -9,8 +9,8 @@ from anvil.catalog import tool_names
 from anvil.catalog.agent import tool_list
 from anvil.core.errors import ToolError
 from anvil.core.globs import alternatives
-from anvil.core.records import Value
 from anvil.core.tool import RuleEffect
+from anvil.core.values import Value
 from anvil.permissions.shell_words import plain_words
 from anvil.permissions.wildcards import plain_host
 

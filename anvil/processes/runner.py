@@ -11,7 +11,7 @@ import msgspec
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.processes.admission import ADMISSION
 from anvil.processes.background import Background
 from anvil.processes.child import Child, Sink

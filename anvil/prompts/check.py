@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import CheckResult, Value
 from anvil.core.results import storable
+from anvil.core.values import CheckResult, Value
 from anvil.engine.prompt_config import Review
 from anvil.tools.command_output import CommandOutput
 from anvil.tools.commands import Shell

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 
 from anvil.catalog.command_files import CommandFile
 from anvil.catalog.template import Shell, Template
-from anvil.core.records import Hint, Outcome, Resource
 from anvil.core.results import storable
 from anvil.core.tool import Arguments
+from anvil.core.values import Hint, Outcome, Resource
 from anvil.engine.prompt_config import CallFirst, DirectAnswer, Prepared, PromptConfig
 from anvil.workspace.workspace import Workspace
 

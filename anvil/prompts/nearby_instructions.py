@@ -8,8 +8,8 @@ from pathlib import Path
 
 from anvil.catalog.instructions import InstructionFile
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Card, Outcome
 from anvil.core.tool import Arguments
+from anvil.core.values import Card, Outcome
 from anvil.engine.prompt_config import CallHooks, Screened, StepNotes
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 import msgspec
 
 from anvil.core.model import ModelTraits
-from anvil.core.records import Entry, ModelReply, ToolCall, Turn
+from anvil.core.values import Entry, ModelReply, ToolCall, Turn
 from anvil.tools.read import ReadFile
 from anvil.tools.write import Edit, WriteFile
 

@@ -9,7 +9,7 @@ from anvil.catalog.agent_discovery import Catalog
 from anvil.catalog.command_files import CommandFile
 from anvil.core.events import Command
 from anvil.core.prompt import first_text
-from anvil.core.records import Part, Usage
+from anvil.core.values import Part, Usage
 from anvil.engine.prompt_config import SessionState
 from anvil.permissions.session_permissions import SessionPermissions
 

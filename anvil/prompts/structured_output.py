@@ -18,7 +18,8 @@ from jsonschema_specifications import REGISTRY as META_SCHEMAS  # type: ignore[i
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, UsageError
-from anvil.core.records import OutputSchema, StructuredOutput
+from anvil.core.records import OutputSchema
+from anvil.core.values import StructuredOutput
 from anvil.processes.runner import ProcessRunner
 
 MAX_SCHEMA_BYTES = 256 * 1024

@@ -11,8 +11,8 @@ from typing import TypeGuard
 from msgspec.structs import replace
 
 from anvil.core.model import ModelTraits, ToolSpec
-from anvil.core.records import Value
 from anvil.core.tool import Tool
+from anvil.core.values import Value
 from anvil.engine.prompt_config import PromptConfig
 from anvil.engine.tool_index import ToolIndex
 from anvil.mcp.tool import McpTool

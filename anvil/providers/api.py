@@ -11,7 +11,8 @@ import msgspec
 
 from anvil.core.errors import printable_line
 from anvil.core.model import ModelRequest, TextArrived, ThoughtArrived, legal_name
-from anvil.core.records import Image, ModelReply, OutputSchema, ToolCall, Turn, Usage, UserMessage, Value
+from anvil.core.records import OutputSchema
+from anvil.core.values import Image, ModelReply, ToolCall, Turn, Usage, UserMessage, Value
 from anvil.providers.failures import RequestError
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import ModelProfile, nearest_effort

@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from anvil.core.records import ModelReply, ToolCall
+from anvil.core.values import ModelReply, ToolCall
 from anvil.providers.api import Json
 
 

@@ -11,7 +11,7 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from anvil.core.model import ModelRequest, legal_name
-from anvil.core.records import Entry, Image, ModelReply, Turn, UserMessage
+from anvil.core.values import Entry, Image, ModelReply, Turn, UserMessage
 from anvil.providers.api import Api, Json
 
 _PIECE = 1 << 16

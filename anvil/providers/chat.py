@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from anvil.core.model import ModelRequest
-from anvil.core.records import Image, ModelReply, Part, Text, ToolCall, Turn, UserMessage, Value
+from anvil.core.values import Image, ModelReply, Part, Text, ToolCall, Turn, UserMessage, Value
 from anvil.providers.api import Api, Json, Reader, Show, Target, data_url, named_schema
 from anvil.providers.chat_calls import CallAssembler, Piece
 from anvil.providers.failures import RequestError, reported

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from anvil.core.records import ToolCall, Value
+from anvil.core.values import ToolCall, Value
 from anvil.providers.api import arguments_text
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from anvil.config.settings import Settings
 from anvil.core.errors import explain
 from anvil.core.model import ModelFailure, ModelRequest, Remark, Retrying, Stream
-from anvil.core.records import ModelReply, Usage, Value
+from anvil.core.values import ModelReply, Usage, Value
 from anvil.event_loop import wait_for
 from anvil.providers.anthropic import Messages
 from anvil.providers.api import Api, Target

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from anvil.core.errors import ConfigError
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 

@@ -12,7 +12,7 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.providers import failures
 from anvil.providers.failures import RequestError
 from anvil.providers.network import Network, read_up_to, request_to, url_of

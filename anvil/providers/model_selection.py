@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Model
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.registry import Providers
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from anvil.core.model import ModelRequest
-from anvil.core.records import Image, Part, Text, ToolCall, Turn, UserMessage, Value
+from anvil.core.values import Image, Part, Text, ToolCall, Turn, UserMessage, Value
 from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text
 from anvil.providers.chat_calls import Piece
 from anvil.providers.failures import RequestError, reported

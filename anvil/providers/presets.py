@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from anvil.config.settings import Api, ProviderSettings
 from anvil.core.errors import ConfigError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.providers.headers import Headers, read_headers
 from anvil.providers.local.names import STARTER
 

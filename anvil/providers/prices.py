@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from anvil.config.settings import PriceSettings
 from anvil.core.errors import ConfigError
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 
 class Price(Value, frozen=True):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from anvil.core.errors import ConfigError
 from anvil.core.model import ModelTraits
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.providers.presets import Provider
 from anvil.providers.prices import FREE, Price, list_price
 

@@ -16,8 +16,8 @@ from anvil.config.settings import Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
 from anvil.core.model import Model
-from anvil.core.records import Value
 from anvil.core.redaction import Redactor
+from anvil.core.values import Value
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.local import names as local_names
 from anvil.providers.presets import Provider, find_providers, key_variables

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from anvil.core.records import Usage
+from anvil.core.values import Usage
 
 
 class RequestMeter(Protocol):

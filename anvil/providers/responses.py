@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from anvil.core.model import ModelRequest
-from anvil.core.records import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
+from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
 from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text, data_url, named_schema
 from anvil.providers.blocks import Block, lay_out, layout_of
 from anvil.providers.failures import reported

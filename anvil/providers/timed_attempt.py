@@ -12,7 +12,7 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from anvil.config.settings import Settings
 from anvil.core.model import Stream, TextArrived, UsageSoFar
-from anvil.core.records import ModelReply, Usage
+from anvil.core.values import ModelReply, Usage
 from anvil.event_loop import wait_for
 from anvil.providers import failures
 from anvil.providers.api import Api, Delta

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 _CLOCK_TICK_NS = 20_000_000  # A folder could change again this soon, and keep its time.
 _NOT_FILES = ("/proc", "/sys", "/dev", "/run")

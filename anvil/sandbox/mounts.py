@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.workspace.file_names import escape
 
 MAX_MOUNTS = 1000

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.sandbox.guards import Ban, Guards
 from anvil.sandbox.mounts import Mount, holds_a_mount, in_place, mount_points
 from anvil.sandbox.secrets import xdg_folder

@@ -15,10 +15,11 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Command, CommandsUpdated, Event, Notice
 from anvil.core.model import Model
 from anvil.core.prompt import Prompt, parts_of, schema_of
-from anvil.core.records import CheckResult, Environment, Hint, OutputSchema, SkillActivated, UserMessage
+from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Tool
+from anvil.core.values import CheckResult, Hint, SkillActivated, UserMessage
 from anvil.engine import hints
 from anvil.engine.prompt_config import (
     AnswerReviewer,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from anvil.core.cancel_token import Flag
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.engine.usage import UsageMeter
 from anvil.mcp.attachment import Attachment
 from anvil.permissions.session_permissions import SessionPermissions

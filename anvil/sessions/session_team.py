@@ -12,8 +12,8 @@ from anvil.catalog.agent_discovery import Catalog, FoundAgent
 from anvil.catalog.command_files import CommandFile
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Event, Notice
-from anvil.core.records import Hint, Part, Text
 from anvil.core.results import storable
+from anvil.core.values import Hint, Part, Text
 from anvil.engine.prompt_config import AnswerReviewer, DirectAnswer, Prepared, PromptConfig
 from anvil.permissions.grant import Grant
 from anvil.sessions.resources import SessionResources

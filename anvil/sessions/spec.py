@@ -12,7 +12,7 @@ from anvil.config.settings import McpServer, PermissionMode, Settings, StrPath
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import UsageError
 from anvil.core.events import Event
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.profiles import checked_effort
 from anvil.sessions.runtime_services import RuntimeServices

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from anvil.core.events import CallFinished, Event, PromptStarted
-from anvil.core.records import CallEnded, ModelRequested, Usage
+from anvil.core.records import CallEnded, ModelRequested
+from anvil.core.values import Usage
 from anvil.engine.replay import replay
 from anvil.store.info import SessionInfo
 from anvil.store.session_journal import StoredJournal

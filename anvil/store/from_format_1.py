@@ -18,17 +18,8 @@ from pathlib import Path
 import msgspec
 
 from anvil.core.errors import StoreError
-from anvil.core.records import (
-    CallEnded,
-    Hint,
-    ModelRequested,
-    PromptEnded,
-    Record,
-    Replied,
-    SkillActivated,
-    Usage,
-    UserMessage,
-)
+from anvil.core.records import CallEnded, ModelRequested, PromptEnded, Record, Replied
+from anvil.core.values import Hint, SkillActivated, Usage, UserMessage
 from anvil.store.journal_file import FOLDER, journal_path
 
 logger = logging.getLogger("anvil")

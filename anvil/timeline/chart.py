@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-from anvil.core.records import Usage
+from anvil.core.values import Usage
 
 Kind = Literal["model", "tool", "check", "lanes", "queued", "retry", "failed", "unfinished"]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from anvil.core.records import Usage
+from anvil.core.values import Usage
 
 # Any such time, less any such duration, is still a date.
 Timestamp = Annotated[float, msgspec.Meta(ge=0, le=1e11)]

@@ -16,9 +16,9 @@ from anvil.config.settings import DEFAULTS, Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ModelTraits, ToolSpec
-from anvil.core.records import Outcome, ToolKind, Value
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
+from anvil.core.values import Outcome, ToolKind, Value
 from anvil.permissions.policy import Scope
 from anvil.processes.admission import patiently
 from anvil.tools.schema import schema_of

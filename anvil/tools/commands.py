@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.processes.group import ProcessGroup
 from anvil.processes.shell import UNATTENDED, shell_argv
 from anvil.tools.command_output import CommandOutput

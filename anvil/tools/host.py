@@ -16,8 +16,8 @@ import msgspec
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError, UsageError
 from anvil.core.model import ToolSpec
-from anvil.core.records import Image, Outcome
 from anvil.core.tool import Access, Action, Arguments, Label
+from anvil.core.values import Image, Outcome
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,9 +9,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from anvil.core.errors import ToolError
-from anvil.core.records import FileSeen
 from anvil.core.redaction import MARK, Redactor
 from anvil.core.seen_files import spans
+from anvil.core.values import FileSeen
 from anvil.workspace.overlap import shared_ends
 from anvil.workspace.text_edit import is_utf8
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import msgspec
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Outcome, PlanStep
 from anvil.core.tool import Access, Action, Arguments, Label
+from anvil.core.values import Outcome, PlanStep
 from anvil.tools.base import BuiltinTool
 
 

@@ -16,9 +16,9 @@ import msgspec
 from anvil.config.settings import Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import FileSeen, Image, Outcome
 from anvil.core.seen_files import spans
 from anvil.core.tool import Action, Arguments, Label
+from anvil.core.values import FileSeen, Image, Outcome
 from anvil.tools.base import BuiltinTool, shown
 from anvil.tools.overwriting import new_hash
 from anvil.tools.paging import Continuation, Page

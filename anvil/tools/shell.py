@@ -14,9 +14,9 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
 from anvil.core.progress_feed import ProgressFeed
-from anvil.core.records import Outcome
 from anvil.core.results import storable
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
+from anvil.core.values import Outcome
 from anvil.permissions.policy import Scope
 from anvil.tools.base import BuiltinTool, shown
 from anvil.tools.command_output import CommandOutput

@@ -14,9 +14,9 @@ from anvil.catalog.agent_files import Skill
 from anvil.catalog.listing import describe
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Outcome, SkillActivated
 from anvil.core.results import storable
 from anvil.core.tool import Action, Arguments, Intent, Label
+from anvil.core.values import Outcome, SkillActivated
 from anvil.tools.base import BuiltinTool, ToolContext, shown
 from anvil.workspace.workspace import Workspace
 

@@ -11,9 +11,9 @@ import msgspec
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
-from anvil.core.records import FileSeen, Outcome
 from anvil.core.redaction import MARK
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
+from anvil.core.values import FileSeen, Outcome
 from anvil.permissions.policy import denied_by
 from anvil.processes.admission import patiently
 from anvil.tools.base import BuiltinTool, ToolContext, shown

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.undo.changes import MAX_FILE_BYTES, State, TooLargeError, state_of
 from anvil.undo.ignored import ignored_paths
 from anvil.workspace.workspace import Workspace

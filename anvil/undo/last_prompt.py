@@ -7,17 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from anvil.core.errors import UndoError
-from anvil.core.records import (
-    CallBegan,
-    CalledFirst,
-    Replied,
-    ReviewBegan,
-    SnapshotEnded,
-    StoredRecord,
-    Text,
-    UserMessage,
-    Value,
-)
+from anvil.core.records import CallBegan, CalledFirst, Replied, ReviewBegan, SnapshotEnded, StoredRecord
+from anvil.core.values import Text, UserMessage, Value
 from anvil.engine.history import is_request, standing, start_of_last_prompt
 from anvil.undo import snapshot_files
 from anvil.undo.changes import Change, State, combined, has_content

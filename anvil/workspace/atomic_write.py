@@ -17,7 +17,7 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.workspace.file_errors import file_errors
 from anvil.workspace.file_names import escape
 from anvil.workspace.folder_lock import locked, nearest_folder

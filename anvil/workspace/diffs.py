@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anvil.core.records import Diff
+from anvil.core.values import Diff
 from anvil.workspace.overlap import shared_ends
 
 WHOLE_BYTES = 32_000  # A file up to this size is shown whole.

@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from anvil.core.records import Diff
+from anvil.core.values import Diff
 
 
 def hunks(diff: Diff) -> Iterator[str]:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil.core.records import Outcome
+from anvil.core.values import Outcome
 from anvil.engine.step_order import Schedule, dispatch_order
 
 

@@ -1,16 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil.core.records import (
-    CallBegan,
-    CallEnded,
+from anvil.core.records import CallBegan, CallEnded, ImagesDropped, PermissionAnswered, Replied
+from anvil.core.results import clip, settled
+from anvil.core.values import (
     Card,
     Image,
-    ImagesDropped,
     ModelReply,
     Outcome,
-    PermissionAnswered,
-    Replied,
     SkillActivated,
     Text,
     ToolCall,
@@ -18,7 +15,6 @@ from anvil.core.records import (
     Usage,
     UserMessage,
 )
-from anvil.core.results import clip, settled
 from anvil.engine.transcript import Transcript
 
 QUESTION = UserMessage((Text("question"),))

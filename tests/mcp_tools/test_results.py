@@ -1,6 +1,6 @@
 import pytest
 
-from anvil.core.records import Image
+from anvil.core.values import Image
 from anvil.mcp.results import MAX_IMAGE_LENGTH, MAX_IMAGES, outcome
 
 

@@ -7,7 +7,7 @@ import pytest
 from anvil.config.settings import McpServer
 from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import CancelledError, ToolError
-from anvil.core.records import Image
+from anvil.core.values import Image
 from tests.mcp_tools.rig import REAL_SERVER, run, serving
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ import threading
 
 from anvil.core.cancel_token import CancelSource, Flag
 from anvil.core.model import ModelFailure, ModelRequest, Stream, ToolSpec
-from anvil.core.records import ModelReply, Text, ToolResult, Turn, UserMessage
+from anvil.core.values import ModelReply, Text, ToolResult, Turn, UserMessage
 from tests.support.waiting import PATIENCE
 
 KEY = "sk-secret-for-tests"

@@ -7,7 +7,7 @@ import pytest
 
 from anvil.config.app_dirs import AppDirs
 from anvil.config.settings import ProviderSettings
-from anvil.core.records import Text, ToolResult, Turn, UserMessage
+from anvil.core.values import Text, ToolResult, Turn, UserMessage
 from anvil.providers.local.servers import LocalServers
 from tests.providers.asking import Asked
 

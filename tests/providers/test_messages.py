@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from anvil.core.model import TextArrived, ThoughtArrived
-from anvil.core.records import ToolCall, Usage
+from anvil.core.values import ToolCall, Usage
 from tests.providers.asking import HELLO, KEY, Asked, answered
 from tests.providers.streams import messages_stream, text_block, thinking_block, use_block
 from tests.support.model_server import HOLD, sse

@@ -13,7 +13,7 @@ from anvil.config.app_dirs import AppDirs
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
 from anvil.core.model import ModelTraits, Remark
-from anvil.core.records import Text, ToolResult, Turn, UserMessage
+from anvil.core.values import Text, ToolResult, Turn, UserMessage
 from anvil.providers.api import Target
 from anvil.providers.listing import ServedModel
 from anvil.providers.ollama import OllamaReader

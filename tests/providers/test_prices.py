@@ -4,7 +4,7 @@ import pytest
 
 from anvil.config.settings import PriceSettings, ProviderSettings
 from anvil.core.errors import ConfigError
-from anvil.core.records import Usage
+from anvil.core.values import Usage
 from anvil.providers.api import Target
 from anvil.providers.chat import ChatReader
 from anvil.providers.presets import Provider

@@ -7,7 +7,7 @@ import pytest
 from anvil.config.settings import ProviderSettings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Remark, TextArrived
-from anvil.core.records import ModelReply
+from anvil.core.values import ModelReply
 from anvil.providers import served_models
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.presets import find_providers

@@ -10,18 +10,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from anvil.core.model import Remark
-from anvil.core.records import (
-    Hint,
-    Image,
-    ModelReply,
-    OutputSchema,
-    Resource,
-    Text,
-    ToolCall,
-    ToolResult,
-    Turn,
-    UserMessage,
-)
+from anvil.core.records import OutputSchema
+from anvil.core.values import Hint, Image, ModelReply, Resource, Text, ToolCall, ToolResult, Turn, UserMessage
 from anvil.providers.api import Target
 from anvil.providers.chat import ChatCompletions
 from anvil.providers.presets import Provider

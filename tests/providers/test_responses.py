@@ -3,7 +3,7 @@
 import pytest
 
 from anvil.core.model import TextArrived, ThoughtArrived
-from anvil.core.records import ToolCall, Usage
+from anvil.core.values import ToolCall, Usage
 from tests.providers.asking import HELLO, Asked, answered
 from tests.providers.streams import call_item, message_item, reasoning_item, responses_stream
 

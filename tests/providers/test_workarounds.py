@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from anvil.core.records import ModelReply, Text, ToolCall, Turn, UserMessage
+from anvil.core.values import ModelReply, Text, ToolCall, Turn, UserMessage
 from tests.providers.asking import HELLO, Asked, answered
 from tests.providers.streams import (
     message_item,

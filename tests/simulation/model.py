@@ -3,7 +3,7 @@
 import json
 
 from anvil.core.model import ModelFailure, ModelTraits, Remark, Retrying, TextArrived, ThoughtArrived
-from anvil.core.records import ModelReply, ToolCall, Usage
+from anvil.core.values import ModelReply, ToolCall, Usage
 from tests.simulation.history import NEVER, Call, Step
 
 SYSTEM = "You are simulated."

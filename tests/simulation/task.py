@@ -5,8 +5,8 @@ So whatever holds a lane back is the engine.
 
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
-from anvil.core.records import CheckResult, Outcome, Text, UserMessage
 from anvil.core.tool import Access, Action, Label
+from anvil.core.values import CheckResult, Outcome, Text, UserMessage
 from anvil.engine.prompt_config import Attempts, Delegation, Landing, PromptConfig
 from anvil.permissions.policy import Scope
 from anvil.prompts.check import CheckReviewer

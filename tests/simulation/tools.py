@@ -2,8 +2,8 @@
 
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
-from anvil.core.records import Outcome
 from anvil.core.tool import Access, Action, Intent, Label
+from anvil.core.values import Outcome
 
 ACCESS = {
     "read": Access.READ,

@@ -6,7 +6,8 @@ from anvil.actors.context import SessionServices
 from anvil.actors.session_actor import RootSession
 from anvil.core.cancel_token import Flag
 from anvil.core.prompt import parts_of
-from anvil.core.records import CallEnded, StoredRecord, UserMessage
+from anvil.core.records import CallEnded, StoredRecord
+from anvil.core.values import UserMessage
 from anvil.engine.history import restore
 from anvil.engine.prompt_config import CompactNow, DirectAnswer, PromptConfig
 from anvil.engine.transcript import Transcript

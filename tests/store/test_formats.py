@@ -10,7 +10,8 @@ import msgspec
 import pytest
 
 import anvil
-from anvil.core.records import Part, Record
+from anvil.core.records import Record
+from anvil.core.values import Part
 from anvil.store import schema
 from anvil.store.owners import Owner
 from tests.store.sample import FIXTURES, NEWEST

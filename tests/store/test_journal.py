@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import anvil
-from anvil.core.records import ModelReply, Replied, Text, UserMessage
+from anvil.core.records import Replied
+from anvil.core.values import ModelReply, Text, UserMessage
 from anvil.store.session_journal import StoredJournal
 from anvil.store.store import Store
 from anvil.testing import Call, ScriptedModel

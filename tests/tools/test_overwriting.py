@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 import anvil
 from anvil.core.model import ModelTraits
-from anvil.core.records import FileSeen, Shortened
+from anvil.core.records import Shortened
 from anvil.core.redaction import Redactor
 from anvil.core.results import settled
+from anvil.core.values import FileSeen
 from anvil.engine.transcript import Transcript
 from anvil.testing import Call, ScriptedModel
 from anvil.tools.overwriting import after_edit, digest

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from anvil.core.records import PlanStep
 from anvil.core.tool import Access, Intent
+from anvil.core.values import PlanStep
 
 
 def test_the_tools_come_in_a_fixed_order_with_their_effects_and_kinds(bench):

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from anvil.core.errors import CancelledError, ToolError
-from anvil.core.records import Diff
+from anvil.core.values import Diff
 
 
 def test_a_write_is_shown_first_and_made_only_when_run(bench):

@@ -9,8 +9,8 @@ import pytest
 
 from anvil.config.app_dirs import AppDirs
 from anvil.core.errors import AnvilError
-from anvil.core.records import Outcome
 from anvil.core.results import failure, settled
+from anvil.core.values import Outcome
 from anvil.lanes.worktrees.pool import Worktrees
 from anvil.tools.base import ToolContext
 from anvil.tools.registry import built_in_tools

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Outcome
 from anvil.core.tool import Action
+from anvil.core.values import Outcome
 from anvil.engine.prompt_config import OnCheck
 from anvil.lanes.worktrees.full_copy import FullCopy
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace

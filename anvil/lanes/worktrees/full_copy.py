@@ -14,7 +14,7 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.lanes.worktrees import copying
 from anvil.lanes.worktrees.file_cache import Version, version_of
 from anvil.lanes.worktrees.gitdir import copy_git_state, has_own_stash

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.tools.write import editable_bytes
 from anvil.workspace.atomic_write import Content

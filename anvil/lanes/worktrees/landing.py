@@ -9,8 +9,8 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Outcome
 from anvil.core.tool import Action, Intent
+from anvil.core.values import Outcome
 from anvil.lanes.worktrees.comparing import merged
 from anvil.lanes.worktrees.isolated import Change
 from anvil.workspace.atomic_write import Content, Rewrite, content_at, rewrite_all

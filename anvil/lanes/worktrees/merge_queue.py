@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import CheckResult, Outcome
 from anvil.core.tool import Action
+from anvil.core.values import CheckResult, Outcome
 from anvil.engine.prompt_config import OnCheck
 from anvil.lanes.worktrees import copying
 from anvil.lanes.worktrees.file_cache import Version

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import CheckResult, Outcome
 from anvil.core.results import clip
 from anvil.core.tool import Action, Label
+from anvil.core.values import CheckResult, Outcome
 from anvil.engine.prompt_config import Landing, OnCheck
 from anvil.lanes.worktrees.comparing import patch
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anvil.core.records import Value
+from anvil.core.values import Value
 
 
 class Progress(Value, frozen=True, tag=True):

@@ -11,7 +11,7 @@ import httpx
 
 from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.tools.web.guard import check_addresses, check_rules, check_url
 from anvil.version import VERSION
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from anvil.config.settings import WebSettings
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.tools.schema import Param
 
 DEADLINE_SECS = 30

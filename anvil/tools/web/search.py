@@ -6,7 +6,7 @@ import msgspec
 
 from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
-from anvil.core.records import Value
+from anvil.core.values import Value
 from anvil.tools.web.jobs import Search
 
 MAX_RESULTS = 20

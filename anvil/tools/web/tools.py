@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.records import Outcome
 from anvil.core.tool import Action, Arguments, Intent, Label
+from anvil.core.values import Outcome
 from anvil.permissions.rule_set import RuleSet
 from anvil.tools.base import A, BuiltinTool, shown
 from anvil.tools.web.jobs import DEADLINE_SECS, Fetch, FetchJob, Job, Search, SearchJob

@@ -1,7 +1,7 @@
 """The rules of what is stored, and of what the model is still sent."""
 
 from anvil.core.events import CallFinished
-from anvil.core.records import Text, UserMessage
+from anvil.core.values import Text, UserMessage
 from tests.simulation.history import NEVER
 from tests.simulation.model import SYSTEM
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from anvil.core.records import Turn
+from anvil.core.values import Turn
 from tests.simulation.history import NEVER
 from tests.simulation.model import SYSTEM
 
