@@ -12,8 +12,8 @@ from anvil.core import events
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.results import failure
 from anvil.core.values import Outcome
-from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.compaction import Compaction
+from anvil.engine.prompt_run import PromptRun
 from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
 
@@ -42,13 +42,13 @@ class LaneSession(Behavior):
         self._transcript.inherit(config.history)
         source = CancelSource(token)  # It can stop itself, but only hear of the prompt's cancel.
         context = CallContext(me, root, source.token, lane, order.delegation.scope, self._watched)
-        loop = AgentLoop(self._transcript, Compaction(), UsageMeter(meter), source.token, f"{order.name}.")
-        self._driver = LoopDriver(services, context, source, loop, self._emit, self._finished)
+        run = PromptRun(self._transcript, Compaction(), UsageMeter(meter), source.token, f"{order.name}.")
+        self._driver = LoopDriver(services, context, source, run, self._emit, self._finished)
 
     def receive(self, message: object) -> None:
         match message:
             case Begin():
-                self._driver.start(self._driver.loop.lane(self._config))
+                self._driver.start(self._driver.run.lane(self._config))
             case StopLane(cause=cause):
                 self._driver.stop(cause)
             case _:

@@ -14,25 +14,25 @@ from anvil.actors.system import Address
 from anvil.core import events, model
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.values import ModelReply, Usage
-from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.effects import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
 from anvil.engine.prompt_config import Review
+from anvil.engine.prompt_run import PromptRun
 
 
 class LoopDriver:
-    """Steps an ``AgentLoop``: turns each of its effects into messages, and their answers into its input."""
+    """Steps a ``PromptRun``: turns each of its effects into messages, and their answers into its input."""
 
     def __init__(
         self,
         services: SessionServices,
         context: CallContext,
         source: CancelSource,
-        loop: AgentLoop,
+        run: PromptRun,
         emit: Callable[[events.Event], object],
         finished: Callable[[events.Result], object],
         holds_text: bool = False,
     ) -> None:
-        self.loop = loop
+        self.run = run
         self.token = source.token
         self._services = services
         self._context = context
@@ -61,7 +61,7 @@ class LoopDriver:
     def stop(self, failure: str | None = None) -> None:
         """Cancel. With a ``failure``, the prompt then ends as an error."""
         if not self.token.cancelled:
-            self.loop.failure = failure
+            self.run.failure = failure
             self._source.cancel()
 
     def close(self) -> None:

@@ -20,10 +20,10 @@ from anvil.core.errors import AnvilError, BusyError, ClosedError, UsageError, ex
 from anvil.core.prompt import Prompt
 from anvil.core.records import PermissionAnswered
 from anvil.core.values import Value
-from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.compaction import Compaction
 from anvil.engine.history import History
 from anvil.engine.prompt_config import PromptPreparer, SessionState
+from anvil.engine.prompt_run import PromptRun
 from anvil.engine.usage import UsageMeter
 from anvil.permissions.gate import ALLOWING_ANSWERS, Gate, Question
 from anvil.permissions.policy import Verdict
@@ -68,7 +68,7 @@ class RootSession(Behavior):
                         self._sink, events.PromptRefused(str(refusal), session_id=self._services.session_id)
                     )
             case m.Steer(text=text):
-                if not (self._driver and self._driver.loop.steer(text)):
+                if not (self._driver and self._driver.run.steer(text)):
                     return UsageError(
                         "No prompt is running that could take this message. Send it as a prompt."
                     )
@@ -113,7 +113,7 @@ class RootSession(Behavior):
     def _receive_for(self, driver: LoopDriver, message: object) -> None:
         match message:
             case m.StartLane():
-                self._lanes.start(message, driver.token, driver.loop.meter)
+                self._lanes.start(message, driver.token, driver.run.meter)
             case m.LaneReported(lane=lane, event=event):
                 self._emit(event, lane)
             case m.LaneEnded():
@@ -146,17 +146,17 @@ class RootSession(Behavior):
             environment=transcript.environment,
         )
         meter = UsageMeter(self._history.meter, progress.usage if progress and not prompt else None)
-        loop = AgentLoop(transcript, self._compaction, meter, token, "call-")
+        run = PromptRun(transcript, self._compaction, meter, token, "call-")
         context = CallContext(self._me, self._me, token)
         is_read = self._services.live_text and (submission.reads_text or self._sink is not None)
         self._driver = LoopDriver(
-            self._services, context, source, loop, self._emit, self._finished, not is_read
+            self._services, context, source, run, self._emit, self._finished, not is_read
         )
         self._services.trace("prompt_start", None)
         if prompt:
-            self._driver.start(loop.prompt(prompt, lambda: self._preparer.prepare(prompt, state, token)))
+            self._driver.start(run.prompt(prompt, lambda: self._preparer.prepare(prompt, state, token)))
         elif progress:
-            self._driver.start(loop.resume(lambda: self._preparer.resume(progress.schema, state, token)))
+            self._driver.start(run.resume(lambda: self._preparer.resume(progress.schema, state, token)))
         else:  # It waited behind a cancelled slash command.
             self._finished(events.Result("", "error", error=NOTHING_TO_RESUME))
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from anvil.core.errors import AnvilError
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import AnvilError, CancelledError
 from anvil.core.events import Event
 from anvil.core.model import Model, ModelFailure, ModelRequest
 from anvil.core.records import Record
@@ -76,3 +77,14 @@ class BlockingJobDone(Value, frozen=True):
 
 Effect = Save | Ask | Dispatch | Offload
 Flow = Generator[Effect | Event, Any, T]
+
+
+def offload(token: CancelToken, work: Callable[[], T]) -> Flow[T]:
+    """Have another thread do the work. Raises ``CancelledError``, or its failure as an ``AnvilError``."""
+    token.raise_if_cancelled()
+    done: BlockingJobDone | None = yield Offload(work)
+    if done is None or token.cancelled:
+        raise CancelledError
+    if done.error is not None:
+        raise AnvilError(done.error)
+    return cast(T, done.value)

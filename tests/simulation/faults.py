@@ -16,8 +16,8 @@ from anvil.core.events import CallStarted, Notice
 from anvil.core.records import CallBegan, Summarized
 from anvil.core.results import not_run
 from anvil.engine import model_requests, step
-from anvil.engine.agent_loop import AgentLoop
 from anvil.engine.attempts import Race
+from anvil.engine.prompt_run import PromptRun
 from anvil.engine.recorder import Recorder
 from anvil.engine.step_order import Schedule
 from anvil.engine.transcript import Transcript
@@ -160,9 +160,9 @@ def a_deadline_starts_afresh_after_a_question(real, deadline):
     deadline._left = left
 
 
-@fault(lanes.a_lane_stops_at_its_token_budget, AgentLoop, "lane")
-def a_token_budget_is_one_too_high(real, agent_loop, config):
-    return real(agent_loop, replace(config, token_budget=config.token_budget and config.token_budget + 1))
+@fault(lanes.a_lane_stops_at_its_token_budget, PromptRun, "lane")
+def a_token_budget_is_one_too_high(real, run, config):
+    return real(run, replace(config, token_budget=config.token_budget and config.token_budget + 1))
 
 
 @fault(prompts.cards_change_state_in_order, worker_actor.Worker, "_authorize")

@@ -1,0 +1,172 @@
+"""One prompt, or one lane, from its start to its result.
+
+It is a state machine written as a generator: effects come out, answers go in, and it does no I/O. Only one
+effect is ever outstanding, and a cancel merely makes that one answer early. So there is a single path out,
+through ``_end``, whatever the cause.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import cast
+
+import msgspec
+
+from anvil.core import events
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import AnvilError, CancelledError, explain
+from anvil.core.prompt import Prompt, may_be_a_command, parts_of, schema_of
+from anvil.core.records import CalledFirst, CallEnded, PromptEnded, Record, Resumed
+from anvil.core.results import not_run, storable
+from anvil.core.values import (
+    DeniedCall,
+    Outcome,
+    StopReason,
+    UserMessage,
+)
+from anvil.engine import hints
+from anvil.engine.agent_loop import WHY_NOT_RUN, AgentLoop
+from anvil.engine.compaction import Compaction
+from anvil.engine.effects import BlockingJobDone, Dispatch, Flow, Offload, StopError, offload
+from anvil.engine.model_requests import ModelRequests
+from anvil.engine.prompt_config import (
+    CallFirst,
+    CompactNow,
+    DirectAnswer,
+    Prepared,
+    PromptConfig,
+    UndoNow,
+    UndoResult,
+)
+from anvil.engine.recorder import Recorder
+from anvil.engine.replay import events_of
+from anvil.engine.steering import Steering
+from anvil.engine.step import single_call
+from anvil.engine.transcript import Transcript
+from anvil.engine.usage import UsageMeter
+
+
+class PromptRun:
+    """Prepares a prompt, carries out its slash command or gives it to the agent loop, and ends it."""
+
+    def __init__(
+        self,
+        transcript: Transcript,
+        compaction: Compaction,
+        meter: UsageMeter,
+        token: CancelToken,
+        card_prefix: str,
+    ) -> None:
+        self.meter = meter
+        self.failure: str | None = None  # Set before signalling the token, it makes the cancel an error.
+        self._transcript = transcript
+        self._token = token
+        self._recorder = Recorder(transcript)
+        self._requests = ModelRequests(transcript, compaction, self._recorder, meter, token)
+        self._steering = Steering()
+        self._loop = AgentLoop(
+            transcript, self._recorder, self._requests, self._steering, meter, token, card_prefix
+        )
+        self._direct_answer = ""
+        self._denied_first: tuple[DeniedCall, ...] = ()  # Of a command file's own calls.
+
+    def steer(self, text: str) -> bool:
+        """Take a message for the next request. False if the prompt is past making one."""
+        return not self._token.cancelled and self._steering.take(text)
+
+    def prompt(self, prompt: Prompt, prepare: Callable[[], Prepared]) -> Flow[events.Result]:
+        return self._end(self._prompt(prompt, prepare))
+
+    def lane(self, config: PromptConfig) -> Flow[events.Result]:
+        return self._end(self._loop.converse(config, is_lane=True))
+
+    def resume(self, prepare: Callable[[], PromptConfig]) -> Flow[events.Result]:
+        """Go on with the latest prompt or, if it had finished, give its result again."""
+        progress = self._transcript.progress
+        if progress and progress.ending and progress.is_finished:
+            return progress.result(progress.ending)
+        return (yield from self._end(self._resume(prepare)))
+
+    def _end(self, work: Flow[StopReason]) -> Flow[events.Result]:
+        """Every prompt ends here, and every call has a result when it does."""
+        error = None
+        try:
+            stop = yield from work
+        except CancelledError:
+            stop, error = ("error", self.failure) if self.failure else ("cancelled", None)
+        except StopError as stopped:
+            stop, error = stopped.stop, storable(str(stopped))
+        except Exception as raised:
+            stop, error = "error", storable(explain(raised))
+        repairs = self._transcript.repair(WHY_NOT_RUN.get(stop, "the prompt failed"))
+        ending = PromptEnded(stop, self.meter.usage, error, self._loop.output, check=self._loop.check)
+        self._steering.close()
+        for message in self._steering.waiting:  # No request came after them, so the next prompt's takes them.
+            self._transcript.add(message)
+        late: list[Record] = [*repairs, *self._steering.waiting]
+        if self._loop.progress:
+            self._recorder.defer(ending, after=late)
+        unsaved = yield self._recorder.save(() if self._loop.progress else late)
+        for record in late:
+            yield from events_of(record)
+        if unsaved and stop not in ("error", "cancelled"):
+            ending = msgspec.structs.replace(ending, stop_reason="error", error=unsaved)
+        if self._loop.progress:
+            return self._loop.progress.result(ending)
+        text, denied = self._direct_answer, self._denied_first
+        return events.Result(text, ending.stop_reason, ending.usage, error=ending.error, denied=denied)
+
+    def _prompt(self, prompt: Prompt, prepare: Callable[[], Prepared]) -> Flow[StopReason]:
+        try:
+            prepared = yield from offload(self._token, prepare)
+        except CancelledError:
+            if not may_be_a_command(parts := parts_of(prompt)):
+                # The user sees it in the thread, so the model should too.
+                schemas = list(filter(None, [schema_of(prompt)]))
+                yield from self._loop.open(
+                    UserMessage((*parts, *map(hints.schema_wanted, schemas))), *schemas
+                )
+            raise
+        while isinstance(prepared, CallFirst):
+            outcome = yield from self._call_first(prepared)
+            prepared = yield from offload(self._token, functools.partial(prepared.then, outcome))
+        match prepared:
+            case PromptConfig():
+                return (yield from self._loop.converse(prepared, is_lane=False))
+            case DirectAnswer():
+                self._direct_answer = prepared.text
+            case CompactNow():
+                self._direct_answer = yield from self._requests.compact_now(prepared.model, prepared.focus)
+            case UndoNow():
+                self._direct_answer = yield from self._undo(prepared)
+        yield events.TextDelta(self._direct_answer)
+        if isinstance(prepared, DirectAnswer) and prepared.stop != "end_turn":
+            raise StopError(prepared.stop, prepared.text)
+        return "end_turn"
+
+    def _call_first(self, first: CallFirst) -> Flow[Outcome]:
+        call = single_call(first)
+        yield from self._recorder.record(CalledFirst(call.card, call.arguments))
+        (outcome,) = yield Dispatch([call])
+        if outcome is None:
+            yield from self._recorder.record(CallEnded(call.card.id, not_run(WHY_NOT_RUN["cancelled"])))
+            raise CancelledError
+        self._denied_first += outcome.denied
+        return cast(Outcome, outcome)
+
+    def _undo(self, order: UndoNow) -> Flow[str]:
+        done: BlockingJobDone = yield Offload(order.run, mutates=True)
+        if not isinstance(undone := done.value, UndoResult):
+            self._token.raise_if_cancelled()
+            raise AnvilError(done.error)
+        if undone.record and undone.transcript:
+            self._transcript.become(undone.transcript)
+            yield from self._recorder.record(undone.record)
+        else:
+            yield events.UndoRefused(undone.text, undone.conflicts)
+        return undone.text
+
+    def _resume(self, prepare: Callable[[], PromptConfig]) -> Flow[StopReason]:
+        yield from self._loop.open(Resumed())
+        return (yield from self._loop.converse((yield from offload(self._token, prepare)), is_lane=False))
