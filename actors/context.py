@@ -56,7 +56,7 @@ class SessionServices(Value, frozen=True):
     trace: Tracer
     permissions: Permissions
     unpaused: Flag
-    max_parallel: int = 6
+    max_parallel: int
     watch_lanes: bool = False  # Whether what happens inside a lane is reported.
     lane_text: bool = True  # Whether that includes its text and thoughts.
     snapshots: Snapshots | None = None

@@ -16,7 +16,7 @@ import msgspec
 
 import anvil
 from anvil.batch.folders import OutFolder, flocked, machine_id
-from anvil.batch.job_file import read_jobs, read_schema
+from anvil.batch.job_file import read_jobs
 from anvil.batch.ledger import Ledger
 from anvil.batch.messages import PoolInfo, Terms
 from anvil.batch.options import PoolOptions, number, pool_options
@@ -24,6 +24,7 @@ from anvil.batch.processes import WorkerProcesses
 from anvil.batch.progress import Progress, progress_for, summary
 from anvil.batch.results import Results
 from anvil.batch.signals import stop_on_signals
+from anvil.cli.schema_file import read_schema
 from anvil.cli.terminal import complain
 from anvil.config.settings import DEFAULTS, RUNTIME_OPTIONS
 from anvil.core.cancel_token import CancelSource
@@ -69,7 +70,7 @@ def _terms(flags: Mapping[str, Any], options: PoolOptions) -> Terms:
     return Terms(
         run=uuid.uuid4().hex,
         options={n: msgspec.to_builtins(getattr(settings, n)) for n in chosen if n not in _OF_ONE_MACHINE},
-        response_schema=read_schema(Path(settings.response_schema)) if settings.response_schema else None,
+        response_schema=read_schema(settings.response_schema) if settings.response_schema else None,
         timeout_secs=settings.timeout_secs,
         keeps_sessions=not settings.no_store,
         requests_per_minute=number(flags, "requests_per_minute", float, 0) or 0,

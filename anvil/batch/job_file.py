@@ -13,9 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 import anvil
-from anvil.config.json_syntax import load_json
+from anvil.cli.schema_file import checked_schema, read_schema
 from anvil.config.settings import MAX_ATTEMPTS, Count, Dollars, TimeLimit
-from anvil.prompts.structured_output import SchemaCheck
 
 MAX_LINE_BYTES = 64 * 1024 * 1024
 
@@ -62,15 +61,6 @@ def read_jobs(path: Path, default_cwd: str | None) -> Iterator[tuple[str, Job]]:
         raise anvil.UsageError(f"The file of jobs cannot be read: {error}") from None
 
 
-def read_schema(path: Path) -> dict[str, Any]:
-    """Raises ``UsageError``."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return SchemaCheck("", load_json(file.read(MAX_LINE_BYTES))).schema.schema
-    except (OSError, ValueError) as error:
-        raise anvil.UsageError(f"the schema {path}: {error}") from None
-
-
 class _LineReader:
     def __init__(self, folder: Path, default_cwd: str | None) -> None:
         self._folder = folder
@@ -110,9 +100,9 @@ class _LineReader:
     def _schema(self, given: dict[str, Any] | str) -> dict[str, Any]:
         if self._last_schema is None or self._last_schema[0] != given:
             if isinstance(given, str):
-                self._last_schema = given, read_schema(Path(self._absolute(given)))
+                self._last_schema = given, read_schema(self._absolute(given))
             else:
-                self._last_schema = given, SchemaCheck("", given).schema.schema
+                self._last_schema = given, checked_schema(given)
         return self._last_schema[1]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-import signal
 import threading
 from collections.abc import Callable
 
@@ -14,13 +13,9 @@ def stop_on_signals(stop: Callable[[], object]) -> None:
     """``stop`` runs on a thread of its own, so it may take locks. A second signal ends the process."""
     signals = queue.SimpleQueue[int]()
 
-    def handle(number: int) -> None:
-        signal.signal(number, lambda *_: exits.die_of(number))
-        signals.put(number)
-
     def wait() -> None:
         signals.get()
         stop()
 
     threading.Thread(target=wait, name="anvil-signals", daemon=True).start()
-    exits.on_stop_signals(handle)
+    exits.on_first_stop_signal(signals.put)

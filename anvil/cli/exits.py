@@ -22,6 +22,16 @@ def on_stop_signals(handler: Callable[[int], object]) -> None:
             signal.signal(number, lambda number, _: handler(number))
 
 
+def on_first_stop_signal(handler: Callable[[int], object]) -> None:
+    """The same signal again ends the process without waiting."""
+
+    def handle(number: int) -> None:
+        signal.signal(number, lambda *_: _die_of(number))
+        handler(number)
+
+    on_stop_signals(handle)
+
+
 def after(seconds: float, callback: Callable[[], object]) -> None:
     """Call back on the main thread, even while that is stuck in a write. It replaces an earlier callback."""
     signal.signal(signal.SIGALRM, lambda *_: callback())
@@ -34,7 +44,7 @@ def exit_now(code: int) -> NoReturn:
     os._exit(code)
 
 
-def die_of(number: int) -> None:
+def _die_of(number: int) -> None:
     """End as the signal would have, had it not been caught, and leave no child behind."""
     kill_all()
     if os.isatty(2) and not _is_stuck(2):

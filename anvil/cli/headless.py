@@ -13,8 +13,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 import anvil
 from anvil.acp.updates import Lanes, Translator
 from anvil.cli import exits
@@ -22,9 +20,9 @@ from anvil.cli.attachments import attachments
 from anvil.cli.launch import launch
 from anvil.cli.progress import Progress
 from anvil.cli.result_json import error_of, json_line, result_json
+from anvil.cli.schema_file import read_schema
 from anvil.cli.sessions import open_session
 from anvil.cli.terminal import complain, inert
-from anvil.config.json_syntax import load_json
 from anvil.config.settings import Settings
 
 MAX_PROMPT_BYTES = 64 * 1024 * 1024
@@ -35,10 +33,8 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
     runtime, settings = launch(flags)
     with runtime:
         run = _Run(settings)
-        content, schema = (
-            _read_content(flags["prompt"], flags.get("attach", ())),
-            _read_schema(settings.response_schema),
-        )
+        content = _read_content(flags["prompt"], flags.get("attach", ()))
+        schema = read_schema(settings.response_schema) if settings.response_schema else None
         try:
             streams = settings.output_format == "stream-json"
             run.session = open_session(runtime, flags, settings, sink=run, lane_text=False, live_text=streams)
@@ -76,7 +72,7 @@ class _Run:
         self._events.put(event)
 
     def watch(self) -> anvil.Result:
-        exits.on_stop_signals(self._on_signal)
+        exits.on_first_stop_signal(self._on_signal)
         if seconds := self._settings.timeout_secs:
             exits.after(seconds, lambda: self._cancel(f"The prompt timed out after {seconds:g} s."))
         progress = self._progress()
@@ -112,7 +108,6 @@ class _Run:
 
     def _on_signal(self, number: int) -> None:
         self.interrupted = number == signal.SIGINT
-        signal.signal(number, lambda *_: exits.die_of(number))  # A second one does not wait.
         self._cancel(f"The prompt was cancelled by {signal.Signals(number).name}.")
 
     def _cancel(self, because: str) -> None:
@@ -148,16 +143,6 @@ def _has_piped_input() -> bool:
         return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     except OSError:
         return False
-
-
-def _read_schema(path: str | None) -> dict[str, Any] | None:
-    if path is None:
-        return None
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return msgspec.convert(load_json(file.read(MAX_PROMPT_BYTES)), dict[str, Any])
-    except (OSError, ValueError) as error:
-        raise anvil.UsageError(f"--response-schema {path}: {error}") from None
 
 
 def _report(result: anvil.Result, error: str | None, session_id: str | None, output_format: str) -> None:

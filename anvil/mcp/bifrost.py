@@ -71,12 +71,10 @@ class Bifrost(Server):
         self.cwd = context.roots[0]
         config = McpServer(command=str(executable), args=("--root", str(self.cwd), "--mcp", "core"))
         super().__init__(NAME, config, replace(context, roots=(self.cwd,), elicitation_modes=()))
+        self.safe_tools = SAFE_TOOLS
         self._dirs = dirs
         self._workspace = Workspace(self.cwd, environ=context.environ)
         self._refreshing = threading.Lock()
-
-    def is_safe(self, tool: str) -> bool:
-        return tool in SAFE_TOOLS
 
     def start(self) -> None:
         self._files: dict[str, int] | None = None  # The watcher misses all during the first indexing.

@@ -8,7 +8,7 @@ import logging
 import shlex
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from anvil.config.credentials import ServerLogin
@@ -58,6 +58,7 @@ class Server:
     def __init__(self, name: str, config: McpServer, context: ServerContext) -> None:
         self.name = name
         self.config = config
+        self.safe_tools: Collection[str] = config.safe_tools
         self.context = context
         self.listing = Listing()  # It outlives a crash, so that the model's tools do not shift.
         self.warnings: dict[str, str] = {}
@@ -71,9 +72,6 @@ class Server:
     @property
     def ended(self) -> bool:
         return self._run.ended.is_set()
-
-    def is_safe(self, tool: str) -> bool:
-        return tool in self.config.safe_tools
 
     def start(self) -> None:
         self._launcher = threading.Thread(

@@ -12,6 +12,7 @@ from anvil.core.progress_feed import ProgressFeed
 from anvil.core.tool import Access, Action, Arguments, Label, Tool
 from anvil.core.values import Outcome
 from anvil.mcp.results import outcome
+from anvil.mcp.safe_or_serial import access_of
 from anvil.mcp.server import Server
 
 MAX_TITLE_LENGTH = 200
@@ -25,7 +26,7 @@ class McpTool:
 
     def __init__(self, name: str, listed: ToolSpec, source: Server, send: Send) -> None:
         self.spec = ToolSpec(name, listed.description, listed.parameters)
-        self._access = Access.READ if source.is_safe(listed.name) else Access.EXTERNAL
+        self._access = access_of(listed.name, source.safe_tools)
         self.server = source.name
         self.bare = listed.name
         self.instructions = source.listing.instructions

@@ -9,8 +9,8 @@ from anvil.core.events import Event
 from anvil.core.prompt import Prompt
 from anvil.core.records import OutputSchema
 from anvil.engine.prompt_config import Prepared, PromptConfig, PromptPreparer, SessionState
+from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.resources import SessionResources
-from anvil.sessions.runtime_services import OnDemand
 
 
 class LazyPreparer:
@@ -22,7 +22,7 @@ class LazyPreparer:
 
             return SessionPromptPreparer(session, emit)
 
-        self._real = OnDemand(make, lambda _: None)
+        self._real = OnDemand(make)
 
     def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared:
         return self._real().prepare(prompt, state, token)

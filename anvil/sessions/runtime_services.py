@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from anvil.actors.threads import ThreadedActorSystem
 from anvil.arguments import from_an_argument
@@ -17,11 +17,12 @@ from anvil.catalog.agent_discovery import Catalog, Diagnostic, Discovery
 from anvil.config.app_dirs import AppDirs, home_folder
 from anvil.config.credentials import CredentialFile
 from anvil.config.settings import McpServer, Settings
-from anvil.core.errors import ClosedError, UsageError
+from anvil.core.errors import UsageError
 from anvil.mcp.hub import McpHub
 from anvil.permissions.remembered import RememberedApprovals
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import Providers
+from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.session_rules import configured_rules
 from anvil.sessions.trace_file import TraceFile
 from anvil.store.session_journal import NO_STORE
@@ -33,35 +34,9 @@ if TYPE_CHECKING:
     from anvil.store.store import Store
     from anvil.undo.watching import Baselines
 
-T = TypeVar("T")
-
 logger = logging.getLogger("anvil")
 
 CLOSE_SECONDS = 2
-
-
-class OnDemand(Generic[T]):
-    """A service that is made by the first thread that calls it, and never after ``close``."""
-
-    def __init__(self, make: Callable[[], T], close: Callable[[T], object]) -> None:
-        self._make, self._close = make, close
-        self._lock = threading.Lock()
-        self._value: T | None = None
-        self._closed = False
-
-    def __call__(self) -> T:
-        with self._lock:
-            if self._value is None:
-                if self._closed:
-                    raise ClosedError("The runtime is closed.")
-                self._value = self._make()
-            return self._value
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        if self._value is not None:
-            self._close(self._value)
 
 
 class RuntimeServices:
@@ -90,7 +65,7 @@ class RuntimeServices:
         self.event_loop = OnDemand(_start_event_loop, lambda event_loop: event_loop.close(CLOSE_SECONDS))
         self.store = OnDemand(self._open_store, lambda store: store.close(CLOSE_SECONDS))
         self.worktrees = OnDemand(self._open_worktrees, lambda worktrees: worktrees.close())
-        self.baselines = OnDemand(self._open_baselines, lambda baselines: None)
+        self.baselines = OnDemand(self._open_baselines)
         self.actors = ThreadedActorSystem(
             lambda seconds, callback: self.event_loop().later(seconds, callback)
         )
@@ -103,7 +78,7 @@ class RuntimeServices:
         if "model" in arguments and settings.model is not None:
             self.qualify(settings.model)
         self.environ = self.providers.environ_without_keys()
-        self.tools = OnDemand(lambda: _choose_tools(settings, builtin_tools, tools, agents), lambda _: None)
+        self.tools = OnDemand(lambda: _choose_tools(settings, builtin_tools, tools, agents))
         if tools or builtin_tools is not None:
             self.tools()  # A mistake in them is an error now. Otherwise they load with the first prompt.
         self.rules = configured_rules(settings, arguments)
