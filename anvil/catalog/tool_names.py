@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -52,13 +51,6 @@ def select(
     available: Sequence[KnownTool], allow: Sequence[str] | None, deny: Sequence[str] = ()
 ) -> list[str]:
     """The names that ``allow`` grants and ``deny`` leaves. A scoped entry grants nothing, and denies all."""
-    return list(_selected(tuple(available), None if allow is None else tuple(allow), tuple(deny)))
-
-
-@functools.lru_cache  # Each lane asks anew.
-def _selected(
-    available: tuple[KnownTool, ...], allow: tuple[str, ...] | None, deny: tuple[str, ...]
-) -> list[str]:
     return [
         tool.name
         for tool in available

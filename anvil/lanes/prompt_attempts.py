@@ -9,15 +9,17 @@ from msgspec.structs import replace
 
 from anvil.catalog.agent import Agent
 from anvil.core.cancel_token import CancelToken
+from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Arguments, Label
 from anvil.core.values import Entry, UserMessage, Value
 from anvil.engine.prompt_config import Delegation
 from anvil.lanes.attempts import attempts_at
-from anvil.lanes.task_tool import TaskCall, TaskTool
+from anvil.lanes.lane_builder import LaneBuilder, LaneJob
 from anvil.mcp.tool import with_server_instructions
+from anvil.permissions.policy import Scope
+from anvil.tools.registry import TASK
 
 if TYPE_CHECKING:
-    from anvil.core.model import ToolSpec
     from anvil.lanes.worktrees.worktree import Worktree
 
 _AGENT = Agent(
@@ -28,7 +30,7 @@ _AGENT = Agent(
 class PromptAttempts(Value, frozen=True):
     """Implements ``Tool``. Each attempt has the root's system prompt, turn limit and conversation."""
 
-    task: TaskTool
+    lanes: LaneBuilder
     count: int
     system: str
     max_turns: int
@@ -36,7 +38,7 @@ class PromptAttempts(Value, frozen=True):
 
     @property
     def spec(self) -> ToolSpec:
-        return self.task.spec
+        return ToolSpec(TASK, "", {})  # No model is sent it.
 
     def access(self, arguments: Arguments) -> Access:
         return Access.ISOLATED
@@ -48,8 +50,9 @@ class PromptAttempts(Value, frozen=True):
         return Action(lambda: attempts_at(self.count, lambda: self._start(token), notes=False))
 
     def _start(self, token: CancelToken) -> tuple[Delegation, Worktree | None]:
-        call = TaskCall(_AGENT.name, "the prompt", "", "worktree")
-        lane, worktree = self.task.start_lane(call, _AGENT, token, notes=False)
+        every_tool = [tool.name for tool in self.lanes.toolbox.known]
+        job = LaneJob(_AGENT, "the prompt", "", Scope.ISOLATED, every_tool)
+        lane, worktree = self.lanes.build(job, token, notes=False)
         asked = [
             n for n, entry in enumerate(self.entries) if isinstance(entry, UserMessage) and entry.is_request
         ]

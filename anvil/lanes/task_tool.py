@@ -1,45 +1,27 @@
-"""``task``: a read-only, inherit or worktree lane, with its agent's tools and limits."""
+"""``task``: how a model asks for a read-only, inherit or worktree lane."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
 from anvil.catalog import tool_names
 from anvil.catalog.agent import Agent, tool_list
-from anvil.catalog.agent_discovery import Catalog, FoundAgent
 from anvil.catalog.listing import describe
 from anvil.config.settings import MAX_ATTEMPTS
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
-from anvil.core.model import Model, ToolSpec
-from anvil.core.results import storable
-from anvil.core.seen_files import SeenFiles
+from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
-from anvil.core.values import Text, UserMessage
-from anvil.engine.prompt_config import Delegation, PromptConfig
 from anvil.lanes.attempts import attempts_at
-from anvil.mcp.tool import with_server_instructions
+from anvil.lanes.lane_builder import LaneBuilder, LaneJob
 from anvil.permissions.policy import Scope
-from anvil.prompts.check import CheckReviewer, Checks
-from anvil.prompts.read_first import reviser_for
-from anvil.prompts.system_prompt import lane_prompt
-from anvil.prompts.tool_descriptions import specs_for
 from anvil.tools.base import BuiltinTool, shown
-from anvil.tools.commands import Shell
 from anvil.tools.registry import TASK
 from anvil.tools.schema import Param, schema_of
 from anvil.tools.shell import RunShellCommand
-from anvil.tools.toolbox import Toolbox
-from anvil.workspace.workspace import Workspace
-
-if TYPE_CHECKING:
-    from anvil.lanes.worktrees.worktree import Worktree
-
-N = TypeVar("N", int, float)
 
 LISTING_BYTES = 16_000
 MAX_ENUM = 20  # Beyond this many agents, naming each twice costs more than it helps.
@@ -69,27 +51,13 @@ class TaskTool(BuiltinTool[TaskCall]):
     name = TASK
     call_type = TaskCall
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        toolbox: Toolbox,
-        open_model: Callable[[Agent], Model],
-        open_worktree: Callable[[Checks, CancelToken], Worktree],
-        environment: str,
-        check: str | None,
-        equip: Callable[[PromptConfig, FoundAgent, Workspace], PromptConfig],
-    ) -> None:
-        super().__init__(toolbox.context)
-        self._settings = settings = toolbox.context.settings
-        self._catalog = catalog
-        self._toolbox = toolbox
-        self._open_model = open_model
-        self._open_worktree = open_worktree
-        self._environment = environment
-        self._check = check
-        self._equip = equip
+    def __init__(self, lanes: LaneBuilder) -> None:
+        super().__init__(lanes.toolbox.context)
+        self._settings = settings = self.context.settings
+        self._lanes = lanes
+        self._catalog = lanes.catalog
         self._modes = [mode for mode in _MODES if mode != "worktree" or settings.worktree_lanes]
-        self._names = [found.agent.name for found in catalog.agents]
+        self._names = [found.agent.name for found in lanes.catalog.agents]
         self.spec = self._spec()
 
     def access(self, arguments: Arguments) -> Access:
@@ -112,60 +80,13 @@ class TaskTool(BuiltinTool[TaskCall]):
             self._require_a_shell(call, agent, names)
         if check:
             intent = Intent(check, (str(self.workspace.cwd),), agent=agent.name)
-        start = functools.partial(self.start_lane, call, agent, token)
+        job = LaneJob(agent, call.description, call.prompt, _scope(call, agent), names, check)
+        start = functools.partial(self._lanes.build, job, token)
         if call.attempts == 1:
             return Action(lambda: start()[0], intent)
-        if not (check or self._check):
+        if not (check or self._lanes.check):
             raise ToolError("attempts needs a check, to choose among them.")
         return Action(lambda: attempts_at(call.attempts, start, notes=True), intent)
-
-    def start_lane(
-        self, call: TaskCall, agent: Agent, token: CancelToken, *, notes: bool = True
-    ) -> tuple[Delegation, Worktree | None]:
-        names = self._tool_names(call, agent)
-        scope = _scope(call, agent)
-        model = self._open_model(agent)
-        # A model's own check is added to the user's, and never takes its place.
-        commands = dict.fromkeys(filter(None, (call.check.strip(), self._check)))
-        checks = Checks(tuple(commands), self._settings.check_timeout_secs)
-        worktree = self._open_worktree(checks, token) if scope is Scope.ISOLATED else None
-        workspace = worktree.workspace if worktree else self.workspace
-        sandbox = worktree.sandbox if worktree else self.context.sandbox
-        context = msgspec.structs.replace(self.context, workspace=workspace, sandbox=sandbox, scope=scope)
-        tools = self._toolbox.tools_for(context.for_model(model.traits, seen := SeenFiles()))
-        # What a check writes is thrown away, so that none of it lands.
-        run_checks = functools.partial(checks.run, Shell(workspace, sandbox, read_only=True))
-        checking = [CheckReviewer(run_checks)] if worktree and sandbox and checks else []
-        settings, controlled = self._settings, self._settings.lane_controls
-        admitted = {name: tools[name] for name in names if scope.admits(tools[name].access({}))}
-        system = lane_prompt(model.traits, workspace, self._environment, self._instructions(agent, model))
-        config = PromptConfig(
-            model,
-            with_server_instructions(system, admitted.values()),
-            [UserMessage((Text(call.prompt),))],
-            admitted,
-            max_turns=_lowest(settings.max_turns, agent.max_turns),
-            token_budget=_lowest(settings.lane_token_budget, agent.token_budget if controlled else 0),
-            reviewers=checking,
-            described=specs_for(model.traits, tools),
-            revise=reviser_for(model.traits, admitted),
-            out_of_scope=tools.keys() - admitted.keys(),
-            max_repeats=settings.max_repeats,
-            rules=self.workspace.rules,
-        )
-        lane = Delegation(
-            agent.name,
-            call.description,
-            storable(str(workspace.shown_cwd)),
-            self._equip(
-                config, self._catalog.agent(agent.name) or FoundAgent(agent, None, "code"), workspace
-            ),
-            scope,
-            finish=lambda outcome: worktree.finish(agent.name, outcome, notes=notes) if worktree else outcome,
-            timeout=_lowest(settings.lane_timeout_secs, agent.timeout_secs if controlled else 0),
-            seen=seen,
-        )
-        return lane, worktree
 
     def _require_a_tool(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
         """An agent that was meant to have tools and has none could only guess."""
@@ -173,7 +94,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         if not listed:
             return
         scope, denied = _scope(call, agent), self.workspace.rules.deny.tools
-        tools = self._toolbox.tools_for(msgspec.structs.replace(self.context, scope=scope))
+        tools = self._lanes.toolbox.tools_for(msgspec.structs.replace(self.context, scope=scope))
         usable = (name for name in names if name not in denied and scope.admits(tools[name].access({})))
         if not any(usable):
             why = (
@@ -194,13 +115,6 @@ class TaskTool(BuiltinTool[TaskCall]):
         ):
             raise DeniedError(f"{agent.name} may not run commands, so it cannot be given a check.")
 
-    def _instructions(self, agent: Agent, model: Model) -> str:
-        """Those of the bundled agents are more than a very small model can follow. A user's are kept."""
-        found = self._catalog.agent(agent.name)
-        return (
-            "" if model.traits.is_very_small and found and found.source == "bundled" else agent.instructions
-        )
-
     def _checked_agent(self, call: TaskCall) -> Agent:
         if call.permission_mode not in self._modes:
             raise ToolError(f"permission_mode must be one of: {', '.join(self._modes)}.")
@@ -213,7 +127,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         )
 
     def _tool_names(self, call: TaskCall, agent: Agent) -> list[str]:
-        known = self._toolbox.known
+        known = self._lanes.toolbox.known
         names = tool_names.select(known, agent.tools, agent.disallowed_tools)
         if self._settings.lane_controls and call.tools is not None:
             narrowed = tool_names.select(known, tool_list("tools", call.tools))
@@ -228,7 +142,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         has_shell = "worktree" in self._modes and self.context.sandbox is not None
         if has_shell:
             about += ", or to worktree for parallel work in private copies, with a shell, merged in order"
-            about += " if the project's check passes" * bool(self._check)
+            about += " if the project's check passes" * bool(self._lanes.check)
         elif "worktree" in self._modes:
             about += ", or to worktree for parallel edits in private copies, with no shell, merged in order"
         agents = [(found.agent.name, found.agent.description) for found in self._catalog.agents]
@@ -248,8 +162,3 @@ class TaskTool(BuiltinTool[TaskCall]):
 
 def _scope(call: TaskCall, agent: Agent) -> Scope:
     return Scope.READ_ONLY if agent.read_only else _MODES[call.permission_mode][1]
-
-
-def _lowest(*limits: N) -> N:
-    """Zero means no limit."""
-    return min(filter(None, limits), default=limits[0])

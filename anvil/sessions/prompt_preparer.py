@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,7 +11,6 @@ from anvil.catalog.checks import check_models, check_tools
 from anvil.catalog.command_files import CommandFile
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Command, CommandsUpdated, Event, Notice
-from anvil.core.model import Model
 from anvil.core.prompt import Prompt, parts_of, schema_of
 from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
@@ -31,24 +28,16 @@ from anvil.engine.prompt_config import (
     SessionState,
     UndoNow,
 )
-from anvil.lanes.task_tool import TaskTool
-from anvil.mcp.tool import with_server_instructions
 from anvil.prompts import slash_commands
 from anvil.prompts.check import CheckReviewer, Checks
 from anvil.prompts.environment import start_describing, today
-from anvil.prompts.read_first import reviser_for
-from anvil.prompts.system_prompt import root_prompt
-from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index
 from anvil.sessions.resources import SessionResources
+from anvil.sessions.root_tools import RootTools
 from anvil.sessions.session_team import SessionTeam
 from anvil.tools.base import ToolContext
 from anvil.tools.commands import Shell
-from anvil.tools.registry import TASK
 from anvil.tools.skills import activation, open_files
 from anvil.tools.toolbox import Toolbox
-
-if TYPE_CHECKING:
-    from anvil.lanes.worktrees.worktree import Worktree
 
 
 class SessionPromptPreparer:
@@ -163,69 +152,26 @@ class SessionPromptPreparer:
             output = SchemaCheck(schema.name, schema.schema, runtime.environ)
         model = session.models.for_root(choice)
         self._environment = environment()
-        where = self._environment.text
-
-        def tools_of(toolbox: Toolbox) -> dict[str, Tool]:
-            tools = toolbox.tools_for(toolbox.context.for_model(model.traits, seen))
-            if catalog.agents and TASK in runtime.tools().offered:
-                tools[TASK] = TaskTool(
-                    catalog,
-                    toolbox,
-                    lambda agent: session.models.for_lane(choice, agent.name, agent.model),
-                    self._open_worktree,
-                    where,
-                    session.check,
-                    self._team.equip_lane,
-                )
-            return tools
-
-        def with_tools(config: PromptConfig, tools: dict[str, Tool]) -> PromptConfig:
-            config = replace(
-                config,
-                system=with_server_instructions(system, tools.values()),
-                tools=tools,
-                described=specs_for(model.traits, tools),
-                revise=reviser_for(model.traits, tools),
-                rules=workspace.rules,
-            )
-            return with_bifrost_index(config)
-
-        tools = tools_of(toolbox)
-        system = root_prompt(
-            model.traits, workspace, where, self._team.instructions.text, can_delegate=TASK in tools
-        )
-        attempts = None
-        if session.attempts > 1:
-            from anvil.lanes.prompt_attempts import PromptAttempts
-
-            def own_model(agent: object) -> Model:
-                return session.models.for_lane(choice, None, None)
-
-            lanes = TaskTool(
-                catalog, toolbox, own_model, self._open_worktree, where, session.check, self._team.equip_lane
-            )
-            alone = root_prompt(
-                model.traits, workspace, where, self._team.instructions.text, can_delegate=False
-            )
-            attempts = functools.partial(PromptAttempts, lanes, session.attempts, alone, session.max_turns)
+        where, instructions = self._environment.text, self._team.instructions.text
+        root = RootTools(session, self._team, catalog, choice, model, where, instructions, seen)
         config = PromptConfig(
             model,
-            system,
+            "",
             (),
-            tools,
+            {},
             max_turns=session.max_turns,
             output=output,
-            attempts=attempts,
+            attempts=root.attempts(toolbox) if session.attempts > 1 else None,
             reviewers=self._checking(),
             max_cost_usd=session.max_cost_usd,
             max_repeats=runtime.settings.max_repeats,
             environment=self._environment,
             retooling=Retooling(
                 session.mcp_servers.has_new_tools,
-                lambda config: with_tools(config, tools_of(self._toolbox(catalog, token, command))),
+                lambda config: root.given_to(config, self._toolbox(catalog, token, command)),
             ),
         )
-        return self._team.equip_root(with_tools(config, tools))
+        return self._team.equip_root(root.given_to(config, toolbox))
 
     def _checking(self) -> list[AnswerReviewer]:
         """It goes after all other reviewers."""
@@ -240,9 +186,3 @@ class SessionPromptPreparer:
             return checks.run(Shell(session.workspace, session.sandbox, read_only), token)
 
         return [CheckReviewer(run)]
-
-    def _open_worktree(self, checks: Checks, token: CancelToken) -> Worktree:
-        session, pool = self._session, self._runtime.worktrees()
-        if session.sandbox is None:
-            return pool.open(session.workspace, session.journal.session, token)
-        return pool.open_confined(session.workspace, session.journal.session, session.sandbox, checks, token)

@@ -1,0 +1,96 @@
+"""The tools of a prompt's root, its lanes among them, and the system prompt that goes with them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from anvil.catalog.agent import Agent
+from anvil.catalog.agent_discovery import Catalog
+from anvil.core.cancel_token import CancelToken
+from anvil.core.model import Model
+from anvil.core.seen_files import SeenFiles
+from anvil.core.tool import Tool
+from anvil.core.values import Entry, Value
+from anvil.engine.prompt_config import (
+    PromptConfig,
+)
+from anvil.lanes.lane_builder import LaneBuilder
+from anvil.lanes.task_tool import TaskTool
+from anvil.mcp.tool import with_server_instructions
+from anvil.prompts.check import Checks
+from anvil.prompts.read_first import reviser_for
+from anvil.prompts.system_prompt import root_prompt
+from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index
+from anvil.providers.model_selection import ModelChoice
+from anvil.sessions.resources import SessionResources
+from anvil.sessions.session_team import SessionTeam
+from anvil.tools.registry import TASK
+from anvil.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from anvil.lanes.worktrees.worktree import Worktree
+
+
+class RootTools(Value, frozen=True):
+    """What stays the same through one prompt, while an MCP server may change the toolbox."""
+
+    session: SessionResources
+    team: SessionTeam
+    catalog: Catalog
+    choice: ModelChoice
+    model: Model
+    environment: str
+    instructions: str
+    seen: SeenFiles
+
+    def given_to(self, config: PromptConfig, toolbox: Toolbox) -> PromptConfig:
+        session, traits = self.session, self.model.traits
+        tools = toolbox.tools_for(toolbox.context.for_model(traits, self.seen))
+        if self.catalog.agents and TASK in session.runtime.tools().offered:
+            lanes = self._lanes(
+                toolbox, lambda agent: session.models.for_lane(self.choice, agent.name, agent.model)
+            )
+            tools[TASK] = TaskTool(lanes)
+        config = replace(
+            config,
+            system=with_server_instructions(self._system(can_delegate=TASK in tools), tools.values()),
+            tools=tools,
+            described=specs_for(traits, tools),
+            revise=reviser_for(traits, tools),
+            rules=session.workspace.rules,
+        )
+        return with_bifrost_index(config)
+
+    def attempts(self, toolbox: Toolbox) -> Callable[[Sequence[Entry]], Tool]:
+        from anvil.lanes.prompt_attempts import PromptAttempts
+
+        session = self.session
+        lanes = self._lanes(toolbox, lambda _: session.models.for_lane(self.choice, None, None))
+        return functools.partial(
+            PromptAttempts, lanes, session.attempts, self._system(can_delegate=False), session.max_turns
+        )
+
+    def _system(self, *, can_delegate: bool) -> str:
+        traits, workspace = self.model.traits, self.session.workspace
+        return root_prompt(traits, workspace, self.environment, self.instructions, can_delegate=can_delegate)
+
+    def _lanes(self, toolbox: Toolbox, open_model: Callable[[Agent], Model]) -> LaneBuilder:
+        return LaneBuilder(
+            self.catalog,
+            toolbox,
+            open_model,
+            self._open_worktree,
+            self.environment,
+            self.session.check,
+            self.team.equip_lane,
+        )
+
+    def _open_worktree(self, checks: Checks, token: CancelToken) -> Worktree:
+        session, pool = self.session, self.session.runtime.worktrees()
+        if session.sandbox is None:
+            return pool.open(session.workspace, session.journal.session, token)
+        return pool.open_confined(session.workspace, session.journal.session, session.sandbox, checks, token)
