@@ -6,83 +6,90 @@ The names below, and ``anvil.testing``, are the whole public API. docs/library.r
 import importlib
 import typing
 
-from anvil.catalog.agent import Agent
-from anvil.config.settings import PermissionMode
-from anvil.core.cancel_token import CancelToken
-from anvil.core.elicitation import Elicitation
-from anvil.core.errors import (
-    AnvilError,
-    BusyError,
-    CancelledError,
-    ClosedError,
-    ConfigError,
-    LimitError,
-    PromptError,
-    StoreError,
-    ToolError,
-    UndoError,
-    UnknownSessionError,
-    UsageError,
-)
-from anvil.core.events import (
-    CallFinished,
-    CallProgress,
-    CallQueued,
-    CallStarted,
-    Command,
-    CommandsUpdated,
-    CompactionUpdated,
-    Event,
-    LaneFinished,
-    LaneReport,
-    LaneStarted,
-    Notice,
-    PermissionRequested,
-    PlanUpdated,
-    PromptFinished,
-    PromptRefused,
-    PromptStarted,
-    PromptSteered,
-    PromptUndone,
-    Result,
-    TextDelta,
-    ThoughtDelta,
-    UndoRefused,
-    UsageUpdated,
-)
-from anvil.core.prompt import Prompt
-from anvil.core.values import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
-from anvil.store.info import SessionInfo
 from anvil.version import VERSION
 
 if typing.TYPE_CHECKING:
     from anvil.actors.messages import Answer, Cancel
+    from anvil.catalog.agent import Agent
+    from anvil.config.settings import PermissionMode
+    from anvil.core.cancel_token import CancelToken
+    from anvil.core.elicitation import Elicitation
+    from anvil.core.errors import (
+        AnvilError,
+        BusyError,
+        CancelledError,
+        ClosedError,
+        ConfigError,
+        LimitError,
+        PromptError,
+        StoreError,
+        ToolError,
+        UndoError,
+        UnknownSessionError,
+        UsageError,
+    )
+    from anvil.core.events import (
+        CallFinished,
+        CallProgress,
+        CallQueued,
+        CallStarted,
+        Command,
+        CommandsUpdated,
+        CompactionUpdated,
+        Event,
+        LaneFinished,
+        LaneReport,
+        LaneStarted,
+        Notice,
+        PermissionRequested,
+        PlanUpdated,
+        PromptFinished,
+        PromptRefused,
+        PromptStarted,
+        PromptSteered,
+        PromptUndone,
+        Result,
+        TextDelta,
+        ThoughtDelta,
+        UndoRefused,
+        UsageUpdated,
+    )
+    from anvil.core.prompt import Prompt
+    from anvil.core.values import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
     from anvil.listings import AgentListing
     from anvil.providers.registry import ModelListing
     from anvil.reply import Reply
     from anvil.runtime import Runtime
     from anvil.session import Session
     from anvil.sessions.stored_session import StoredSession
+    from anvil.store.info import SessionInfo
     from anvil.tools.host import Tool, tool
 else:
-    # These bring in the engine, which Anvil's own child processes and its lighter commands do without.
-    _LOADED_ON_USE = {
+    # Each name is imported on first use, so Anvil's child processes and lighter commands load only their own.
+    _MODULES = {
+        **dict.fromkeys(("Answer", "Cancel"), "actors.messages"),
+        **dict.fromkeys(("CheckResult", "DeniedCall", "Diff", "Image"), "core.values"),
+        **dict.fromkeys(("Resource", "StructuredOutput", "Usage"), "core.values"),
+        **dict.fromkeys(("Tool", "tool"), "tools.host"),
+        "Agent": "catalog.agent",
         "AgentListing": "listings",
-        "Answer": "actors.messages",
-        "Cancel": "actors.messages",
+        "CancelToken": "core.cancel_token",
+        "Elicitation": "core.elicitation",
         "ModelListing": "providers.registry",
+        "PermissionMode": "core.tool",
+        "Prompt": "core.prompt",
         "Reply": "reply",
         "Runtime": "runtime",
         "Session": "session",
+        "SessionInfo": "store.info",
         "StoredSession": "sessions.stored_session",
-        "Tool": "tools.host",
-        "tool": "tools.host",
     }
 
     def __getattr__(name):
-        if name not in _LOADED_ON_USE:
+        if name not in __all__:
             raise AttributeError(f"module 'anvil' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"anvil.{_LOADED_ON_USE[name]}"), name)
+        module = _MODULES.get(name) or ("core.errors" if name.endswith("Error") else "core.events")
+        value = globals()[name] = getattr(importlib.import_module(f"anvil.{module}"), name)
         return value
 
     def __dir__():

@@ -6,6 +6,7 @@ There is one parser for all commands, so a flag may stand before or after its co
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -19,6 +20,11 @@ _FOR_ONE_PROMPT = [name for name, setting in SETTINGS.items() if setting.group =
 
 
 class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        """Only help needs the terminal's width, and asking for that imports shutil."""
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         """It quotes what it does not know, which may be a URL with a password."""
         super().error(re.sub(r"(://[^:/\s]*:)\S*@|(password=)[^&\s']*", r"\1\2***", message))
@@ -64,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="anvil [-p PROMPT | COMMAND] [options]",
         description="A coding agent. With no command and no -p, it serves ACP on stdio.\n\ncommands:\n"
         + "\n".join(listed),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=functools.partial(argparse.HelpFormatter, width=80),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )

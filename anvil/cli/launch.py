@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -23,7 +22,6 @@ def launch_as(kind: type[R], flags: Mapping[str, Any]) -> tuple[R, Settings]:
     """The settings are for what the command line itself must know, which the config can set too."""
     settings = settings_of(flags)
     options = {name: value for name, value in flags.items() if name in RUNTIME_OPTIONS}
-    gc.freeze()  # The engine has been imported by now.
     return kind(store=not settings.no_store, **options), settings
 
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.elicitation import ElicitationHandler
 from anvil.core.tool import Arguments
-from anvil.mcp.bifrost import Bifrost
 from anvil.mcp.context import Caller
-from anvil.mcp.listing import Listing
 from anvil.mcp.names import qualified
-from anvil.mcp.server import Server
-from anvil.mcp.tool import McpTool
 from anvil.permissions.path_patterns import PathPatterns
+
+if TYPE_CHECKING:
+    from anvil.mcp.bifrost import Bifrost
+    from anvil.mcp.listing import Listing
+    from anvil.mcp.server import Server
+    from anvil.mcp.tool import McpTool
 
 
 class Attachment:
@@ -61,6 +63,8 @@ class Attachment:
 
         ``warn`` hears once of each trouble with a server.
         """
+        from anvil.mcp.tool import McpTool
+
         self._tell(warn, [server for server in self._servers if server.listing.tools])
         for server in self._servers:
             server.revive()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -37,16 +36,6 @@ WHOLE_AS_TEXT = ("get_summaries", "get_symbol_sources", "search_symbols")  # The
 WATCHER_SECS = 0.05
 SHARED_WALK_SECS = 10
 WATCHER_FILES = 10  # As many changes as it takes in within that time, with room to spare.
-
-
-def find_executable() -> Path | None:
-    """Read the distribution's own record. Importing ``importlib.metadata`` would slow every start."""
-    for folder in filter(Path.is_absolute, map(Path, sys.path)):
-        for record in folder.glob("brokk_bifrost-*.dist-info/RECORD"):
-            for line in record.read_text("utf-8").splitlines():
-                if (path := Path(line.rsplit(",", 2)[0])).name == NAME:
-                    return (folder / path).resolve()
-    return None
 
 
 class _Walk:

@@ -18,16 +18,16 @@ from anvil.config.settings import McpServer, Settings
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import ClosedError, ConfigError
 from anvil.mcp.attachment import Attachment
-from anvil.mcp.bifrost import Bifrost, find_executable
+from anvil.mcp.bifrost_install import find_executable
 from anvil.mcp.context import ServerContext
-from anvil.mcp.server import Server
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
+    from anvil.mcp.server import Server
 
 logger = logging.getLogger("anvil")
 
-S = TypeVar("S", bound=Server)
+S = TypeVar("S", bound="Server")
 
 CLOSE_SECS = 1.5  # A process is gone in under a second. An import that is under way may need longer.
 ONE_ADDRESS = "needs either a command or a url, and not both"
@@ -78,10 +78,14 @@ class McpHub:
                 if not _has_one_address(config):
                     logger.warning("MCP server %r is skipped: it %s.", name, ONE_ADDRESS)
                     continue
+                from anvil.mcp.server import Server
+
                 server = Server(name, config, context)
                 named.append(self._use(server) if name in servers else self._share(server))
             builtin = None
             if self._executable:
+                from anvil.mcp.bifrost import Bifrost
+
                 builtin = self._share(Bifrost(self._executable, context, self._dirs))
         return Attachment(
             sorted(named, key=lambda server: server.name), builtin, on_elicitation, self._release

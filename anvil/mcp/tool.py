@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import ToolSpec
@@ -13,7 +13,9 @@ from anvil.core.tool import Access, Action, Arguments, Label, Tool
 from anvil.core.values import Outcome
 from anvil.mcp.results import outcome
 from anvil.mcp.safe_or_serial import access_of
-from anvil.mcp.server import Server
+
+if TYPE_CHECKING:
+    from anvil.mcp.server import Server
 
 MAX_TITLE_LENGTH = 200
 

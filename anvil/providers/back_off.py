@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import time
 
 import msgspec
@@ -47,4 +46,6 @@ def _spread(number: int) -> float:
 
 def _up_to(seconds: float) -> float:
     """The system's generator, since a host that seeds ``random`` would bring all its lanes back at once."""
+    import random
+
     return random.SystemRandom().uniform(0, seconds)

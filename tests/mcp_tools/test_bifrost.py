@@ -12,10 +12,11 @@ import anvil
 from anvil.core.errors import ToolError
 from anvil.core.tool import Access
 from anvil.mcp import bifrost
+from anvil.mcp.bifrost_install import find_executable
 from anvil.testing import Call, ScriptedModel
 from tests.mcp_tools.rig import odd, offered, run
 
-pytestmark = pytest.mark.skipif(not bifrost.find_executable(), reason="the bifrost extra is not installed")
+pytestmark = pytest.mark.skipif(not find_executable(), reason="the bifrost extra is not installed")
 
 
 def git(repo, *args):
