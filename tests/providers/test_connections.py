@@ -9,21 +9,19 @@ import psutil
 import pytest
 
 from anvil.core.errors import ConfigError
+from anvil.providers import timed_attempt
 from tests.providers.asking import Asked
-from tests.support.model_server import HOLD, ModelServer, Refusal, delta, says
-from tests.support.waiting import eventually
+from tests.support.model_server import HOLD, ModelServer, delta, says
+from tests.support.waiting import PATIENCE, eventually
 
 
 def connections_to(server):
     return [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == server.server_port]
 
 
-def test_one_connection_serves_a_conversation_until_it_is_released(server, model):
-    # In one piece, since the client waits only a moment for a finished stream to close.
-    server.script = lambda request: Refusal(
-        200, b"".join(says("done")), {"Content-Type": "text/event-stream"}
-    )
-    line = model()
+def test_one_connection_serves_a_conversation_until_it_is_released(server, model, monkeypatch):
+    monkeypatch.setattr(timed_attempt, "_WAIT_FOR_CLOSE", PATIENCE)
+    line = model(context_window=100_000)  # Or a second connection would ask the server for that.
     for _ in range(3):
         Asked(line).reply()
     assert len({request.port for request in server.requests}) == 1
