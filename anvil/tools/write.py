@@ -174,9 +174,9 @@ def _change(
     protected = workspace.is_protected(workspace.locate(path)) or workspace.is_protected(real)
     intent = Intent(
         paths=workspace.spellings(path, real),
-        diffs=diffs(escape(real), old, new),
+        diffs=diffs(escape(real), old, new, workspace.redact),
         protected=protected,
-        whole_diffs=lambda: whole_diffs(escape(real), old, new),
+        whole_diffs=lambda: whole_diffs(escape(real), old, new, workspace.redact),
     )
 
     def confirm() -> None:

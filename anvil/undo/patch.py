@@ -19,12 +19,13 @@ def patch(changes: Sequence[Change], contents: Mapping[str, bytes], workspace: W
         if room < 0:
             yield f"[{len(changes) - shown:,} more files changed, and are not shown.]\n"
             return
-        text = "".join(_of_one_file(workspace.show(Path(change.path)), change, contents))
+        text = "".join(_of_one_file(workspace, change, contents))
         room -= len(text)
         yield text
 
 
-def _of_one_file(name: str, change: Change, contents: Mapping[str, bytes]) -> Iterator[str]:
+def _of_one_file(workspace: Workspace, change: Change, contents: Mapping[str, bytes]) -> Iterator[str]:
+    name = workspace.show(Path(change.path))
     before, after = (state if has_content(state) else None for state in (change.before, change.after))
     old, new = (contents[state.digest] if state else b"" for state in (before, after))
     yield f"diff --git a/{name} b/{name}\n"
@@ -39,7 +40,7 @@ def _of_one_file(name: str, change: Change, contents: Mapping[str, bytes]) -> It
         yield f"Binary files {source} and {target} differ\n"
     elif old != new:
         yield f"--- {source}\n+++ {target}\n"
-        for region in diffs(name, old, new):
+        for region in diffs(name, old, new, workspace.redact):
             yield from hunks(region)
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from anvil.core.redaction import Redactor
 from anvil.core.values import Diff
 from anvil.workspace.overlap import shared_ends
 
@@ -26,19 +27,21 @@ class _Region(NamedTuple):
         return Diff(path, old, _text(self.new, most), self.old_line, self.new_line)
 
 
-def diffs(path: str, old: bytes | None, new: bytes) -> tuple[Diff, ...]:
-    regions = list(itertools.islice(_regions(old, new), MAX_REGIONS + 1))
+def diffs(path: str, old: bytes | None, new: bytes, redact: Redactor) -> tuple[Diff, ...]:
+    regions = list(itertools.islice(_regions(old, new, redact), MAX_REGIONS + 1))
     if len(regions) > MAX_REGIONS:
         regions[-1] = regions[-1]._replace(old=b"", new=b"[More changes follow, which are not shown.]\n")
     return tuple(region.shown(path, SIDE_BYTES // len(regions)) for region in regions)
 
 
-def whole_diffs(path: str, old: bytes | None, new: bytes) -> tuple[Diff, ...]:
+def whole_diffs(path: str, old: bytes | None, new: bytes, redact: Redactor) -> tuple[Diff, ...]:
     """As ``diffs``, with nothing left out."""
-    return tuple(region.shown(path, None) for region in _regions(old, new))
+    return tuple(region.shown(path, None) for region in _regions(old, new, redact))
 
 
-def _regions(old: bytes | None, new: bytes) -> Iterator[_Region]:
+def _regions(old: bytes | None, new: bytes, redact: Redactor) -> Iterator[_Region]:
+    """Keys go first, since nothing could find one that has been cut."""
+    old, new = old and redact.data(old), redact.data(new)
     if old is None or max(len(old), len(new)) <= WHOLE_BYTES:
         return iter([_Region(old, new)])
     return _changed(old, new, 1, 1)

@@ -152,6 +152,14 @@ def test_a_failed_edit_quotes_no_part_of_a_key(bench):
     assert "sk-0" not in error
 
 
+def test_the_diff_of_a_large_file_shows_no_part_of_a_key(bench):
+    bench.open(redact=Redactor(["sk-0123456789abcdef"]))
+    bench.put("a", f"{'x' * 40_000}\nold{' ' * 490}sk-0123456789abcdef\n")  # The context ends inside the key.
+    (diff,) = bench.prepare("edit", file_path="a", old_string="old", new_string="new").run().diffs
+    assert "new" in diff.new
+    assert "sk-0" not in diff.old + diff.new
+
+
 def test_a_new_file_with_a_twins_name_says_so(bench):
     bench.put("caf\xe9")
     assert "NFD" in bench.call("write_file", file_path="cafe\u0301", content="")

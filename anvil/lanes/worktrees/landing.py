@@ -52,8 +52,8 @@ def prepare_landing(
     only_edits = all(_is_edit(each) for each in pending)
     intent = Intent(
         paths=tuple(str(change.path) for change in changes),
-        diffs=tuple(diff for each in shown[:MAX_DIFFS] for diff in diffs(*each)),
-        whole_diffs=lambda: tuple(diff for each in shown for diff in whole_diffs(*each)),
+        diffs=tuple(diff for each in shown[:MAX_DIFFS] for diff in diffs(*each, workspace.redact)),
+        whole_diffs=lambda: tuple(diff for each in shown for diff in whole_diffs(*each, workspace.redact)),
         protected=any(change.protected or workspace.is_protected(change.path) for change in changes),
         same_as=("write_file", "edit") if only_edits else ("write_file",),
     )
