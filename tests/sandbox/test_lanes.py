@@ -59,7 +59,23 @@ def test_its_git_commands_never_touch_the_users_repository(project):
     text = lane(project, shell(work), shell("git log --format=%s side", read_only=True))
     assert project.lane_results["w"] == ["A  staged\n", "mine\nWork\n"]
     assert "It changed no files. Its commits do not land" in text
+    assert "branches" not in text
     assert project.contents() == before
+
+
+def test_commits_on_a_branch_that_it_left_are_kept_for_git_am(project):
+    project.commit()
+    project.git("switch", "-qc", "users")
+    project.put("users", "not the lane's")
+    project.commit()
+    project.git("switch", "-q", "main")
+    one = "echo one > one; git add one; git commit -qm One"
+    two = r"printf '\0' > two; git add two; git commit -qm Two"
+    text = lane(project, shell(f"git switch -qc side; {one}; {two}; git switch -q main"))
+    assert "It changed no files." in text
+    project.git("am", "-q", text.rpartition("for git am, at ")[2].removesuffix("]"))
+    assert (project.text("one"), project.text("two")) == ("one\n", "\0")
+    assert not (project.root / "users").exists()
 
 
 CHANGES = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
+from anvil.core.errors import CancelledError, ToolError
 from anvil.core.tool import Action
 from anvil.core.values import Outcome
 from anvil.engine.prompt_config import OnCheck
@@ -16,6 +16,7 @@ from anvil.lanes.worktrees.full_copy import FullCopy
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace
 from anvil.lanes.worktrees.landing import listed
 from anvil.lanes.worktrees.merge_queue import MergeQueue
+from anvil.lanes.worktrees.side_branches import left_on_branches
 from anvil.lanes.worktrees.worktree import Worktree
 from anvil.sandbox.mounts import Mount
 from anvil.workspace.file_names import escape
@@ -97,7 +98,7 @@ class ConfinedWorktree(Worktree):
         self._stashed_in: list[Path] = []
 
     def _changes(self) -> tuple[list[Change], str]:
-        written = self.workspace.written
+        written, commits = self.workspace.written, self._keep_commits()
         try:
             changes, ignored = self._copy.changes(written)
             self._stashed_in = self._copy.stashed_in()
@@ -106,15 +107,29 @@ class ConfinedWorktree(Worktree):
             kept = shutil.move(self._copy.cwd, self._patch.with_suffix(""))
             raise ToolError(
                 f"Its change cannot land: {escape(str(error)).removesuffix('.')}. Nothing was applied. "
-                f"Its whole copy is kept at {escape(kept)}"
+                f"Its whole copy is kept at {escape(kept)}{commits and f'.{commits}'}"
             ) from None
         changes = [
             Change(each.path, each.base, each.new, written.get(self._copy.twin(each.path), False))
             for each in changes
         ]
         names = listed(list(map(escape, ignored)), 10)
-        commits = " Its commits do not land, only the files as it left them." * self._copy.has_committed()
         return changes, commits + (names and f" What Git ignores does not land: {names}.")
+
+    def _keep_commits(self) -> str:
+        """Returns what to say of them. The sandbox must still be running."""
+        if not (self.sandbox and (tops := self._copy.committed_in())):
+            return ""
+        note = " Its commits do not land, only the files as it left them."
+        for number, top in enumerate(tops, 1):
+            twin = self._copy.twin(max(top, self._origin.cwd))
+            try:
+                if patches := left_on_branches(self._origin, top, self.sandbox, twin):
+                    kept = self._save(self._patch.with_suffix(f".{number}.mbox"), patches)
+                    note += f" Those on branches that it left are kept, for git am, at {escape(kept)}"
+            except (OSError, ToolError, CancelledError) as error:
+                note += f" Any on branches that it left could not be kept: {escape(str(error))}"
+        return note
 
     def _without_its_copy(self, outcome: Outcome) -> Outcome:
         if outcome.check and (check := self._queue.check((), self._token)).status == "failed":

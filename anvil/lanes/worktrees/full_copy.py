@@ -161,8 +161,9 @@ class FullCopy:
         """The top folder of each repository in which the lane made a stash, and did not take it back."""
         return [top for top, upper in self._git_layers().items() if has_own_stash(upper)]
 
-    def has_committed(self) -> bool:
-        return any(os.path.lexists(upper / "COMMIT_EDITMSG") for upper in self._git_layers().values())
+    def committed_in(self) -> list[Path]:
+        """The top folder of each repository in which the lane made a commit."""
+        return [top for top, upper in self._git_layers().items() if os.path.lexists(upper / "COMMIT_EDITMSG")]
 
     def _git_layers(self) -> dict[Path, Path]:
         return {

@@ -112,12 +112,18 @@ class Worktree:
     def _keep(self, changes: Sequence[Change]) -> str:
         """Save the patch now, so that a kill before the landing loses nothing. Returns what to say of it."""
         try:
-            data = patch(self._origin, changes, self._patch.parent)
-            self._patch.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self._patch.touch(0o600)
-            self._patch.write_bytes(data)
+            self._save(self._patch, patch(self._origin, changes, self._patch.parent))
         except (OSError, ToolError) as error:
-            with contextlib.suppress(OSError):  # Half a patch would apply half a change.
-                self._patch.unlink()
             return f"Nothing was applied, and its patch could not be kept: {escape(str(error))}"
         return f"Nothing was applied. Its patch, for git apply, is kept at {escape(self._patch)}"
+
+    def _save(self, file: Path, data: bytes) -> Path:
+        try:
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file.touch(0o600)
+            file.write_bytes(data)
+        except OSError:
+            with contextlib.suppress(OSError):  # Half a patch would apply half a change.
+                file.unlink()
+            raise
+        return file
