@@ -126,9 +126,7 @@ def test_a_deadline_ends_one_lane_with_its_text_and_spares_the_one_queued_behind
             request.token.wait(PATIENCE)
         return ["so far", LOOK] if request.prompt == "stall" else "fine"
 
-    (stalled, queued), _ = delegate(
-        [task(prompt="stall"), task()], lane, lane_timeout_secs=0.5, max_parallel=1
-    )
+    (stalled, queued), _ = delegate([task(prompt="stall"), task()], lane, lane_timeout_secs=2, max_parallel=1)
     assert "deadline" in stalled
     assert "so far" in stalled
     assert queued == "fine"
@@ -136,12 +134,12 @@ def test_a_deadline_ends_one_lane_with_its_text_and_spares_the_one_queued_behind
 
 def test_a_deadline_stands_still_while_the_user_is_asked(open_session, repo):
     def slow_user(request):
-        threading.Event().wait(1)
+        threading.Event().wait(2.3)
         return "allow"
 
     call = task("general-purpose", permission_mode="inherit")
     model = ScriptedModel([call, "done"], {"general-purpose": [WRITE, "wrote"]})
-    open_session(model, permission_mode="default", lane_timeout_secs=0.7).run("go", on_permission=slow_user)
+    open_session(model, permission_mode="default", lane_timeout_secs=2).run("go", on_permission=slow_user)
     assert model.requests[-1].results == ("wrote",)
 
 

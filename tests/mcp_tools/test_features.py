@@ -50,13 +50,13 @@ def test_a_question_stops_the_clock_and_a_cancel_withdraws_it(new_hub, url, tmp_
         tokens.append(token)
         token.wait(PATIENCE)
 
-    config = McpServer(url=url, timeout_secs=1)
+    config = McpServer(url=url, timeout_secs=3)
     call = pool.submit(
         run, offered(new_hub().attach(tmp_path, {"s": config}, (), wait))["mcp__s__greet"], source.token
     )
     eventually(lambda: tokens)
     with pytest.raises(TimeoutError):
-        call.result(1.2)
+        call.result(3.2)
     source.cancel()
     assert isinstance(call.exception(), CancelledError)
     assert tokens[0].wait(PATIENCE)

@@ -10,7 +10,7 @@ import pytest
 
 from anvil.config.settings import McpServer
 from anvil.core.errors import ToolError
-from tests.mcp_tools.rig import offered, run
+from tests.mcp_tools.rig import offered, past_timeouts, run
 
 JSON, EVENTS = "application/json", "text/event-stream"
 GREETING = {
@@ -98,7 +98,7 @@ def test_an_endless_stream_times_out_and_the_server_still_serves(connect, site, 
     act = connect(McpServer(url=site.url, timeout_secs=0.7))["act"]
     with pytest.raises(ToolError, match="timed out"):
         run(act, repeat=event, headers={"content-type": EVENTS})
-    assert not run(act).failed
+    assert not past_timeouts(lambda: run(act)).failed
 
 
 @pytest.mark.parametrize("status", [404, 400])

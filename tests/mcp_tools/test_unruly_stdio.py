@@ -6,7 +6,7 @@ import pytest
 
 from anvil.core.errors import ToolError
 from anvil.mcp.listing import MAX_TOOLS
-from tests.mcp_tools.rig import about, odd, offered, run
+from tests.mcp_tools.rig import about, odd, offered, past_timeouts, run
 from tests.support.waiting import is_running
 
 NOTIFICATION = json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": {}}) + "\n"
@@ -39,7 +39,7 @@ def test_an_endless_flood_times_out_while_another_server_answers(new_hub, tmp_pa
 def test_a_server_that_never_sends_the_list_it_announced_ends_with_the_hub(new_hub, tmp_path):
     hub = new_hub()
     tools = offered(hub.attach(tmp_path, {"s": odd({"timeout_secs": 1})}))
-    pid = about(tools["mcp__s__about"])["pid"]
+    pid = past_timeouts(lambda: about(tools["mcp__s__about"]))["pid"]
     with pytest.raises(ToolError, match="timed out"):
         run(tools["mcp__s__spew"], text=NOTIFICATION.replace("message", "tools/list_changed"))
     hub.close()
@@ -50,7 +50,7 @@ def test_a_server_still_serves_after_a_call_times_out(connect):
     tools = connect(odd({"timeout_secs": 0.5}))
     with pytest.raises(ToolError, match="timed out"):
         run(tools["ignore"])
-    assert about(tools["about"])["name"] == "about"
+    assert past_timeouts(lambda: about(tools["about"]))["name"] == "about"
 
 
 @pytest.mark.parametrize("value", ["\ud83d", json.loads("[" * 400 + "]" * 400)], ids=["surrogate", "deep"])

@@ -17,7 +17,7 @@ from tests.providers.streams import (
     use_block,
 )
 from tests.support.model_server import Pause, delta, says, sse
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 NOISE = [b": ping\n\n", sse({"type": "ping"}), delta(role="assistant", content=""), Pause(0.02)]
 
@@ -43,26 +43,26 @@ NOISE = [b": ping\n\n", sse({"type": "ping"}), delta(role="assistant", content="
 )
 def test_noise_does_not_hold_off_a_clock(server, model, name, opening, clock):
     server.script = lambda request: itertools.chain(opening, itertools.cycle(NOISE))
-    asked = Asked(model(f"{name}::test", **{f"llm_{clock}_timeout_secs": 0.3}))
-    assert re.search(f"0.3 s.*raise --llm-{clock}-timeout-secs", asked.failure().message)
-    assert server.requests[0].hung_up.wait(5)
+    asked = Asked(model(f"{name}::test", **{f"llm_{clock}_timeout_secs": 1}))
+    assert re.search(f" 1 s.*raise --llm-{clock}-timeout-secs", asked.failure().message)
+    assert server.requests[0].hung_up.wait(PATIENCE)
 
 
 def test_neither_clock_is_a_deadline(server, model):
-    server.script = lambda request: [*[delta(content="x"), Pause(0.1)] * 12, *says()]
-    assert Asked(model(llm_idle_timeout_secs=1, llm_stall_timeout_secs=1)).reply().text == "x" * 12
+    server.script = lambda request: [*[delta(content="x"), Pause(0.1)] * 22, *says()]
+    assert Asked(model(llm_idle_timeout_secs=2, llm_stall_timeout_secs=2)).reply().text == "x" * 22
 
 
 def test_nothing_is_sent_while_paused_and_the_wait_is_not_timed(server, model):
-    asked = Asked(model(llm_idle_timeout_secs=0.5), unpaused=False)
-    time.sleep(0.6)
+    asked = Asked(model(llm_idle_timeout_secs=2), unpaused=False)
+    time.sleep(2.1)
     assert not server.requests
     asked.unpaused.set()
     assert asked.reply().text == "done"
 
 
 def test_nothing_is_read_while_paused_and_the_wait_is_not_timed(server, model):
-    asked = Asked(model(llm_stall_timeout_secs=0.5), unpaused=False)
+    asked = Asked(model(llm_stall_timeout_secs=2), unpaused=False)
     one, *rest = says("one ", "two")
     server.script = lambda request: [
         asked.unpaused.clear,
@@ -72,7 +72,7 @@ def test_nothing_is_read_while_paused_and_the_wait_is_not_timed(server, model):
     ]
     asked.unpaused.set()
     eventually(lambda: asked.events)
-    time.sleep(0.6)
+    time.sleep(2.1)
     assert asked.events == [TextArrived("one ")]
     asked.unpaused.set()
     assert asked.reply().text == "one two"

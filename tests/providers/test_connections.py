@@ -61,7 +61,7 @@ def test_a_cancel_hangs_up_and_the_next_request_works(server, model):
     asked = Asked(line)
     eventually(lambda: asked.events)
     asked.source.cancel()
-    assert server.requests[0].hung_up.wait(5)
+    assert server.requests[0].hung_up.wait(PATIENCE)
     server.script = lambda request: says("ok")
     assert (Asked(line).reply().text, len(asked.events)) == ("ok", 1)
 

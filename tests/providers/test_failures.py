@@ -7,6 +7,7 @@ import pytest
 from anvil.providers import api, timed_attempt
 from tests.providers.asking import KEY, Asked
 from tests.support.model_server import CUT, ModelServer, Refusal, delta, ending, says, sse
+from tests.support.waiting import PATIENCE
 
 PAGE = b"<!DOCTYPE html>\n<html><title>Sign in</title>\n\n<body>...</body></html>"
 
@@ -121,7 +122,7 @@ def test_a_refusal_has_its_kind(server, model, refusal, kind):
 def test_an_endless_answer_is_refused_at_the_limit(server, model, part, limit):
     server.script = lambda request: itertools.repeat(part)
     assert limit in Asked(model()).failure().message
-    assert server.requests[0].hung_up.wait(5)
+    assert server.requests[0].hung_up.wait(PATIENCE)
 
 
 def test_a_404_from_an_address_with_no_version_points_that_out(server, command, monkeypatch):

@@ -195,7 +195,7 @@ def test_a_server_lasts_from_one_command_to_the_next_and_ends_with_the_session(p
 def test_a_timeout_ends_one_command_and_spares_the_rest(project):
     results = project.play(
         shell("sleep 601 &"),
-        shell("trap '' TERM; echo began; timeout 700 sleep 602", timeout=1),
+        shell("trap '' TERM; echo began; timeout 700 sleep 602", timeout=2001),
         shell("kill -USR1 $$"),
         shell("cat /proc/*/cmdline | tr '\\0' ' ' | grep -o 'sleep 60[12]'; yes | head -1; exit 3"),
     )

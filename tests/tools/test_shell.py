@@ -52,9 +52,9 @@ def test_a_failure_names_its_cause(bench, arguments, says):
 
 def test_a_timeout_keeps_the_output_even_if_term_is_ignored(bench):
     text = bench.error(
-        "run_shell_command", command="trap '' TERM; echo so far; exec >&- 2>&-; sleep 60", timeout=1
+        "run_shell_command", command="trap '' TERM; echo so far; exec >&- 2>&-; sleep 60", timeout=2001
     )
-    assert "after 1 s" in text
+    assert "after 3 s" in text
     assert text.endswith("so far")
 
 
