@@ -135,9 +135,10 @@ def test_every_public_name_is_documented():
     assert [name for name in names if not re.search(rf"``(@?anvil\.|anvil\.testing\.)?{name}\b", page)] == []
 
 
-def test_every_flag_is_documented():
+def test_every_flag_and_command_is_documented():
     page = (ROOT / "docs/cli.rst").read_text()
     names = [name for action in flags._parser()._actions for name in action.option_strings]
+    names += [f"anvil {name}" for name in flags.COMMANDS]
     assert [name for name in names if name not in page] == []
 
 

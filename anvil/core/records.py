@@ -1,7 +1,7 @@
 """The records of a journal: what happened, in order.
 
-Their tags and field names are the stored format, as are those of the values that they hold. A new kind of
-record is safe, and so is a new field with a default. Any other change needs a migration.
+Their tags and field names are the stored format, as are those of the values that they hold. A new field with
+a default is safe. Any other change to a released format needs a migration.
 """
 
 from __future__ import annotations

@@ -6,18 +6,14 @@ import itertools
 from collections.abc import Sequence
 
 from anvil.core.records import (
-    CallBegan,
     CalledFirst,
-    CallEnded,
     ModelRequested,
-    PermissionAnswered,
     Replied,
-    SnapshotEnded,
     StoredRecord,
     Undone,
 )
 from anvil.core.values import UserMessage, Value
-from anvil.engine.transcript import Transcript
+from anvil.engine.transcript import BETWEEN_STEPS, Transcript
 from anvil.engine.usage import UsageMeter
 
 
@@ -65,7 +61,7 @@ def start_of_last_prompt(stored: Sequence[StoredRecord]) -> int | None:
     for index in reversed(range(start or 0)):
         if isinstance(record := stored[index].record, CalledFirst):
             start = index
-        elif not isinstance(record, PermissionAnswered | CallBegan | SnapshotEnded | CallEnded):
+        elif isinstance(record, BETWEEN_STEPS):
             break
     return start
 

@@ -2,7 +2,7 @@
 
 A step has three phases, and each begins when the one before is over:
 
-1. the serial calls, one at a time, in the model's order;
+1. the serial calls, which may mutate, may ask or are unknown: one at a time, in the model's order;
 2. the safe calls, six at a time unless ``max_parallel`` is set, each starting as soon as there is room,
    where a call with several attempts counts once for each;
 3. the landings of worktree lanes, one at a time, in dispatch order.

@@ -46,7 +46,7 @@ DROPPED_IMAGE = "[An image was left out, because the model refused it.]"
 
 # A step has ended before any of these is written, so one that follows an open step shows a kill. Every other
 # kind of record may come in mid-step.
-_BETWEEN_STEPS = (
+BETWEEN_STEPS = (
     UserMessage,
     Resumed,
     Replied,
@@ -101,7 +101,7 @@ class Transcript:
         """Fold stored records in. Yields them, with a result added for each call that a kill left open."""
         cause = "Anvil was stopped"
         for record in records:
-            if isinstance(record, _BETWEEN_STEPS):
+            if isinstance(record, BETWEEN_STEPS):
                 yield from self.repair(cause)
             self.add(record)
             yield record

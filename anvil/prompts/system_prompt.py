@@ -12,25 +12,26 @@ from anvil.core.model import ModelTraits
 from anvil.workspace.file_names import escape
 from anvil.workspace.workspace import Workspace
 
-_FAMILIES_WITH_ADVICE = ("claude", "gpt", "gemini")
+_TEXTS = Path(__file__).parent / "texts"
 
 
 def root_prompt(
     traits: ModelTraits, workspace: Workspace, environment: str, instructions: str, *, can_delegate: bool
 ) -> str:
-    names = ["small"] if traits.is_very_small else ["general", *_advice(traits)]
+    names = ["small"] if traits.is_very_small else ["general", *_advice(traits.family)]
     if can_delegate and not traits.is_very_small:
         names.append("delegating")
     return _joined(*map(_text, names), _whereabouts(traits, workspace, environment), instructions)
 
 
 def lane_prompt(traits: ModelTraits, workspace: Workspace, environment: str, instructions: str) -> str:
-    names = ["small-lane"] if traits.is_very_small else ["lane", *_advice(traits)]
+    names = ["small-lane"] if traits.is_very_small else ["lane", *_advice(traits.family)]
     return _joined(instructions, *map(_text, names), _whereabouts(traits, workspace, environment))
 
 
-def _advice(traits: ModelTraits) -> list[str]:
-    return [traits.family, "steps"] if traits.family in _FAMILIES_WITH_ADVICE else ["steps"]
+@functools.cache
+def _advice(family: str) -> tuple[str, ...]:
+    return (family, "steps") if (_TEXTS / f"{family}.md").exists() else ("steps",)
 
 
 def _whereabouts(traits: ModelTraits, workspace: Workspace, environment: str) -> str:
@@ -46,7 +47,7 @@ def _whereabouts(traits: ModelTraits, workspace: Workspace, environment: str) ->
 
 @functools.cache
 def _text(name: str) -> str:
-    return (Path(__file__).parent / "texts" / f"{name}.md").read_text("utf-8").strip()
+    return (_TEXTS / f"{name}.md").read_text("utf-8").strip()
 
 
 def _joined(*sections: str) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from anvil.config.settings import Api
 from anvil.core.errors import ConfigError
 from anvil.core.model import ModelTraits
 from anvil.core.values import Value
@@ -31,7 +32,7 @@ class ModelProfile(Value, frozen=True):
     context_window: int | None = None  # Tokens of input.
     efforts: tuple[str, ...] | None = None  # None where it is not known whether the model reasons.
     max_output: int | None = None  # Only the Messages API demands it.
-    api: Literal["openai", "anthropic", "responses", "ollama"] = "openai"
+    api: Api | Literal["ollama"] = "openai"
     price: Price | None = None
     temperature: float | None = None
     adaptive: bool = False  # A Claude model that takes an effort rather than a budget of thinking tokens.
