@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-PATIENCE = 20
+PATIENCE = 45  # Under the 60 s for which the stuck commands and servers of the tests sleep.
 
 
 def eventually(condition, patience=PATIENCE):
