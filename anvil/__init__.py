@@ -6,6 +6,20 @@ The names below, and ``anvil.testing``, are the whole public API. docs/library.r
 import importlib
 import typing
 
+from anvil.core.errors import (
+    AnvilError,
+    BusyError,
+    CancelledError,
+    ClosedError,
+    ConfigError,
+    LimitError,
+    PromptError,
+    StoreError,
+    ToolError,
+    UndoError,
+    UnknownSessionError,
+    UsageError,
+)
 from anvil.version import VERSION
 
 if typing.TYPE_CHECKING:
@@ -14,20 +28,6 @@ if typing.TYPE_CHECKING:
     from anvil.config.settings import PermissionMode
     from anvil.core.cancel_token import CancelToken
     from anvil.core.elicitation import Elicitation
-    from anvil.core.errors import (
-        AnvilError,
-        BusyError,
-        CancelledError,
-        ClosedError,
-        ConfigError,
-        LimitError,
-        PromptError,
-        StoreError,
-        ToolError,
-        UndoError,
-        UnknownSessionError,
-        UsageError,
-    )
     from anvil.core.events import (
         CallFinished,
         CallProgress,
@@ -65,7 +65,7 @@ if typing.TYPE_CHECKING:
     from anvil.store.info import SessionInfo
     from anvil.tools.host import Tool, tool
 else:
-    # Each name is imported on first use, so Anvil's child processes and lighter commands load only their own.
+    # These load on first use, so that Anvil's child processes and lighter commands do without most of them.
     _MODULES = {
         **dict.fromkeys(("Answer", "Cancel"), "actors.messages"),
         **dict.fromkeys(("CheckResult", "DeniedCall", "Diff", "Image"), "core.values"),
@@ -88,7 +88,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'anvil' has no attribute {name!r}")
-        module = _MODULES.get(name) or ("core.errors" if name.endswith("Error") else "core.events")
+        module = _MODULES.get(name, "core.events")
         value = globals()[name] = getattr(importlib.import_module(f"anvil.{module}"), name)
         return value
 

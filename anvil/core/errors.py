@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from anvil.core.events import Result
+from typing import TYPE_CHECKING
+
 from anvil.core.shortage import shortage
+
+if TYPE_CHECKING:
+    from anvil.core.events import Result
 
 
 class AnvilError(Exception):
