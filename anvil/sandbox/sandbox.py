@@ -86,7 +86,8 @@ class Sandbox(abc.ABC):
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]: ...
 
     def _setting(self, cwd: Path, env: Mapping[str, str]) -> _Setting:
-        return cwd, {**_cleaned(tuple(env.items())), "PWD": str(cwd)}
+        # An overlay counts as another file system, where Git would stop looking for a subfolder's repository.
+        return cwd, {**_cleaned(tuple(env.items())), "PWD": str(cwd), "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
 
     @contextlib.contextmanager
     def _kept(self, guards: Guards, token: CancelToken) -> Iterator[Confinement]:

@@ -59,23 +59,48 @@ def test_its_git_commands_never_touch_the_users_repository(project):
     text = lane(project, shell(work), shell("git log --format=%s side", read_only=True))
     assert project.lane_results["w"] == ["A  staged\n", "mine\nWork\n"]
     assert "It changed no files. Its commits do not land" in text
-    assert "branches" not in text
+    assert "left behind" not in text
     assert project.contents() == before
 
 
-def test_commits_on_a_branch_that_it_left_are_kept_for_git_am(project):
+COMMIT = "echo one > one; git add -A; git commit -qm One"
+LEAVING = {
+    "a branch": f"git switch -qc side; {COMMIT}; git switch -q --detach base",
+    "a detached commit": f"git switch -q --detach; {COMMIT}; git switch -q --detach base",
+    "a worktree of its own": f"git worktree add -q /tmp/other; cd /tmp/other; {COMMIT}",
+}
+
+
+@pytest.mark.parametrize("cwd", [".", "sub", "../linked/sub"])
+@pytest.mark.parametrize("left", LEAVING)
+def test_commits_that_it_left_behind_are_kept_for_git_fetch(project, left, cwd):
+    project.put("sub/file")
     project.commit()
-    project.git("switch", "-qc", "users")
-    project.put("users", "not the lane's")
-    project.commit()
-    project.git("switch", "-q", "main")
-    one = "echo one > one; git add one; git commit -qm One"
-    two = r"printf '\0' > two; git add two; git commit -qm Two"
-    text = lane(project, shell(f"git switch -qc side; {one}; {two}; git switch -q main"))
+    project.git("tag", "base")
+    project.git("worktree", "add", "-q", "../linked")
+    text = lane(project, shell(LEAVING[left]), cwd=cwd)
     assert "It changed no files." in text
-    project.git("am", "-q", text.rpartition("for git am, at ")[2].removesuffix("]"))
-    assert (project.text("one"), project.text("two")) == ("one\n", "\0")
-    assert not (project.root / "users").exists()
+    project.git(
+        "fetch", "-q", text.rpartition("for git fetch, at ")[2].removesuffix("]"), "refs/heads/*:refs/heads/*"
+    )
+    assert project.git("log", "--format=%s", "--branches=lane-*") == "One\nWork\n"
+
+
+def test_a_branch_that_it_left_does_not_take_away_the_users_uncommitted_work(project):
+    project.commit()
+    project.put("untracked", "mine")
+    text = lane(project, shell(f"git switch -qc side; {COMMIT}; git switch -q main"))
+    assert "could have taken away the uncommitted work in untracked" in text
+    assert project.text("untracked") == "mine"
+
+
+@pytest.mark.parametrize("mode", ["worktree", "readOnly"])
+def test_a_read_only_command_in_a_subfolder_finds_the_repository(project, mode):
+    project.put("sub/file")
+    project.commit()
+    look = shell("git log --format=%s", **{"read_only": True} if mode == "worktree" else {})
+    project.play(task("w", mode), lanes={"w": [look]}, cwd="sub")
+    assert project.lane_results["w"] == ["Work\n"]
 
 
 CHANGES = {

@@ -15,8 +15,8 @@ from anvil.engine.prompt_config import OnCheck
 from anvil.lanes.worktrees.full_copy import FullCopy
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace
 from anvil.lanes.worktrees.landing import listed
+from anvil.lanes.worktrees.lane_commits import LaneCommits
 from anvil.lanes.worktrees.merge_queue import MergeQueue
-from anvil.lanes.worktrees.side_branches import left_on_branches
 from anvil.lanes.worktrees.worktree import Worktree
 from anvil.sandbox.mounts import Mount
 from anvil.workspace.file_names import escape
@@ -95,13 +95,12 @@ class ConfinedWorktree(Worktree):
         self.sandbox = copy.sandbox
         self._copy = copy
         self._queue = queue
-        self._stashed_in: list[Path] = []
+        self._left_commits_in: list[Path] = []
 
     def _changes(self) -> tuple[list[Change], str]:
         written, commits = self.workspace.written, self._keep_commits()
         try:
             changes, ignored = self._copy.changes(written)
-            self._stashed_in = self._copy.stashed_in()
         except (OSError, RecursionError, ToolError) as error:
             self._patch.parent.mkdir(0o700, parents=True, exist_ok=True)
             kept = shutil.move(self._copy.cwd, self._patch.with_suffix(""))
@@ -118,18 +117,22 @@ class ConfinedWorktree(Worktree):
 
     def _keep_commits(self) -> str:
         """Returns what to say of them. The sandbox must still be running."""
-        if not (self.sandbox and (tops := self._copy.committed_in())):
-            return ""
-        note = " Its commits do not land, only the files as it left them."
-        for number, top in enumerate(tops, 1):
-            twin = self._copy.twin(max(top, self._origin.cwd))
+        assert self.sandbox is not None
+        has_committed, notes = False, ""
+        for number, top in enumerate(self._copy.may_have_committed_in(), 1):
             try:
-                if patches := left_on_branches(self._origin, top, self.sandbox, twin):
-                    kept = self._save(self._patch.with_suffix(f".{number}.mbox"), patches)
-                    note += f" Those on branches that it left are kept, for git am, at {escape(kept)}"
+                commits = LaneCommits(
+                    self._origin, top, self.sandbox, self._copy.twin(max(top, self._origin.cwd))
+                )
+                has_committed |= commits.exist()
+                if not (tips := commits.left_behind()):
+                    continue
+                kept = self._save(self._patch.with_suffix(f".{number}.bundle"), commits.bundle(tips))
+                notes += f" Those that it left behind are kept, for git fetch, at {escape(kept)}"
             except (OSError, ToolError, CancelledError) as error:
-                note += f" Any on branches that it left could not be kept: {escape(str(error))}"
-        return note
+                notes += f" Any commits that it left behind could not be kept: {escape(str(error))}"
+            self._left_commits_in.append(top)
+        return " Its commits do not land, only the files as it left them." * has_committed + notes
 
     def _without_its_copy(self, outcome: Outcome) -> Outcome:
         if outcome.check and (check := self._queue.check((), self._token)).status == "failed":
@@ -138,18 +141,18 @@ class ConfinedWorktree(Worktree):
         return outcome
 
     def _prepare(self, changes: Sequence[Change], on_check: OnCheck) -> Action:
-        self._refuse_what_was_stashed(changes)
+        self._refuse_what_git_took_away(changes)
         return self._queue.prepare(changes, self._patch.parent, on_check, self._token)
 
-    def _refuse_what_was_stashed(self, changes: Sequence[Change]) -> None:
-        """A stash takes the user's uncommitted work out of the copy, and is thrown away with it."""
+    def _refuse_what_git_took_away(self, changes: Sequence[Change]) -> None:
+        """A stash, or a commit on a branch that is then left, takes uncommitted work out of the copy."""
         uncommitted = set()
-        for top in self._stashed_in:
+        for top in self._left_commits_in:
             git = Git(top, self._origin.runner, self._token)
             status = os.fsdecode(git.run("status", "--porcelain", "-z", "--no-renames", "-uall"))
             uncommitted |= {top / line[3:] for line in status.split("\0")[:-1]}
         if names := [self._origin.show(each.path) for each in changes if each.path in uncommitted]:
             raise ToolError(
-                "It left a Git stash, which does not land, so it could have taken away the uncommitted "
+                "It left a Git stash or a commit behind, which could have taken away the uncommitted "
                 f"work in {listed(names, 10)}."
             )

@@ -17,7 +17,7 @@ from anvil.core.errors import ToolError
 from anvil.core.values import Value
 from anvil.lanes.worktrees import copying
 from anvil.lanes.worktrees.file_cache import Version, version_of
-from anvil.lanes.worktrees.gitdir import copy_git_state, has_own_stash
+from anvil.lanes.worktrees.gitdir import copy_git_state
 from anvil.lanes.worktrees.ignored_work import moved_in_copy, work_in_layer
 from anvil.lanes.worktrees.isolated import Change
 from anvil.lanes.worktrees.landing import files_in
@@ -157,18 +157,14 @@ class FullCopy:
         names = (self._name(path) for path, place in places.items() if _holds_more(place, known))
         return changes, sorted(name for name in names if _BYTECODE not in name)
 
-    def stashed_in(self) -> list[Path]:
-        """The top folder of each repository in which the lane made a stash, and did not take it back."""
-        return [top for top, upper in self._git_layers().items() if has_own_stash(upper)]
-
-    def committed_in(self) -> list[Path]:
-        """The top folder of each repository in which the lane made a commit."""
-        return [top for top, upper in self._git_layers().items() if os.path.lexists(upper / "COMMIT_EDITMSG")]
-
-    def _git_layers(self) -> dict[Path, Path]:
-        return {
-            each.path.parent: each.upper for each in self.layers if each.upper and each.path.name == ".git"
-        }
+    def may_have_committed_in(self) -> list[Path]:
+        """The top folder of each repository, but those to which the lane is known to have added no object."""
+        layers = {each.path.parent: each.upper for each in self.layers if each.path.name == ".git"}
+        return [
+            top
+            for top in self._git_dirs
+            if not (upper := layers.get(top)) or os.path.lexists(upper / "objects")
+        ]
 
     def _is_never_written(self, path: str) -> bool:
         return bool({_BYTECODE, ".git"} & set(self._name(path).lower().split("/")))

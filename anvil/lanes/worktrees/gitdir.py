@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
 import shutil
 from pathlib import Path
 
@@ -31,13 +29,3 @@ def copy_git_state(own: Path, common: Path, target: Path, more: bytes = b"") -> 
             shutil.copy2(folder / name, target)
     with open(target / "config", "ab") as config:
         config.write(_CONFIG + more)
-
-
-def has_own_stash(layer: Path) -> bool:
-    """Whether the newest stash was made in this ``layer`` over a ``.git``, and so will go with it."""
-    ref = layer / "refs/stash"
-    if os.path.realpath(ref) != str(ref) or not ref.is_file():
-        return False
-    with open(ref, "rb") as file:
-        name = re.match(rb"(\w\w)(\w+)", file.read(64))
-    return bool(name and (layer / "objects" / name[1].decode() / name[2].decode()).exists())
