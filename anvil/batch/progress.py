@@ -16,8 +16,10 @@ LINE_SECS = 30
 def summary(counts: Mapping[Status, int], spent: float, running: int = 0) -> str:
     parts = [f"{counts['done']:,} done", f"{counts['failed']:,} failed"]
     parts += [f"{running:,} running"] if running else []
-    cost = f"${spent:,.2f}" if spent >= 0.1 or not spent else f"${spent:.4f}"
-    return ", ".join([*parts, f"{counts['pending'] - running:,} pending", cost])
+    parts.append(f"{counts['pending'] - running:,} pending")
+    if spent:  # Zero may only mean that the model has no known price.
+        parts.append(f"${spent:,.2f}" if spent >= 0.1 else f"${spent:.4f}")
+    return ", ".join(parts)
 
 
 class Progress:
