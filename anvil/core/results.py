@@ -49,7 +49,11 @@ def settled(outcome: Outcome) -> Outcome:
         )
         return msgspec.json.decode(msgspec.json.encode(outcome), type=Outcome)
     except (TypeError, ValueError, msgspec.DecodeError) as error:
-        return failure(f"The call ran, but its result cannot be used. {error}")
+        return unusable(str(error))
+
+
+def unusable(cause: str) -> Outcome:
+    return failure(f"The call ran, but its result cannot be used. {cause}")
 
 
 def not_run(cause: str) -> Outcome:

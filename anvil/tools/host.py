@@ -14,8 +14,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import msgspec
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import CancelledError, ToolError, UsageError
+from anvil.core.errors import CancelledError, ToolError, UsageError, explain
 from anvil.core.model import ToolSpec
+from anvil.core.results import unusable
 from anvil.core.tool import Access, Action, Arguments, Label
 from anvil.core.values import Image, Outcome
 
@@ -209,4 +210,7 @@ def _outcome(value: object) -> Outcome:
             return Outcome("Done.")
         case Image():
             return Outcome("An image.", images=(value,))
-    return Outcome(msgspec.json.encode(value, enc_hook=str).decode())
+    try:
+        return Outcome(msgspec.json.encode(value, enc_hook=str).decode())
+    except Exception as error:  # The host's own ``__str__`` may raise anything.
+        return unusable(explain(error))

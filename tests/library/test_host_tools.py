@@ -54,6 +54,18 @@ def test_paths_methods_and_hints_written_as_text_work(open_session):
     assert [result[:23] for result in model.requests[-1].results] == [".txt", "Error: Invalid argument"]
 
 
+@pytest.mark.parametrize(
+    "value", [{"a": "\ud800"}, anvil.Image("image/png", b"raw")], ids=["surrogate", "bytes"]
+)
+def test_a_result_that_cannot_be_used_says_that_the_call_ran(open_session, value):
+    def act():
+        return value
+
+    model = ScriptedModel([Call("act"), "done"])
+    open_session(model, tools=[act]).run("go")
+    assert model.requests[-1].results[0].startswith("Error: The call ran, but its result cannot be used.")
+
+
 def test_a_decorated_function_can_still_be_called():
     @anvil.tool
     def double(number: int) -> int:
