@@ -17,7 +17,7 @@ from anvil.actors.system import Address, Behavior
 from anvil.core import events
 from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import AnvilError, BusyError, ClosedError, UsageError, explain
-from anvil.core.prompt import Prompt
+from anvil.core.prompt import Prompt, may_be_a_command, parts_of
 from anvil.core.records import PermissionAnswered
 from anvil.core.values import Value
 from anvil.engine.compaction import Compaction
@@ -56,6 +56,7 @@ class RootSession(Behavior):
         # The first is running. Any other came after a cancel, and waits for the one before it to end.
         self._prompts: deque[tuple[m.Submit, CancelSource]] = deque()
         self._driver: LoopDriver | None = None
+        self._never_begun: Prompt | None = None  # The last prompt, if it ended before it was stored.
         self._closing = False
 
     def receive(self, message: object) -> AnvilError | None:
@@ -128,7 +129,9 @@ class RootSession(Behavior):
             return ClosedError("The session is closed.")
         if self._prompts and not self._prompts[-1][1].token.cancelled:
             return BusyError("A prompt is already running in this session. Wait for it, or cancel it.")
-        if submission.prompt is None and not (self._prompts or self._history.transcript.progress):
+        if submission.prompt is None and not (
+            self._prompts or self._never_begun or self._history.transcript.progress
+        ):
             return UsageError(NOTHING_TO_RESUME)
         self._prompts.append((submission, CancelSource()))
         if len(self._prompts) == 1:
@@ -137,7 +140,7 @@ class RootSession(Behavior):
 
     def _start(self) -> None:
         (submission, source), transcript = self._prompts[0], self._history.transcript
-        prompt, token, progress = submission.prompt, source.token, transcript.progress
+        prompt, token, progress = submission.prompt or self._never_begun, source.token, transcript.progress
         state = SessionState(
             self._history.meter.usage,
             transcript.tokens(),
@@ -156,7 +159,7 @@ class RootSession(Behavior):
         if prompt:
             self._driver.start(run.prompt(prompt, lambda: self._preparer.prepare(prompt, state, token)))
         elif progress:
-            self._driver.start(run.resume(lambda: self._preparer.resume(progress.schema, state, token)))
+            self._driver.start(run.resume(lambda: self._preparer.resume(progress, state, token)))
         else:  # It waited behind a cancelled slash command.
             self._finished(events.Result("", "error", error=NOTHING_TO_RESUME))
 
@@ -169,7 +172,11 @@ class RootSession(Behavior):
             "prompt_end", None, stop=result.stop_reason, usage=result.usage, error=result.error
         )
         self._emit(events.PromptFinished(result))
-        self._prompts.popleft()
+        prompt = self._prompts.popleft()[0].prompt
+        if self._driver and self._driver.run.has_begun:
+            self._never_begun = None
+        elif prompt and not may_be_a_command(parts_of(prompt)):
+            self._never_begun = prompt
         self._driver = None
         if self._prompts:
             self._start()

@@ -10,7 +10,8 @@ from anvil.core.values import DeniedCall, ModelReply, Outcome, Usage, UserMessag
 class PromptProgress:
     """The state of one prompt or lane, from its request on."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: UserMessage) -> None:
+        self.request = request
         self.said: list[str] = []  # Each message, even one that was cut short.
         self.schema: OutputSchema | None = None
         self.last_reply: ModelReply | None = None

@@ -24,6 +24,7 @@ from anvil.core.values import (
     Usage,
     Value,
 )
+from anvil.engine.progress import PromptProgress
 from anvil.engine.transcript import Transcript
 from anvil.permissions.policy import Advice, Scope
 from anvil.permissions.rule_set import NO_RULES, Rules
@@ -215,5 +216,5 @@ class PromptPreparer(Protocol):
 
     def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared: ...
 
-    def resume(self, schema: OutputSchema | None, state: SessionState, token: CancelToken) -> PromptConfig:
+    def resume(self, progress: PromptProgress, state: SessionState, token: CancelToken) -> PromptConfig:
         """The config for an interrupted prompt, whose request is already recorded."""

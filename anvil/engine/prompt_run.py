@@ -71,6 +71,11 @@ class PromptRun:
         self._direct_answer = ""
         self._denied_first: tuple[DeniedCall, ...] = ()  # Of a command file's own calls.
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the prompt has become part of the conversation."""
+        return self._loop.progress is not None
+
     def steer(self, text: str) -> bool:
         """Take a message for the next request. False if the prompt is past making one."""
         return not self._token.cancelled and self._steering.take(text)

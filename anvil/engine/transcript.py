@@ -127,7 +127,7 @@ class Transcript:
             case UserMessage():
                 if record.is_request:
                     self._earlier = _Earlier(self.entries, len(self.entries), dict(self.skills), self.plan)
-                    self.progress = PromptProgress()
+                    self.progress = PromptProgress(record)
                 self._append(record)
             case Environment():
                 self.environment = record

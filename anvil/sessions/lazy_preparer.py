@@ -7,7 +7,7 @@ from collections.abc import Callable
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Event
 from anvil.core.prompt import Prompt
-from anvil.core.records import OutputSchema
+from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import Prepared, PromptConfig, PromptPreparer, SessionState
 from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.resources import SessionResources
@@ -27,5 +27,5 @@ class LazyPreparer:
     def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared:
         return self._real().prepare(prompt, state, token)
 
-    def resume(self, schema: OutputSchema | None, state: SessionState, token: CancelToken) -> PromptConfig:
-        return self._real().resume(schema, state, token)
+    def resume(self, progress: PromptProgress, state: SessionState, token: CancelToken) -> PromptConfig:
+        return self._real().resume(progress, state, token)

@@ -18,6 +18,7 @@ from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Tool
 from anvil.core.values import CheckResult, Hint, SkillActivated, UserMessage
 from anvil.engine import hints
+from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import (
     AnswerReviewer,
     CompactNow,
@@ -74,7 +75,7 @@ class SessionPromptPreparer:
                 return CompactNow(models.for_root(models.choose(token)), arguments)
         skills = [skill for skill in catalog.skills if skill.name == command]
         invoked = [activation(skill, self._session.workspace, arguments) for skill in skills]
-        file = None if skills else next((each for each in catalog.commands if each.name == command), None)
+        file = _command_file(catalog, command)
         config = self._config(
             catalog, schema_of(prompt), [*state.skills, *invoked], state.seen, environment, token, file
         )
@@ -88,9 +89,12 @@ class SessionPromptPreparer:
 
         return self._team.submit(parts, (file, arguments) if file else None, config, finish, token)
 
-    def resume(self, schema: OutputSchema | None, state: SessionState, token: CancelToken) -> PromptConfig:
+    def resume(self, progress: PromptProgress, state: SessionState, token: CancelToken) -> PromptConfig:
         environment = self._start_describing(state, token)
-        config = self._config(self._scan(), schema, state.skills, state.seen, environment, token)
+        catalog = self._scan()
+        command, _ = slash_commands.parse(progress.request.parts, catalog)
+        file = _command_file(catalog, command)
+        config = self._config(catalog, progress.schema, state.skills, state.seen, environment, token, file)
         self._team.start(True, token)
         return config
 
@@ -186,3 +190,10 @@ class SessionPromptPreparer:
             return checks.run(Shell(session.workspace, session.sandbox, read_only), token)
 
         return [CheckReviewer(run)]
+
+
+def _command_file(catalog: Catalog, name: str) -> CommandFile | None:
+    """A skill of the same name wins."""
+    if any(skill.name == name for skill in catalog.skills):
+        return None
+    return next((each for each in catalog.commands if each.name == name), None)

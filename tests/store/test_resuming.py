@@ -45,6 +45,32 @@ def test_there_is_nothing_to_resume_before_the_first_prompt(runtime, repo):
         session.resume()
 
 
+@pytest.mark.parametrize("earlier", [[], ["one"]])
+def test_a_prompt_that_failed_before_it_began_is_sent_anew(runtime, model, repo, earlier):
+    session = runtime.new_session(repo)
+    for prompt in earlier:
+        session.run(prompt)
+    working, session.model = session.model, "anthropic::keyless"
+    with pytest.raises(anvil.PromptError, match="ANTHROPIC_API_KEY"):
+        session.run("two")
+    session.model = working
+    session.run("/usage")
+    for _ in range(2):
+        assert session.resume().result().stop_reason == "end_turn"
+    assert [request.said_by("user") for request in model.requests[len(earlier) :]] == [[*earlier, "two"]]
+
+
+def test_a_resumed_command_keeps_its_rules(runtime, model, repo):
+    (repo / ".claude/commands").mkdir(parents=True)
+    (repo / ".claude/commands/look.md").write_text("---\ndisallowed-tools: Write\n---\nLook.")
+    replies = iter([Refusal(400, "no"), calls(write("x")), says("done")])
+    model.script = lambda request: next(replies)
+    with runtime.new_session(repo) as session, pytest.raises(anvil.PromptError):
+        session.run("/look")
+    result = runtime.load_session(session.id).resume().result()
+    assert ([each.tool for each in result.denied], (repo / "x").exists()) == (["write_file"], False)
+
+
 def test_a_killed_prompt_goes_on_and_repeats_no_call(launch, runtime, model, repo):
     first = launch("--permission-mode", "bypassPermissions")
     step = calls(shell("echo once >> log"), shell(f"kill -9 {first.process.pid}"), write("never"))
