@@ -40,10 +40,13 @@ class Screen:
 
     def feed(self, chunk: bytes) -> None:
         data = self._held + chunk
-        unfinished = _UNFINISHED.search(data, max(len(data) - _LONGEST_CODE, 0))
-        end = unfinished.start() if unfinished else len(data)
-        self._held = data[end:]
-        self._draw(data[:end])
+        if any(map(data.__contains__, b"\x1b\r\x08")):
+            unfinished = _UNFINISHED.search(data, max(len(data) - _LONGEST_CODE, 0))
+            end = unfinished.start() if unfinished else len(data)
+            self._held = data[end:]
+            self._draw(data[:end])
+        else:  # Plain text, which is most output, is spared the patterns.
+            self._write(data)
         self._pass_on()
 
     def tail(self) -> bytes:

@@ -77,9 +77,11 @@ class ReadFile(BuiltinTool[ReadCall]):
             bom = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
             page, hashed = Page(call.offset, call.column, call.limit, numbered=call.line_numbers), new_hash()
             hashed.update(start)
-            rest = _blocks(file, hashed.update, token) if len(start) == _START_BYTES else iter(())
+            is_noted = size <= MAX_FILE_BYTES  # No tool can overwrite a larger one.
+            note = hashed.update if is_noted else len
+            rest = _blocks(file, note, token) if len(start) == _START_BYTES else iter(())
             text = page.of(itertools.chain([start[bom:]], rest)) or "[The file is empty.]"
-            if size > MAX_FILE_BYTES:  # No tool can overwrite it.
+            if not is_noted:
                 return Outcome(text)
             size = file.tell() + sum(map(len, rest))
         first, last = page.span
