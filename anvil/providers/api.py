@@ -50,7 +50,7 @@ class Reader(abc.ABC):
         self._size = 0
         self._text: list[str] = []
         self._thoughts: list[str] = []
-        self._tags = ThinkTags(self._add_answer, self._add_thought)
+        self._tags = ThinkTags()
         self.usage = Usage()
         self._has_surrogates = False
 
@@ -63,7 +63,7 @@ class Reader(abc.ABC):
         """The reply's calls, and what else must return to the provider with it."""
 
     def reply(self) -> ModelReply:
-        self._tags.end()
+        self._add(*self._tags.end())
         calls, provider_data = self._finish()
         text, thoughts = "".join(self._text), "".join(self._thoughts)
         reply = ModelReply(
@@ -104,22 +104,20 @@ class Reader(abc.ABC):
     def _say(self, text: str | None) -> None:
         if text:
             self._grow(len(text))
-            self._tags.add(text)
+            self._add(*self._tags.add(text))
 
     def _think(self, text: str | None) -> None:
         if text:
             self._grow(len(text))
-            self._add_thought(text)
+            self._add(text, "")
 
-    def _add_answer(self, text: str) -> None:
-        if text:
-            self._text.append(text)
-            self._show(TextArrived, text)
-
-    def _add_thought(self, text: str) -> None:
-        if text:
-            self._thoughts.append(text)
-            self._show(ThoughtArrived, text)
+    def _add(self, thought: str, answer: str) -> None:
+        if thought:
+            self._thoughts.append(thought)
+            self._show(ThoughtArrived, thought)
+        if answer:
+            self._text.append(answer)
+            self._show(TextArrived, answer)
 
     def _count(self, read: int, written: int, cached: int = 0, stored: int = 0) -> None:
         """``read`` includes the tokens that were taken from the cache, and those stored in it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Literal
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -11,15 +10,15 @@ _OPEN, _CLOSE = "<think>", "</think>"
 class ThinkTags:
     """Splits streamed text into thought and answer. A tag anywhere but at the start is just text."""
 
-    def __init__(self, say: Callable[[str], None], think: Callable[[str], None]) -> None:
-        self._say, self._think = say, think
+    def __init__(self) -> None:
         self._place: Literal["start", "thought", "gap", "answer"] = "start"
         self._held = ""  # It may turn out to be part of a tag.
 
-    def add(self, text: str) -> None:
+    def add(self, text: str) -> tuple[str, str]:
+        """The thought and then the answer that this text makes certain."""
         if self._place == "answer":
-            return self._say(text)
-        text, self._held = self._held + text, ""
+            return "", text
+        thought, text, self._held = "", self._held + text, ""
         if self._place == "start":
             opening = text.lstrip()
             if opening.startswith(_OPEN):
@@ -34,11 +33,10 @@ class ThinkTags:
                 self._place = "gap"
             elif (start := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[start:]):
                 thought, self._held = thought[:start], thought[start:]
-            self._think(thought)
         if self._place == "gap" and (text := text.lstrip()):
             self._place = "answer"
-        return self._say(text)
+        return thought, text
 
-    def end(self) -> None:
-        (self._think if self._place == "thought" else self._say)(self._held)
-        self._held = ""
+    def end(self) -> tuple[str, str]:
+        held, self._held = self._held, ""
+        return (held, "") if self._place == "thought" else ("", held)

@@ -129,9 +129,9 @@ def test_a_leading_think_block_streams_as_thought(server, model, api):
 def test_think_tags_are_found_however_the_text_is_split(text, thought, answer):
     dice = random.Random(1)
     for _ in range(200):
-        thoughts, said = [], []
-        tags, cuts = ThinkTags(said.append, thoughts.append), sorted(dice.choices(range(len(text)), k=5))
-        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            tags.add(text[start:end])
-        tags.end()
+        tags, cuts = ThinkTags(), sorted(dice.choices(range(len(text)), k=5))
+        pieces = [
+            tags.add(text[start:end]) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)
+        ]
+        thoughts, said = zip(*pieces, tags.end(), strict=True)
         assert ("".join(thoughts), "".join(said)) == (thought, answer)
