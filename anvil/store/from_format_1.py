@@ -28,6 +28,8 @@ Row = tuple[str | None, bytes]  # A lane and a record's JSON.
 
 _SKILL = re.compile(r"Follow the skill (.+)\. Its instructions are in (.+)/SKILL\.md, and paths in them")
 _IN_A_STEP = (b'{"type":"began"', b'{"type":"ended"')
+_START_BYTES = 300  # Of a result's record. Its text begins well within them.
+_BUFFER_BYTES = 1 << 16
 _decode = msgspec.json.Decoder(Record).decode
 
 
@@ -46,7 +48,7 @@ def move_records(
     undo.callback(shutil.rmtree, draft, ignore_errors=True)
     query = "SELECT lane, CAST(body AS BLOB) FROM records WHERE session = ? ORDER BY id"
     for (session,) in database.execute("SELECT DISTINCT session FROM records").fetchall():
-        with open(draft / journal_path(path, session).name, "xb", opener=_private) as file:
+        with open(draft / journal_path(path, session).name, "xb", _BUFFER_BYTES, opener=_private) as file:
             file.writelines(_lines(_completed(database.execute(query, (session,)))))
     os.sync()  # The only other copy is about to go, and one sync costs far less than one for each file.
     if folder.exists():
@@ -74,7 +76,9 @@ def _completed(rows: Iterable[Row]) -> Iterator[Row]:
         record = None
         if body.startswith(b'{"type":"replied"'):
             replies.append(body)
-        elif lane is None and (b"Follow the skill " in body or not body.startswith(_IN_A_STEP)):
+        elif lane is None and (
+            b"Follow the skill " in body[:_START_BYTES] or not body.startswith(_IN_A_STEP)
+        ):
             record = _record(body)
         if isinstance(record, PromptEnded):
             yield from _usage([record.usage])
