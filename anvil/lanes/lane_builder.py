@@ -1,4 +1,8 @@
-"""What a lane starts with: a fresh transcript, its model, its tools and its workspace."""
+"""What a lane starts with: a fresh transcript, its model, its tools and its workspace.
+
+It shares the session's workspace, unless it is a worktree lane, which is an opt-in. It is never given the
+prompt's schema: structured output is the root's alone.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A lane's limits on turns, tokens and time. Its agent can lower what it inherits, and never raise it."""
+"""A lane's limits on turns, tokens and time. Its agent can lower what it inherits, and never raise it.
+
+By default a lane has no token budget and no deadline. Both are opt-ins.
+"""
 
 from __future__ import annotations
 
