@@ -70,8 +70,8 @@ class Usage(Value, frozen=True):
     def __add__(self, other: Usage) -> Usage:
         if self.cost_usd is not None and other.cost_usd is not None:
             cost = round(self.cost_usd + other.cost_usd, 12)
-        elif self == Usage() or other == Usage():  # Nothing was used, so no price is missing.
-            return other if self == Usage() else self
+        elif _NOTHING_USED in (self, other):  # So no price is missing.
+            return other if self == _NOTHING_USED else self
         else:
             cost = None
         return Usage(
@@ -80,6 +80,9 @@ class Usage(Value, frozen=True):
             self.output_tokens + other.output_tokens,
             cost,
         )
+
+
+_NOTHING_USED = Usage()
 
 
 class ToolCall(Value, frozen=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from anvil.core.records import (
     CalledFirst,
@@ -12,8 +12,9 @@ from anvil.core.records import (
     StoredRecord,
     Undone,
 )
-from anvil.core.values import UserMessage, Value
-from anvil.engine.transcript import BETWEEN_STEPS, Transcript
+from anvil.core.values import Usage, UserMessage, Value
+from anvil.engine.open_step import BETWEEN_STEPS, repaired
+from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
 
 
@@ -25,23 +26,21 @@ class History(Value, frozen=True):
 
 
 def restore(stored: Sequence[StoredRecord] = ()) -> History:
-    transcript, session = Transcript(), UsageMeter()
-    kept = standing(stored)
-    for _ in transcript.restore(each.record for each in kept if each.lane is None):
-        pass
-    transcript.cards = 0
-    for each in stored:  # An undone prompt has still used its tokens and the ids of its cards.
-        if isinstance(each.record, ModelRequested):
-            session.add(each.record.usage)
-        elif each.lane is None and isinstance(each.record, Replied):
-            transcript.cards += len(each.record.cards)
-    prompt = UsageMeter()
-    for each in itertools.takewhile(lambda each: not is_request(each), reversed(kept)):
-        if isinstance(each.record, ModelRequested):
-            prompt.add(each.record.usage)
+    transcript, kept = Transcript(), standing(stored)
+    for record in repaired(each.record for each in kept if each.lane is None):
+        transcript.add(record)
+    # An undone prompt has still used its tokens and the ids of its cards.
+    transcript.cards = sum(
+        len(each.record.cards) for each in stored if each.lane is None and isinstance(each.record, Replied)
+    )
     if transcript.progress and transcript.progress.ending is None:
-        transcript.progress.usage = prompt.usage
-    return History(transcript, session)
+        latest = itertools.takewhile(lambda each: not is_request(each), reversed(kept))
+        transcript.progress.usage = usage_of(latest)
+    return History(transcript, UsageMeter(start=usage_of(stored)))
+
+
+def usage_of(stored: Iterable[StoredRecord]) -> Usage:
+    return sum((each.record.usage for each in stored if isinstance(each.record, ModelRequested)), Usage())
 
 
 def standing(stored: Sequence[StoredRecord]) -> list[StoredRecord]:
@@ -61,7 +60,7 @@ def start_of_last_prompt(stored: Sequence[StoredRecord]) -> int | None:
     for index in reversed(range(start or 0)):
         if isinstance(record := stored[index].record, CalledFirst):
             start = index
-        elif isinstance(record, BETWEEN_STEPS):
+        elif type(record) in BETWEEN_STEPS:
             break
     return start
 

@@ -20,8 +20,9 @@ from anvil.core.records import (
 )
 from anvil.core.tool import Arguments
 from anvil.core.values import Hint, Text, UserMessage
+from anvil.engine.open_step import repaired
+from anvil.engine.progress import PromptProgress
 from anvil.engine.step import announcement
-from anvil.engine.transcript import Transcript
 
 
 def events_of(record: Record) -> Iterator[events.Event]:
@@ -66,14 +67,18 @@ def replay(
             lanes_of_card.setdefault(record.card_id, []).append(lane)
 
     def conversation(lane: str | None) -> Iterator[events.Event]:
-        transcript = Transcript()
-        for record in transcript.restore(by_lane[lane]):
+        progress = None
+        for record in repaired(by_lane[lane]):
             for inner in lanes_of_card.pop(record.card_id, ()) if isinstance(record, CallEnded) else ():
                 yield from conversation(inner)
             for event in (*_only_in_replay(record, lane), *events_of(record)):
                 yield msgspec.structs.replace(event, session_id=session_id, lane=lane)
-            if endings and lane is None and isinstance(record, PromptEnded) and transcript.progress:
-                yield events.PromptFinished(transcript.progress.result(record), session_id=session_id)
+            if endings and lane is None and isinstance(record, UserMessage) and record.is_request:
+                progress = PromptProgress(record)
+            if progress:
+                progress.add(record)
+                if isinstance(record, PromptEnded):
+                    yield events.PromptFinished(progress.result(record), session_id=session_id)
 
     return conversation(None)
 

@@ -1,8 +1,8 @@
-"""The conversation as the model sees it, folded from the journal's records, and its repair."""
+"""The conversation as the model sees it, folded from the journal's records."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -17,46 +17,29 @@ from anvil.core.records import (
     Resumed,
     Shortened,
     Summarized,
-    Undone,
     Withheld,
 )
-from anvil.core.results import ASK_FOR_LESS, clip, interrupted, not_run
+from anvil.core.results import ASK_FOR_LESS, clip
 from anvil.core.seen_files import SeenFiles
 from anvil.core.values import (
     Entry,
     Hint,
     Image,
     ModelReply,
-    Outcome,
     PlanStep,
     SkillActivated,
-    ToolResult,
     Turn,
     UserMessage,
     Value,
 )
 from anvil.engine import withholding
+from anvil.engine.open_step import OpenStep
 from anvil.engine.progress import PromptProgress
 
 BYTES_PER_TOKEN = 4  # In English prose. Most other text takes more tokens.
 IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
 SUMMARY_HEADING = "Earlier parts of this conversation were replaced by this summary:\n\n"
 DROPPED_IMAGE = "[An image was left out, because the model refused it.]"
-
-
-# A step has ended before any of these is written, so one that follows an open step shows a kill. Every other
-# kind of record may come in mid-step.
-BETWEEN_STEPS = (
-    UserMessage,
-    Resumed,
-    Replied,
-    Summarized,
-    Shortened,
-    ImagesDropped,
-    Withheld,
-    PromptEnded,
-    Undone,
-)
 
 
 class _Earlier(Value, frozen=True):
@@ -85,10 +68,7 @@ class Transcript:
         self._measured = (0, 0)  # The tokens that the provider last counted, and the size at that time.
         self._unsent = 0  # The bytes added since.
         self._earlier: _Earlier | None = None  # Until the latest prompt has finished.
-        self._step: Replied | None = None
-        self._outcomes: dict[str, Outcome | None] = {}
-        self._missing = 0
-        self._began: set[str] = set()
+        self._step: OpenStep | None = None
 
     def inherit(self, entries: Sequence[Entry]) -> None:
         """Start from another conversation's entries."""
@@ -97,27 +77,13 @@ class Transcript:
             if isinstance(entry, Turn):
                 self.provider_call_ids.update(call.id for call in entry.reply.calls)
 
-    def restore(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Fold stored records in. Yields them, with a result added for each call that a kill left open."""
-        cause = "Anvil was stopped"
-        for record in records:
-            if isinstance(record, BETWEEN_STEPS):
-                yield from self.repair(cause)
-            self.add(record)
-            yield record
-        yield from self.repair(cause)
-
     def become(self, other: Transcript) -> None:
         """Take over the state of one that was folded anew, as after an undo."""
         vars(self).update(vars(other))
 
     def repair(self, cause: str) -> list[CallEnded]:
         """Give a result to each call that has none."""
-        records = [
-            CallEnded(card_id, interrupted(cause) if card_id in self._began else not_run(cause))
-            for card_id, outcome in self._outcomes.items()
-            if outcome is None
-        ]
+        records = self._step.repairs(cause) if self._step else []
         for record in records:
             self.add(record)
         return records
@@ -137,11 +103,9 @@ class Transcript:
                 self._drop_reply(self.progress.last_reply)  # No API may be asked to go on from half a reply.
             case Replied():
                 self._open_step(record)
-            case CallBegan():
-                self._began.add(record.card_id)
-            case CallEnded() if self._outcomes.get(record.card_id, False) is None:
-                self._outcomes[record.card_id] = record.outcome
-                self._missing -= 1
+            case CallBegan() if self._step:
+                self._step.begin(record)
+            case CallEnded() if self._step and self._step.end(record):
                 if record.outcome.seen:
                     self.seen.note(record.outcome.seen)
                 if record.outcome.skill:
@@ -194,8 +158,7 @@ class Transcript:
         return any(map(_has_images, self.entries))
 
     def _open_step(self, step: Replied) -> None:
-        self._step, self._missing = step, len(step.cards)
-        self._outcomes = dict.fromkeys(card.id for card in step.cards)
+        self._step = OpenStep(step)
         self.cards += len(step.cards)
         self.provider_call_ids.update(call.id for call in step.reply.calls)
         if (usage := step.reply.usage).input_tokens:
@@ -205,16 +168,9 @@ class Transcript:
         self._close_step_if_complete()
 
     def _close_step_if_complete(self) -> None:
-        if self._step is None or self._missing:
-            return
-        reply = self._step.reply
-        results = tuple(
-            ToolResult(reply.calls[position].id, outcome.labelled_text, outcome.failed, outcome.images)
-            for position, outcome in zip(self._step.order, self._outcomes.values(), strict=True)
-            if outcome is not None
-        )
-        self._append(Turn(reply, results))
-        self._step, self._outcomes, self._began = None, {}, set()
+        if self._step and not self._step.waiting:
+            self._append(self._step.turn())
+            self._step = None
 
     def _summarize(self, summary: Summarized) -> None:
         cut, request = len(self.entries) - summary.keep, self.request_index

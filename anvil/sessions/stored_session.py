@@ -9,6 +9,7 @@ import msgspec
 from anvil.core.events import CallFinished, Event, PromptStarted
 from anvil.core.records import CallEnded, ModelRequested
 from anvil.core.values import Usage
+from anvil.engine.history import usage_of
 from anvil.engine.replay import replay
 from anvil.store.info import SessionInfo
 from anvil.store.session_journal import StoredJournal
@@ -44,5 +45,4 @@ def read_session(store: Store, session_id: str, *, lanes: bool) -> StoredSession
         events[last:] = [e for e in events[last:] if not isinstance(e, CallFinished) or e.call_id in ended]
     requests = [each.record for each in stored if isinstance(each.record, ModelRequested)]
     models = tuple(dict.fromkeys(request.model for request in requests if request.model))
-    usage = sum((request.usage for request in requests), Usage())
-    return StoredSession(info, is_open, models, usage, tuple(events))
+    return StoredSession(info, is_open, models, usage_of(stored), tuple(events))

@@ -15,6 +15,7 @@ from anvil.core.values import (
     Usage,
     UserMessage,
 )
+from anvil.engine.open_step import repaired
 from anvil.engine.transcript import Transcript
 
 QUESTION = UserMessage((Text("question"),))
@@ -27,7 +28,8 @@ def step(order):
 
 def restored(records):
     transcript = Transcript()
-    list(transcript.restore(records))
+    for record in repaired(records):
+        transcript.add(record)
     return transcript
 
 

@@ -13,10 +13,11 @@ from anvil.actors.session_actor import RootSession
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.events import CallStarted, Notice
-from anvil.core.records import CallBegan, Summarized
+from anvil.core.records import Summarized
 from anvil.core.results import not_run
 from anvil.engine import model_requests, step
 from anvil.engine.attempts import Race
+from anvil.engine.open_step import OpenStep
 from anvil.engine.prompt_run import PromptRun
 from anvil.engine.recorder import Recorder
 from anvil.engine.step_order import Schedule
@@ -234,10 +235,9 @@ def a_failed_commit_goes_unnoticed(real, error):
     return Saved(None)
 
 
-@fault(records.a_kill_loses_nothing_finished_and_hides_nothing_begun, Transcript, "add")
-def a_repair_forgets_what_had_begun(real, transcript, record):
-    if not isinstance(record, CallBegan):
-        real(transcript, record)
+@fault(records.a_kill_loses_nothing_finished_and_hides_nothing_begun, OpenStep, "begin")
+def a_repair_forgets_what_had_begun(real, step, record):
+    pass
 
 
 @fault(records.the_records_give_back_the_conversation, Recorder, "defer")

@@ -9,8 +9,8 @@ from anvil.core.prompt import parts_of
 from anvil.core.records import CallEnded, StoredRecord
 from anvil.core.values import UserMessage
 from anvil.engine.history import restore
+from anvil.engine.open_step import repaired
 from anvil.engine.prompt_config import CompactNow, DirectAnswer, PromptConfig
-from anvil.engine.transcript import Transcript
 from anvil.permissions.policy import Policy
 from tests.simulation.history import NEVER, History
 from tests.simulation.journal import SeededJournal
@@ -108,7 +108,7 @@ class Process:
         for call in history.calls.values():
             call.restored = []
         for lane in dict.fromkeys(lane for lane, _ in committed):
-            for record in Transcript().restore(each for owner, each in committed if owner == lane):
+            for record in repaired(each for owner, each in committed if owner == lane):
                 if isinstance(record, CallEnded):
                     history.cards[record.card_id].restored.append(record.outcome)
         for prompt in history.prompts:
