@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -20,6 +21,8 @@ from anvil.acp.rpc import Connection, Id
 from anvil.acp.updates import Lanes, Translator, commands_update, structured_output
 
 logger = logging.getLogger("anvil")
+
+REPLAYED_AT_ONCE = 64  # Each write wakes the writer's thread, which costs more than an event does.
 
 
 class Channel:
@@ -90,8 +93,9 @@ class Channel:
     def replay(self) -> None:
         as_sessions = self._lanes is Lanes.AS_SESSIONS
         translator = Translator(Lanes.AS_SESSIONS if as_sessions else Lanes.HIDDEN, self._client, replay=True)
-        for event in self.session.history(lanes=as_sessions):
-            self._send(translator.updates(event))
+        events = self.session.history(lanes=as_sessions)
+        while batch := list(itertools.islice(events, REPLAYED_AT_ONCE)):
+            self._send(update for event in batch for update in translator.updates(event))
             if self._connection.writer.is_behind:
                 self._connection.writer.wait()
         self._announce_title()
@@ -122,8 +126,7 @@ class Channel:
         )
 
     def _send(self, notifications: Iterable[wire.Notification]) -> None:
-        for notification in notifications:
-            self._connection.notify("session/update", notification)
+        self._connection.notify("session/update", *notifications)
 
 
 def _response(result: anvil.Result) -> object:

@@ -17,6 +17,8 @@ MAX_UNREAD = 128 * 1024 * 1024  # A client that keeps asking but never reads is 
 
 Id = int | float | str | None
 
+_ENCODER = msgspec.json.Encoder()
+
 # A backslash that is itself escaped, a whole surrogate pair, or in the group half a pair.
 _SURROGATE = rb"(?i)\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))"
 
@@ -49,8 +51,10 @@ class Connection:
         if request_id is not msgspec.UNSET:
             self._send({"id": request_id, "error" if isinstance(result, wire.Error) else "result": result})
 
-    def notify(self, method: str, params: object) -> None:
-        self._send({"method": method, "params": params})
+    def notify(self, method: str, *each: object) -> None:
+        """One notification for each of these params, in one write."""
+        if each:
+            self._send(*({"method": method, "params": params} for params in each))
 
     def ask(self, method: str, params: object, then: Callable[[object], object]) -> Id:
         """Send a request. ``then`` gets the result, or None for an error."""
@@ -64,8 +68,8 @@ class Connection:
         if self._awaited.pop(request_id, None):
             self.notify("$/cancel_request", {"requestId": request_id})
 
-    def _send(self, fields: dict[str, object]) -> None:
-        self.writer.write(msgspec.json.encode({"jsonrpc": "2.0", **fields}) + b"\n")
+    def _send(self, *messages: dict[str, object]) -> None:
+        self.writer.write(_ENCODER.encode_lines([{"jsonrpc": "2.0", **fields} for fields in messages]))
 
     def _parse(self, line: bytes) -> Request | None:
         try:
