@@ -63,6 +63,7 @@ class SessionServices(Value, frozen=True):
     live_text: bool = True  # Whether the root's text is reported as it arrives, or only once it is whole.
     before_change: Callable[[], object] | None = None  # Called before each call that mutates. It is quick.
     redact: Redactor = NO_KEYS
+    screens_prompts: Callable[[], bool] = lambda: False  # Whether a hook may refuse a prompt. It is quick.
 
 
 class CallContext(Value, frozen=True):

@@ -157,7 +157,8 @@ class RootSession(Behavior):
         )
         self._services.trace("prompt_start", None)
         if prompt:
-            self._driver.start(run.prompt(prompt, lambda: self._preparer.prepare(prompt, state, token)))
+            prepare = functools.partial(self._preparer.prepare, prompt, state, token)
+            self._driver.start(run.prompt(prompt, prepare, self._services.screens_prompts))
         elif progress:
             self._driver.start(run.resume(lambda: self._preparer.resume(progress, state, token)))
         else:  # It waited behind a cancelled slash command.

@@ -26,7 +26,8 @@ class Inspector(Runtime):
 
     def trusted_servers(self, cwd: StrPath) -> dict[str, McpServer]:
         """The servers that ``.mcp.json`` files would give a session in this directory."""
-        return team_trust.trusted_servers(self._services, checked_directory(cwd))
+        folder = checked_directory(cwd)
+        return team_trust.trusted_servers(self._services, folder, self._services.discovery.team_files(folder))
 
     def trust(self, grants: Sequence[Grant]) -> None:
         """Trust those files from now on, for as long as they hold what was listed."""

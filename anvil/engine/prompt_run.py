@@ -80,8 +80,10 @@ class PromptRun:
         """Take a message for the next request. False if the prompt is past making one."""
         return not self._token.cancelled and self._steering.take(text)
 
-    def prompt(self, prompt: Prompt, prepare: Callable[[], Prepared]) -> Flow[events.Result]:
-        return self._end(self._prompt(prompt, prepare))
+    def prompt(
+        self, prompt: Prompt, prepare: Callable[[], Prepared], is_screened: Callable[[], bool]
+    ) -> Flow[events.Result]:
+        return self._end(self._prompt(prompt, prepare, is_screened))
 
     def lane(self, config: PromptConfig) -> Flow[events.Result]:
         return self._end(self._loop.converse(config, is_lane=True))
@@ -122,12 +124,14 @@ class PromptRun:
         text, denied = self._direct_answer, self._denied_first
         return events.Result(text, ending.stop_reason, ending.usage, error=ending.error, denied=denied)
 
-    def _prompt(self, prompt: Prompt, prepare: Callable[[], Prepared]) -> Flow[StopReason]:
+    def _prompt(
+        self, prompt: Prompt, prepare: Callable[[], Prepared], is_screened: Callable[[], bool]
+    ) -> Flow[StopReason]:
         try:
             prepared = yield from offload(self._token, prepare)
         except CancelledError:
-            if not may_be_a_command(parts := parts_of(prompt)):
-                # The user sees it in the thread, so the model should too.
+            # The user sees it in the thread, so the model should too, unless a hook might have refused it.
+            if not may_be_a_command(parts := parts_of(prompt)) and not is_screened():
                 schemas = list(filter(None, [schema_of(prompt)]))
                 yield from self._loop.open(
                     UserMessage((*parts, *map(hints.schema_wanted, schemas))), *schemas

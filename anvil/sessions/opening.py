@@ -14,6 +14,7 @@ from anvil.actors.session_actor import RootSession
 from anvil.actors.system import Address
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_directory
+from anvil.catalog.team_file import TeamFile
 from anvil.config.settings import PermissionMode
 from anvil.core.cancel_token import Flag
 from anvil.core.errors import ConfigError, UsageError
@@ -58,7 +59,8 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             sandbox = open_sandbox(runtime, workspace, spec.id)
         workspace.runner.background.outlives = runtime.settings.keep_background and sandbox is None
         history = restore(stored)
-        servers = {**trusted_servers(runtime, cwd), **spec.mcp_servers}
+        team_files = runtime.discovery.team_files(cwd)
+        servers = {**trusted_servers(runtime, cwd, team_files), **spec.mcp_servers}
         runtime.hide_client_secrets(servers)
         resources = SessionResources(
             runtime=runtime,
@@ -82,7 +84,7 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
         )
         undo.callback(resources.close)
         resources.unpaused.set()
-        actor = runtime.actors.spawn(functools.partial(_root, resources, spec, history))
+        actor = runtime.actors.spawn(functools.partial(_root, resources, spec, history, team_files))
         undo.pop_all()
         return resources, actor
 
@@ -144,9 +146,16 @@ def _snapshots(
     return SessionSnapshots(runtime.dirs.snapshots(journal.session), workspace, journal, runtime.baselines)
 
 
-def _root(resources: SessionResources, spec: SessionSpec, history: History, me: Address) -> RootSession:
+def _root(
+    resources: SessionResources,
+    spec: SessionSpec,
+    history: History,
+    team_files: Sequence[TeamFile],
+    me: Address,
+) -> RootSession:
     runtime = resources.runtime
     trace: Tracer = functools.partial(runtime.trace.add, spec.id) if runtime.trace else _no_trace
+    preparer = LazyPreparer(resources, lambda event: me.tell(Report(event)), team_files)
     services = SessionServices(
         session_id=spec.id,
         actors=runtime.actors,
@@ -161,8 +170,8 @@ def _root(resources: SessionResources, spec: SessionSpec, history: History, me: 
         live_text=spec.live_text,
         before_change=resources.mcp_servers.note_change,
         redact=runtime.providers.redact,
+        screens_prompts=preparer.screens_prompts,
     )
-    preparer = LazyPreparer(resources, lambda event: me.tell(Report(event)))
     return RootSession(me, services, preparer, history, spec.sink)
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from anvil.catalog.agent_discovery import Catalog
 from anvil.catalog.checks import check_models, check_tools
 from anvil.catalog.command_files import CommandFile
+from anvil.catalog.team_file import TeamFile
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Command, CommandsUpdated, Event, Notice
 from anvil.core.prompt import Prompt, parts_of, schema_of
@@ -44,10 +45,16 @@ from anvil.tools.toolbox import Toolbox
 class SessionPromptPreparer:
     """Implements ``PromptPreparer``. It runs before every prompt, so a changed file counts at once."""
 
-    def __init__(self, session: SessionResources, emit: Callable[[Event], object]) -> None:
+    def __init__(
+        self,
+        session: SessionResources,
+        emit: Callable[[Event], object],
+        on_scan: Callable[[Sequence[TeamFile]], object],
+    ) -> None:
         self._session = session
         self._runtime = session.runtime
         self._emit = emit
+        self._on_scan = on_scan
         self._team = SessionTeam(session, emit)
         self._announced: tuple[Command, ...] = ()
         self._environment: Environment | None = None
@@ -108,6 +115,7 @@ class SessionPromptPreparer:
     def _scan(self) -> Catalog:
         self._runtime.event_loop()  # The session's timers need it, and must not wait for its start.
         catalog = self._runtime.scan(self._session.workspace.cwd)
+        self._on_scan(catalog.team_files)
         if (available := slash_commands.available(catalog)) != self._announced:
             self._announced = available
             self._emit(CommandsUpdated(available))

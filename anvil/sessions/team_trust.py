@@ -33,9 +33,8 @@ def team_setup(
     return TeamSetup(files, commands, str(git_root(cwd) or cwd), runtime.environ, trusts)
 
 
-def trusted_servers(runtime: RuntimeServices, cwd: Path) -> dict[str, McpServer]:
+def trusted_servers(runtime: RuntimeServices, cwd: Path, files: Sequence[TeamFile]) -> dict[str, McpServer]:
     """Those of ``.mcp.json`` files. A server of the same name in the config wins."""
-    files = runtime.discovery.team_files(cwd)
     setup = team_setup(runtime, cwd, files) if any(file.contents.servers for file in files) else None
     servers = setup.servers if setup else {}
     return {name: server for name, (server, _) in servers.items() if name not in runtime.settings.mcp_servers}

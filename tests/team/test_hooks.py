@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import anvil
+from anvil.sessions.prompt_preparer import SessionPromptPreparer
 from anvil.testing import Call
 from tests.support.waiting import eventually
 from tests.team.conftest import hook, read, shell, task, write
@@ -152,6 +153,33 @@ def test_context_reaches_the_model_and_a_blocked_prompt_does_not(team):
         (True, True),
         (False, True),
     ]
+
+
+def test_a_prompt_that_is_cancelled_before_its_hook_answers_never_reaches_the_model(team):
+    guard = "grep -q secret || exit 0; test -e waiting && exit 2; touch waiting; exec sleep 600"
+    session = team.open(trust=True, store=True)
+    team.settings(hooks=hook("UserPromptSubmit", guard))
+    reply = session.prompt("a secret")
+    eventually((team.repo / "waiting").exists)
+    reply.cancel()
+    assert reply.result().stop_reason == "cancelled"
+    assert session.resume().result().stop_reason == "refusal"
+    assert team.prompt().stop_reason == "end_turn"
+    assert "a secret" not in repr([*session.history(), *team.model.requests])
+
+
+def test_neither_does_one_that_is_cancelled_before_the_hooks_are_read(team, monkeypatch):
+    team.settings(hooks=hook("UserPromptSubmit", "exit 2"))
+    session = team.open(trust=True, store=True)
+
+    def prepare(preparer, prompt, state, token):
+        eventually(lambda: token.cancelled)
+        token.raise_if_cancelled()
+
+    monkeypatch.setattr(SessionPromptPreparer, "prepare", prepare)
+    reply = session.prompt("a secret")
+    reply.cancel()
+    assert (reply.result().stop_reason, list(session.history())) == ("cancelled", [])
 
 
 def test_a_stop_hook_sends_the_model_back_eight_times_at_most(team):
