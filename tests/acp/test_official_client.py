@@ -18,7 +18,7 @@ def text_block(text):
 
 class Client:
     def __init__(self):
-        self.updates, self.questions = [], []
+        self.updates, self.questions, self.results = [], [], []
         self.heard_text = asyncio.Event()
 
     async def session_update(self, session_id, update, **_):
@@ -32,13 +32,18 @@ class Client:
             outcome=schema.AllowedOutcome(outcome="selected", option_id="allow")
         )
 
+    def observe(self, event):
+        if result := event.message.get("result"):
+            self.results.append(result)
+
     def of(self, kind):
         return [update for update in self.updates if update.session_update == kind]
 
 
 @contextlib.asynccontextmanager
 async def connected(client):
-    async with acp.spawn_agent_process(client, *ANVIL, env=dict(os.environ)) as (agent, _):
+    spawned = acp.spawn_agent_process(client, *ANVIL, env=dict(os.environ), observers=[client.observe])
+    async with spawned as (agent, _):
         hello = await agent.initialize(protocol_version=acp.PROTOCOL_VERSION)
         assert hello.agent_capabilities.load_session
         yield agent
@@ -63,11 +68,13 @@ def test_a_whole_prompt_and_its_replay(model, repo, caplog):
     opened, response, listed, live, later = asyncio.run(main())
     assert [option.id for option in opened.config_options] == ["permission_mode", "model_selection"]
     assert response.stop_reason == "end_turn"
-    assert (response.usage.input_tokens, response.usage.output_tokens, response.usage.total_tokens) == (
-        3000,
-        15,
-        3015,
-    )
+    (sent,) = [result for result in live.results if "stopReason" in result]  # Its types have no ``usage``.
+    assert sent["usage"] == {
+        "inputTokens": 3000,
+        "outputTokens": 15,
+        "totalTokens": 3015,
+        "cachedReadTokens": 0,
+    }
     assert response.field_meta["anvil"]["usage"] == {
         "input_tokens": 3000,
         "cached_tokens": 0,
