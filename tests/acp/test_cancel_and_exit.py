@@ -101,15 +101,15 @@ def test_a_command_cannot_reach_the_protocol(launch, model):
 
 
 class Flood:
-    """A model that would send 15 MB of text, and counts how far it got."""
+    """A model that would send 15 MB of text, or text with no end, and counts how far it got."""
 
     PIECES = 1500
 
-    def __init__(self):
-        self.sent = 0
+    def __init__(self, endless=False):
+        self.sent, self._endless = 0, endless
 
     def __call__(self, request):
-        for _ in range(self.PIECES):
+        while self._endless or self.sent < self.PIECES:
             yield delta(content="x" * 10_000)
             self.sent += 1
         yield from ending()
@@ -118,15 +118,16 @@ class Flood:
         """Wait until it can send no more."""
         seen = []
         eventually(lambda: seen.append(self.sent) or (len(seen) > 60 and seen[-60] == self.sent > 0))
-        return self.sent
 
 
 def test_a_client_that_stops_reading_stops_the_stream_but_not_a_cancel(launch, model):
-    model.script = flood = Flood()
+    """The kernel may buffer tens of MB. A stream that was read on would fail at the limit of a reply."""
+    model.script = flood = Flood(endless=True)
     editor = launch()
     editor.reading.clear()
     prompt = editor.begin()
-    assert flood.stalled() < Flood.PIECES
+    flood.stalled()
+    assert not model.requests[0].hung_up.is_set()
     editor.cancel()
     assert model.requests[0].hung_up.wait(PATIENCE)
     editor.reading.set()
