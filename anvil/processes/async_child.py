@@ -11,7 +11,7 @@ from typing import IO, cast
 
 import anyio
 
-from anvil.processes.group import GRACE_SECS, ProcessGroup
+from anvil.processes.group import DYING_SECS, GRACE_SECS, ProcessGroup
 
 READ_BYTES = 65536
 TAIL_BYTES = 1000
@@ -34,7 +34,7 @@ class AsyncChild:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """On leaving, the process gets the end of its input, then TERM, then KILL."""
+        """On leaving, the process gets the end of its input, then TERM, then KILL. Its end is awaited."""
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_tail)
@@ -55,7 +55,7 @@ class AsyncChild:
 
     async def last_words(self) -> tuple[int | None, str]:
         """Once its output has ended: its exit code, or None if it still runs, and the end of its stderr."""
-        await _briefly_until(self._has_exited)
+        await _until(self._has_exited, GRACE_SECS)
         await anyio.sleep(4 * TICK_SECS)
         return self._group.leader.returncode, self._tail.decode(errors="replace").strip()
 
@@ -78,18 +78,17 @@ class AsyncChild:
 
     async def _end(self) -> None:
         self._stdin.close()
-        await _briefly_until(self._has_exited)
-        if self._group.signal(signal.SIGTERM):
-            await _briefly_until(lambda: not self._group.alive())
-            self._group.signal(signal.SIGKILL)
-            await _briefly_until(self._has_exited)
+        await _until(self._has_exited, GRACE_SECS)
+        for number, seconds in (signal.SIGTERM, GRACE_SECS), (signal.SIGKILL, DYING_SECS):
+            if self._group.signal(number):
+                await _until(lambda: not self._group.running() and self._has_exited(), seconds)
         self._group.close_pipes()
 
     def _has_exited(self) -> bool:
         return self._group.leader.poll() is not None
 
 
-async def _briefly_until(condition: Callable[[], bool]) -> None:
-    with anyio.move_on_after(GRACE_SECS):
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    with anyio.move_on_after(seconds):
         while not condition():
             await anyio.sleep(TICK_SECS)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from anvil.core.cancel_token import CancelToken
-from anvil.processes.group import GRACE_SECS, Group, disown, drain_elsewhere
+from anvil.processes.group import DYING_SECS, GRACE_SECS, Group, disown, drain_elsewhere
 
 DRAIN_SECS = 0.1  # How long output is awaited after an exit, since a background process may hold the pipe.
 
@@ -73,13 +73,11 @@ class Child:
         self._sinks = dict.fromkeys(self._sinks, len)
 
     def close(self) -> None:
-        """End whatever is left, and release the pipes."""
+        """End whatever is left, wait until it has gone, and release the pipes."""
         if self.group.signal(signal.SIGTERM):
-            deadline = time.monotonic() + GRACE_SECS
-            while self.group.running() and time.monotonic() < deadline:
-                with contextlib.suppress(Exception):  # Whatever a sink does, the KILL must follow.
-                    self.pump(0.002)
+            self._await_end(GRACE_SECS)
             if self.group.signal(signal.SIGKILL):
+                self._await_end(DYING_SECS)
                 self._process.wait()
         self._selector.close()
         self.group.close_pipes()
@@ -92,6 +90,12 @@ class Child:
                 drain_elsewhere(fd)
         self._selector.close()
         self.group.close_pipes()
+
+    def _await_end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.group.running() and time.monotonic() < deadline:
+            with contextlib.suppress(Exception):  # Whatever a sink does, the KILL must follow.
+                self.pump(0.002)
 
     def _send(self, fd: int) -> None:
         try:

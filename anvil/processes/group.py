@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 GRACE_SECS = 0.4  # From TERM to KILL.
+DYING_SECS = 1.0  # The longest wait after KILL. A process holds its locks and ports while it dies.
 
 _started: weakref.WeakValueDictionary[int, ProcessGroup] = weakref.WeakValueDictionary()
 
@@ -136,7 +137,7 @@ def _signal(groups: set[int], number: int) -> bool:
 
 
 def _running_groups(leader: int) -> set[int]:
-    """The groups of a session that hold more than zombies."""
+    """The groups of a session that hold more than zombies. A process with a thread left is no zombie."""
     if not os.path.exists("/proc/self/stat"):
         return {leader}
     try:
@@ -145,9 +146,10 @@ def _running_groups(leader: int) -> set[int]:
         return {leader}
     groups = set()
     for pid in filter(str.isdigit, names):
-        with contextlib.suppress(OSError, ValueError):  # It may end while we look.
+        with contextlib.suppress(OSError, IndexError):  # It may end while we look.
             if os.getsid(int(pid)) == leader:
-                state, _, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                if state != b"Z":
+                fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                state, group, threads = fields[0], fields[2], fields[17]
+                if state != b"Z" or int(threads) > 1:
                     groups.add(int(group))
     return groups

@@ -8,10 +8,12 @@ from anvil.config.credentials import CredentialFile
 from anvil.config.settings import Settings
 from anvil.mcp.hub import McpHub
 from tests.mcp_tools.rig import offered
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
-def new_hub(event_loop):
+def new_hub(event_loop, monkeypatch):
+    monkeypatch.setattr("anvil.mcp.hub.CLOSE_SECS", PATIENCE)  # Busy cores must not cut a close short.
     hubs = []
 
     def make(no_bifrost=True, **configured):

@@ -40,7 +40,7 @@ def test_a_missing_program_is_named(bench):
 
 def test_what_a_program_leaves_behind_is_ended_unless_it_is_adopted(bench):
     pid = int(run(bench, "sh", "-c", "sleep 60 & echo $!").stdout)
-    eventually(lambda: not is_running(pid))
+    assert not is_running(pid)
 
 
 @pytest.mark.parametrize("command", [STUBBORN, OWN_GROUP])
@@ -50,7 +50,7 @@ def test_a_cancel_ends_all_that_a_command_started(bench, command):
         pid = written_pid(bench)
         bench.source.cancel()
         assert isinstance(call.exception(), CancelledError)
-    eventually(lambda: not is_running(pid))
+    assert not is_running(pid)
 
 
 def test_a_cancelled_command_may_clean_up_first(bench):
