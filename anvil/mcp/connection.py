@@ -21,7 +21,7 @@ from anvil.core.cancel_token import Flag
 from anvil.core.errors import AnvilError, explain
 from anvil.core.results import storable
 from anvil.mcp.context import RunningCall, ServerContext
-from anvil.mcp.errors import ForgottenError, first_cause
+from anvil.mcp.errors import ForgottenError, NotRunError, first_cause
 from anvil.mcp.http import BadRequestError
 from anvil.mcp.listing import ENDLESS, MAX_INSTRUCTIONS_LENGTH, Listing, read_tools
 from anvil.mcp.oauth import explain_oauth
@@ -37,6 +37,7 @@ RELIST_SECS = 30
 REST_SECS = 0.25  # Between two readings of a list that keeps changing.
 RELISTEN_SECS = 2
 DRAIN_SECS = 2
+LOST = "the connection was lost"
 SILENT = f"it did not answer in {START_SECS} s"
 
 # With no handler at all, Python prints the package's tracebacks on stderr. A host's handlers still get them.
@@ -113,10 +114,12 @@ class Connection:
         with anyio.move_on_after(DRAIN_SECS):  # Each call that was turned away must learn that it was.
             while self._questions.calls:
                 await anyio.sleep(0.01)
-        raise self._loss or AnvilError(self._transport.ending or "the connection was lost")
+        raise self._loss or AnvilError(self._transport.ending or LOST)
 
     async def call(self, call: RunningCall) -> dict[str, Any]:
         """Cancelling this tells the server."""
+        if self.is_lost:
+            raise NotRunError(self._transport.ending or LOST)
         try:  # In the transport, this failure would end the connection.
             params = {"arguments": call.arguments}
             wire.JSONRPCRequest(jsonrpc="2.0", id=0, method="tools/call", params=params).model_dump_json()

@@ -7,8 +7,12 @@ from anvil.core.errors import AnvilError, explain, printable_line
 MAX_CAUSE_LENGTH = 2000
 
 
-class ForgottenError(AnvilError):
-    """The server no longer knows the connection. It turned the call away, so the call has not run."""
+class NotRunError(AnvilError):
+    """The connection was lost before the call could run, so it may be sent on the next one."""
+
+
+class ForgottenError(NotRunError):
+    """The server no longer knows the connection, and turned the call away."""
 
 
 class LoginNeededError(AnvilError):

@@ -17,7 +17,7 @@ from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.errors import CancelledError, ConfigError, ToolError
 from anvil.core.tool import Arguments
 from anvil.mcp.context import Caller, RunningCall, ServerContext
-from anvil.mcp.errors import ForgottenError, LoginNeededError, describe, first_cause
+from anvil.mcp.errors import ForgottenError, LoginNeededError, NotRunError, describe, first_cause
 from anvil.mcp.listing import Listing
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class _Run:
         self.settled = Flag()  # It is up, or never will be.
         self.ended = Flag()
         self.connection: Connection | None = None
+        self.was_up = False
         self.cause = "it was stopped"
 
 
@@ -99,10 +100,10 @@ class Server:
         self._save_demand()
 
     def call(self, tool: str, arguments: Arguments, caller: Caller) -> dict[str, Any]:
-        """Make one call and return its result. It is sent again only if the server turned it away unrun."""
+        """Make one call and return its result. It is sent again only if it is sure not to have run."""
         call = RunningCall(tool, arguments, caller, self.config.timeout_secs)
         try:
-            with contextlib.suppress(ForgottenError):
+            with contextlib.suppress(NotRunError):
                 return self._send(call)
             return self._send(call)
         except (CancelledError, ToolError):
@@ -130,6 +131,9 @@ class Server:
         if not _wait(run.settled, token, lambda: call.deadline):
             raise self._timed_out()
         if (connection := run.connection) is None:
+            if run.was_up and not self._stop.token.cancelled:  # It has ended this very moment.
+                run.ended.wait()
+                raise NotRunError(run.cause)
             raise ToolError(f"MCP server {self.name!r} is not running: {run.cause}")
         done = Flag()
         future = self.context.event_loop().spawn(lambda: connection.call(call), call.over.token)
@@ -194,7 +198,7 @@ class Server:
             self._take(await connection.read_listing())
             for topic in ("start", "end", "login"):
                 self.warnings.pop(topic, None)
-            run.connection = connection
+            run.connection, run.was_up = connection, True
             run.settled.set()
             await connection.serve(self._take)
 

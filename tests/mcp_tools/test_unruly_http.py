@@ -11,6 +11,7 @@ import pytest
 from anvil.config.settings import McpServer
 from anvil.core.errors import ToolError
 from tests.mcp_tools.rig import offered, past_timeouts, run
+from tests.support.waiting import eventually
 
 JSON, EVENTS = "application/json", "text/event-stream"
 GREETING = {
@@ -64,9 +65,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
+class Site(ThreadingHTTPServer):
+    request_queue_size = 64  # Past the usual five, a connection waits a second for its next try.
+
+
 @pytest.fixture
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+    with Site(("127.0.0.1", 0), Handler) as running:
         running.methods, running.url = [], f"http://127.0.0.1:{running.server_port}"
         running.session, running.served = "1", []
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
@@ -107,6 +112,16 @@ def test_after_a_restart_each_call_runs_once_on_a_new_connection(connect, site, 
     site.session, site.status_for_strangers = "2", status
     assert not any(pool.map(lambda _: run(act).failed, range(6)))
     assert (site.served.count("initialize"), site.served.count("tools/call")) == (2, 6)
+
+
+def test_a_call_that_comes_while_a_lost_connection_closes_waits_for_the_next(connect, site, pool):
+    act = connect(McpServer(url=site.url))["act"]
+    site.session, site.status_for_strangers = "2", 404
+    first = pool.submit(run, act)
+    eventually(lambda: "DELETE" in site.methods)
+    assert not run(act).failed
+    assert not first.result().failed
+    assert (site.served.count("initialize"), site.served.count("tools/call")) == (2, 2)
 
 
 def test_a_server_that_ignores_the_probe_is_greeted_in_the_old_way(connect, site, monkeypatch):
