@@ -1,4 +1,4 @@
-"""How a command that runs prompts is stopped from outside. It takes no thread, since none may be left."""
+"""How a command that runs prompts is stopped from outside. Stopping starts no thread: none may be left."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import signal
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -13,10 +14,12 @@ from anvil.processes.group import kill_all
 
 PATIENCE_SECS = 2  # How long a stopped command waits for the reader of its output.
 _LONGEST_SECS = 1e8
+_NUDGE = signal.SIGURG  # Nothing else here uses it.
 
 
 def on_stop_signals(handler: Callable[[int], object]) -> None:
     """SIGHUP is left alone where it is ignored, as under ``nohup``."""
+    _wake_main_thread_on_signals()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: handler(number))
@@ -42,6 +45,21 @@ def exit_now(code: int) -> NoReturn:
     """Wait for nothing, and leave no child behind."""
     kill_all()
     os._exit(code)
+
+
+def _wake_main_thread_on_signals() -> None:
+    """The kernel may give a signal to any thread. Its handler would then wait while the main one sleeps."""
+    heard, teller = os.pipe()
+    os.set_blocking(teller, False)
+    signal.set_wakeup_fd(teller, warn_on_full_buffer=False)
+    signal.signal(_NUDGE, lambda *_: None)
+
+    def relay(main: int) -> None:
+        while number := os.read(heard, 1):
+            if number[0] != _NUDGE:
+                signal.pthread_kill(main, _NUDGE)
+
+    threading.Thread(target=relay, args=(threading.get_ident(),), name="anvil-waker", daemon=True).start()
 
 
 def _die_of(number: int) -> None:
