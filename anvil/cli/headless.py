@@ -160,7 +160,5 @@ def _print_json(value: object) -> None:
 
 
 def _print(text: str) -> None:
-    rest = memoryview((inert(text) if sys.stdout.isatty() else text).encode() + b"\n")
-    while rest:  # Under PYTHONUNBUFFERED, a signal cuts a write short.
-        rest = rest[sys.stdout.buffer.write(rest) :]
+    sys.stdout.buffer.write((inert(text) if sys.stdout.isatty() else text).encode() + b"\n")
     sys.stdout.buffer.flush()

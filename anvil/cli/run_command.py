@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import io
 import os
 import sys
 from collections.abc import Mapping
@@ -17,11 +16,7 @@ from anvil.core.shortage import shortage
 
 
 def run_and_exit() -> NoReturn:
-    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-        if getattr(sys, name) is None:  # It was closed, and the next file to be opened would take its place.
-            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    _prepare_streams()
     show_diagnostics()
     try:
         code = _run(flags.parse(sys.argv[1:]))
@@ -42,6 +37,16 @@ def run_and_exit() -> NoReturn:
     except OSError as error:
         code = code or _report(error)
     exit_now(code)  # All is closed by now. A thread stuck in a DNS look-up must not hold up the exit.
+
+
+def _prepare_streams() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # It was closed, and the next file to be opened would take its place.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode, closefd=False))
+    # Always with a buffer: under PYTHONUNBUFFERED, the rest of a write that a signal cuts short is lost.
+    out, err = sys.stdout, sys.stderr
+    sys.stdout = os.fdopen(out.fileno(), "w", -1, out.encoding, "replace", closefd=False)
+    sys.stderr = os.fdopen(err.fileno(), "w", 1, err.encoding, "backslashreplace", closefd=False)
 
 
 def _report(error: Exception) -> int:

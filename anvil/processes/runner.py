@@ -88,7 +88,8 @@ class ProcessRunner:
     def run_module(self, name: str, job: object, token: CancelToken, timeout: float) -> Finished:
         """Run a module of ours with a job as JSON on its stdin, where no workspace can shadow its imports."""
         argv, stdin = [sys.executable, "-P", "-m", name], msgspec.json.encode(job)
-        return self.run(argv, cwd=Path("/"), token=token, timeout=timeout, stdin=stdin, keep=None)
+        env = {**self.environ, "PYTHONUNBUFFERED": ""}  # Or a signal could cut its answer short.
+        return self.run(argv, cwd=Path("/"), token=token, timeout=timeout, env=env, stdin=stdin, keep=None)
 
 
 class _Capture:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.editor import ANVIL, Editor, RpcError
-from tests.support.model_server import calls, says
+from tests.support.model_server import HOLD, calls, says
 from tests.support.scripts import in_turn, shell
 from tests.support.waiting import PATIENCE, eventually
 
@@ -29,6 +29,35 @@ def test_under_nohup_a_hangup_is_ignored(model, repo):
     process.send_signal(signal.SIGHUP)
     signalled.set()
     assert process.communicate(timeout=PATIENCE)[0] == b"Finished.\n"
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only there can one thread be signalled")
+@pytest.mark.parametrize("serves", [False, True])
+def test_a_signal_is_heard_whichever_thread_gets_it(model, launch, repo, serves):
+    """The kernel picks any thread for a process that is suspended, as with Ctrl-Z and then ``kill %1``."""
+    model.script = in_turn([HOLD])
+    if serves:
+        (editor := launch()).begin()
+    process = editor.process if serves else subprocess.Popen([*ANVIL, "-p", "go"], cwd=repo, **PIPES)
+    eventually(lambda: model.requests and psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+    os.kill(psutil.Process(process.pid).threads()[1].id, signal.SIGTERM)
+    assert process.wait(PATIENCE) == (143 if serves else 1)
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_write_that_ctrl_z_interrupts_is_finished(model, repo, monkeypatch, stream):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    word = "q" * 100_000
+    model.script = in_turn(says(word))
+    arguments = ["-p", "go"] if stream == "stdout" else [f"--{word}"]
+    with subprocess.Popen([*ANVIL, *arguments], cwd=repo, bufsize=0, **PIPES) as process:
+        pipe, shown = getattr(process, stream), b""
+        while not shown.endswith(b"qqq"):
+            shown += pipe.read(1) or pytest.fail(f"It ended with {shown}")
+        process.send_signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        process.send_signal(signal.SIGCONT)
+        assert (shown + pipe.read()).count(b"qqqq") == len(word) // 4
 
 
 def test_a_second_ctrl_c_takes_a_stubborn_command_with_it(model, repo):
