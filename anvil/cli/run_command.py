@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -11,12 +10,13 @@ from typing import Any, NoReturn
 import anvil
 from anvil.cli import flags, start_up
 from anvil.cli.exits import exit_now
+from anvil.cli.streams import prepare_streams
 from anvil.cli.terminal import complain, show_diagnostics
 from anvil.core.shortage import shortage
 
 
 def run_and_exit() -> NoReturn:
-    _prepare_streams()
+    prepare_streams()
     show_diagnostics()
     try:
         code = _run(flags.parse(sys.argv[1:]))
@@ -37,16 +37,6 @@ def run_and_exit() -> NoReturn:
     except OSError as error:
         code = code or _report(error)
     exit_now(code)  # All is closed by now. A thread stuck in a DNS look-up must not hold up the exit.
-
-
-def _prepare_streams() -> None:
-    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-        if getattr(sys, name) is None:  # It was closed, and the next file to be opened would take its place.
-            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode, closefd=False))
-    # Always with a buffer: under PYTHONUNBUFFERED, the rest of a write that a signal cuts short is lost.
-    out, err = sys.stdout, sys.stderr
-    sys.stdout = os.fdopen(out.fileno(), "w", -1, out.encoding, "replace", closefd=False)
-    sys.stderr = os.fdopen(err.fileno(), "w", 1, err.encoding, "backslashreplace", closefd=False)
 
 
 def _report(error: Exception) -> int:

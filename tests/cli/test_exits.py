@@ -1,6 +1,7 @@
 """Signals, stuck readers, and a machine that lacks something: the command ends cleanly, and says why."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -58,6 +59,16 @@ def test_a_write_that_ctrl_z_interrupts_is_finished(model, repo, monkeypatch, st
         eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         process.send_signal(signal.SIGCONT)
         assert (shown + pipe.read()).count(b"qqqq") == len(word) // 4
+
+
+def test_a_slow_reader_of_a_non_blocking_pipe_gets_all(model, repo):
+    model.script = in_turn(says(answer := "q" * 200_000))
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with subprocess.Popen([*ANVIL, "-p", "go"], cwd=repo, stdout=writer) as process, open(reader) as pipe:
+        eventually(lambda: not select.select([], [writer], [], 0)[1])
+        os.close(writer)
+        assert (pipe.read(), process.wait(PATIENCE)) == (answer + "\n", 0)
 
 
 def test_a_second_ctrl_c_takes_a_stubborn_command_with_it(model, repo):

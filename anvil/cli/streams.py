@@ -1,0 +1,32 @@
+"""Sets up the standard streams, so that all that a command prints arrives, however it was started."""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import sys
+from typing import Any, TextIO
+
+
+def prepare_streams() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # It was closed, and the next file to be opened would take its place.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode, closefd=False))
+    sys.stdout = _reopened(sys.stdout, "replace", by_line=sys.stdout.isatty())
+    sys.stderr = _reopened(sys.stderr, "backslashreplace", by_line=True)
+
+
+def _reopened(stream: TextIO, errors: str, *, by_line: bool) -> TextIO:
+    """Always with a buffer: under PYTHONUNBUFFERED, the rest of a write that a signal cuts short is lost."""
+    raw = _PatientFile(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, errors, line_buffering=by_line)
+
+
+class _PatientFile(io.FileIO):
+    """Waits for room. Another program that shares the pipe or terminal may have made it non-blocking."""
+
+    def write(self, data: Any, /) -> int:
+        while (written := super().write(data)) is None:
+            select.select([], [self], [])
+        return written
