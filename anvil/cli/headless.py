@@ -42,6 +42,7 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
             _report(anvil.Result("", "error"), str(problem), flags.get("resume"), settings.output_format)
             raise
         name = Path(settings.response_schema).stem if settings.response_schema else "response"
+        exits.on_first_stop_signal(run.on_signal)
         run.session.prompt(content, response_schema=schema, schema_name=name)
         result = run.watch()
     error = run.undo_refusal or error_of(result, run.cancelled_because)
@@ -72,8 +73,9 @@ class _Run:
         self._events.put(event)
 
     def watch(self) -> anvil.Result:
-        exits.on_first_stop_signal(self._on_signal)
-        if seconds := self._settings.timeout_secs:
+        if self.cancelled_because:  # The signal may have come just before there was a prompt to cancel.
+            self.session.cancel()
+        elif seconds := self._settings.timeout_secs:
             exits.after(seconds, lambda: self._cancel(f"The prompt timed out after {seconds:g} s."))
         progress = self._progress()
         translator = Translator(Lanes.ON_CARD if self._settings.lane_controls else Lanes.HIDDEN)
@@ -106,7 +108,7 @@ class _Run:
 
         return LiveProgress(lambda: self.cancelled_because is not None)
 
-    def _on_signal(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         self.interrupted = number == signal.SIGINT
         self._cancel(f"The prompt was cancelled by {signal.Signals(number).name}.")
 
