@@ -67,7 +67,7 @@ def _kill_marked(names: set[str]) -> None:
         running = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                if process.status() != psutil.STATUS_ZOMBIE:
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     running.append((process, session := os.getsid(process.pid)))
                     if process.environ().get(VARIABLE) in names and session != os.getsid(0):
                         sessions.add(session)

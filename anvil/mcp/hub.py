@@ -29,7 +29,7 @@ logger = logging.getLogger("anvil")
 
 S = TypeVar("S", bound="Server")
 
-CLOSE_SECS = 1.5  # A process is gone in under a second. An import that is under way may need longer.
+CLOSE_SECS = 1.5  # A process is killed within a second. An import that is under way may need longer.
 ONE_ADDRESS = "needs either a command or a url, and not both"
 
 

@@ -79,9 +79,10 @@ class AsyncChild:
     async def _end(self) -> None:
         self._stdin.close()
         await _until(self._has_exited, GRACE_SECS)
-        for number, seconds in (signal.SIGTERM, GRACE_SECS), (signal.SIGKILL, DYING_SECS):
-            if self._group.signal(number):
-                await _until(lambda: not self._group.running() and self._has_exited(), seconds)
+        if self._group.signal(signal.SIGTERM):
+            await _until(lambda: not self._group.alive(), GRACE_SECS)
+            self._group.signal(signal.SIGKILL)
+            await _until(lambda: not self._group.running() and self._has_exited(), DYING_SECS)
         self._group.close_pipes()
 
     def _has_exited(self) -> bool:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import anvil
 from tests.batch.rig import job, name_of, soon
@@ -74,7 +75,11 @@ def test_workers_stop_when_only_the_batchs_own_process_is_killed(batch, model):
 
 
 def test_a_command_that_outlives_its_worker_is_ended_before_the_job_goes_on(batch, model):
-    lingers = "setsid sleep 100 & a=$!; env -i sleep 100 & echo $$ $a $! > pids.tmp; mv pids.tmp pids; wait"
+    sleeps = "import ctypes, threading; threading.Timer(100, int).start(); ctypes.CDLL(None).pthread_exit(0)"
+    lingers = (
+        f"setsid sleep 100 & a=$!; env -i sleep 100 & b=$!; set -m; {sys.executable} -c '{sleeps}' & "
+        "echo $$ $a $b $! > pids.tmp; mv pids.tmp pids; wait"
+    )
     pids, alive = batch.folder / "w/pids", []
 
     def script(request):
@@ -88,7 +93,7 @@ def test_a_command_that_outlives_its_worker_is_ended_before_the_job_goes_on(batc
     soon(pids.exists)
     running.kill()
     assert all(is_running(int(pid)) for pid in pids.read_text().split())
-    assert (batch.run().code, alive) == (0, [False] * 3)
+    assert (batch.run().code, alive) == (0, [False] * 4)
 
 
 def test_a_job_that_kills_its_worker_harms_no_other(batch, model):

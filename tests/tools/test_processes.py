@@ -9,12 +9,17 @@ import pytest
 
 from anvil.core.errors import CancelledError, ToolError
 from anvil.processes import runner
-from tests.support.waiting import eventually, is_running
+from tests.support.waiting import PATIENCE, eventually, is_running
 
 STUBBORN = """bash -c 'trap "" TERM; echo $$ > pid; exec sleep 60'"""
 OWN_GROUP = pytest.param(
     f"set -m; {STUBBORN}", marks=pytest.mark.skipif(not psutil.LINUX, reason="needs /proc"), id="own group"
 )
+
+
+@pytest.fixture(autouse=True)
+def time_to_die_on_busy_cores(monkeypatch):
+    monkeypatch.setattr("anvil.processes.child.DYING_SECS", PATIENCE)
 
 
 def run(bench, *argv, **more):
