@@ -210,6 +210,8 @@ def _outcome(value: object) -> Outcome:
             return Outcome("Done.")
         case Image():
             return Outcome("An image.", images=(value,))
+        case types.GeneratorType() | types.AsyncGeneratorType() | map() | filter():
+            return unusable("It is a lazy iterator, whose work was not done. The tool must return a list.")
     try:
         return Outcome(msgspec.json.encode(value, enc_hook=str).decode())
     except Exception as error:  # The host's own ``__str__`` may raise anything.

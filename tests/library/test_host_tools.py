@@ -55,7 +55,9 @@ def test_paths_methods_and_hints_written_as_text_work(open_session):
 
 
 @pytest.mark.parametrize(
-    "value", [{"a": "\ud800"}, anvil.Image("image/png", b"raw")], ids=["surrogate", "bytes"]
+    "value",
+    [{"a": "\ud800"}, anvil.Image("image/png", b"raw"), (word for word in "ab"), map(str, "ab")],
+    ids=["surrogate", "bytes", "generator", "map"],
 )
 def test_a_result_that_cannot_be_used_says_that_the_call_ran(open_session, value):
     def act():
