@@ -65,9 +65,16 @@ class BackgroundWriter:
     def _write_all(self, data: memoryview) -> bool:
         while data:
             try:
-                data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:  # Node.js hands its children descriptors like this.
-                select.select([], [self._descriptor], [])
+                data = data[write_some(self._descriptor, data) :]
             except OSError:
                 return False
         return True
+
+
+def write_some(descriptor: int, data: bytes | memoryview) -> int:
+    """As ``os.write``, but it waits for room even on a non-blocking descriptor, such as Node.js hands out."""
+    while True:
+        try:
+            return os.write(descriptor, data)
+        except BlockingIOError:
+            select.select([], [descriptor], [])

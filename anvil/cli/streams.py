@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import os
-import select
 import sys
 from typing import Any, TextIO
+
+from anvil.acp.background_writer import write_some
 
 
 def prepare_streams() -> None:
@@ -24,9 +25,5 @@ def _reopened(stream: TextIO, errors: str, *, by_line: bool) -> TextIO:
 
 
 class _PatientFile(io.FileIO):
-    """Waits for room. Another program that shares the pipe or terminal may have made it non-blocking."""
-
     def write(self, data: Any, /) -> int:
-        while (written := super().write(data)) is None:
-            select.select([], [self], [])
-        return written
+        return write_some(self.fileno(), data)

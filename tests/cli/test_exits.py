@@ -13,7 +13,7 @@ import pytest
 from tests.support.editor import ANVIL, Editor, RpcError
 from tests.support.model_server import HOLD, calls, says
 from tests.support.scripts import in_turn, shell
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import PATIENCE, eventually, is_running
 
 PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
@@ -82,7 +82,7 @@ def test_a_second_ctrl_c_takes_a_stubborn_command_with_it(model, repo):
     eventually((repo / "told").exists)
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=PATIENCE)
-    eventually(lambda: not stubborn.is_running() or stubborn.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not is_running(stubborn.pid))
 
 
 @pytest.mark.parametrize("flags", [["--output-format", "stream-json"], ["--timeout-secs", "2"]])
