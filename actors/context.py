@@ -39,8 +39,11 @@ class Snapshots(Protocol):
         intent: Intent,
         token: CancelToken,
         tell: Callable[[Notice], object],
-    ) -> AbstractContextManager[None]:
-        """Entering and leaving may block. Only a cancel makes it raise."""
+    ) -> AbstractContextManager[Callable[[], None]]:
+        """Entering and leaving may block. Only a cancel makes it raise.
+
+        Call the function that it gives once the call itself has succeeded, before any hook runs.
+        """
 
 
 class Tracer(Protocol):

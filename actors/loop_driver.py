@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.actors.blocking_job_actor import BlockingJob
 from anvil.actors.context import CallContext, SessionServices
@@ -13,7 +14,8 @@ from anvil.actors.messages import Crashed, Interrupted, ModelSpoke, Report, RunS
 from anvil.actors.system import Address
 from anvil.core import events, model
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
-from anvil.core.values import ModelReply, Usage
+from anvil.core.redaction import RedactedStream
+from anvil.core.values import Entry, ModelReply, Usage
 from anvil.engine.effects import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
 from anvil.engine.prompt_config import Review
 from anvil.engine.prompt_run import PromptRun
@@ -50,6 +52,8 @@ class LoopDriver:
         self._asked_at = 0.0
         self._text: list[str] = []
         self._thoughts: list[str] = []
+        self._streams: dict[type[events.TextDelta | events.ThoughtDelta], RedactedStream] = {}
+        self._sent: tuple[Sequence[Entry], list[Entry]] = ((), [])  # The last request's, and as redacted.
         self._attempts = [Usage()]  # What each attempt at the current request has used.
 
     def start(self, flow: Flow[events.Result]) -> None:
@@ -107,7 +111,7 @@ class LoopDriver:
                 try:
                     if not isinstance(effect, events.Event):
                         return self._perform(effect)
-                    self._emit(effect)
+                    self._emit(self._services.redact.value(effect))
                 except Exception as error:  # No thread could be started, say. The loop ends the prompt.
                     self._waiting = None
                     effect = self._flow.throw(error)
@@ -148,7 +152,31 @@ class LoopDriver:
             self._services.unpaused,
             self._teardown,
         )
-        ask.model.start(request, stream)
+        ask.model.start(self._redacted(request), stream)
+
+    def _redacted(self, request: model.ModelRequest) -> model.ModelRequest:
+        """This is the one exit to a model. Entries that the last request had are not looked at again."""
+        redact, (before, clean) = self._services.redact.value, self._sent
+        if request.entries[: len(before)] != before:
+            before, clean = (), []
+        clean = [*clean, *map(redact, request.entries[len(before) :])]
+        self._sent = request.entries, clean
+        return replace(
+            request, system=redact(request.system), entries=tuple(clean), tools=redact(request.tools)
+        )
+
+    def _show(self, kind: type[events.TextDelta | events.ThoughtDelta], piece: str) -> None:
+        if kind not in self._streams:
+            self._flush()
+            self._streams[kind] = RedactedStream(self._services.redact)
+        if text := self._streams[kind].feed(piece):
+            self._emit(kind(text))
+
+    def _flush(self) -> None:
+        while self._streams:
+            kind, stream = self._streams.popitem()
+            if text := stream.flush():
+                self._emit(kind(text))
 
     def _hear(self, event: model.ModelEvent) -> None:
         shown = isinstance(self._waiting, Ask) and self._waiting.request.shown
@@ -156,14 +184,14 @@ class LoopDriver:
             case model.TextArrived(text=text) if shown:
                 self._text.append(text)
                 if not self._holds_text:
-                    self._emit(events.TextDelta(text))
+                    self._show(events.TextDelta, text)
             case model.ThoughtArrived(text=text) if shown:
                 self._thoughts.append(text)
-                self._emit(events.ThoughtDelta(text))
+                self._show(events.ThoughtDelta, text)
             case model.UsageSoFar(usage=usage):
                 self._attempts[-1] = usage
             case model.Retrying(attempt=attempt, delay=delay, cause=cause):
-                self._text, self._thoughts = [], []
+                self._text, self._thoughts, self._streams = [], [], {}
                 self._attempts.append(Usage())
                 self._trace("llm_retry", attempt=attempt, delay_ms=round(delay * 1000), error=cause)
                 self._emit(events.Notice("info", f"Trying again in {delay:.1f} s. {cause}"))
@@ -179,8 +207,9 @@ class LoopDriver:
                 self._resume(Exchange(event, sum(self._attempts[:-1], usage), self._waited()))
 
     def _show_held_text(self) -> None:
+        self._flush()
         if self._holds_text and self._text:
-            self._emit(events.TextDelta("".join(self._text)))
+            self._emit(events.TextDelta(self._services.redact("".join(self._text))))
 
     def _break_off(self, failure: model.ModelFailure | None) -> None:
         self._show_held_text()

@@ -12,6 +12,7 @@ from anvil.core.errors import UsageError
 from anvil.core.events import CallQueued, Event, Result
 from anvil.core.model import ModelEvent
 from anvil.core.prompt import Prompt
+from anvil.core.tool import Label
 from anvil.core.values import Card, Diff, Outcome, Value
 from anvil.engine.prompt_config import Delegation, Landing
 from anvil.engine.step import Call
@@ -145,6 +146,14 @@ class Authorize(Value, frozen=True, eq=False):
     check: PermissionCheck
     ask: AskUser | None
     whole_diffs: tuple[Diff, ...] = ()
+
+
+class Consult(Value, frozen=True, eq=False):
+    """A yes-or-no question that belongs to no call. ``then`` takes the answer, on the root's thread."""
+
+    label: Label
+    token: CancelToken
+    then: Callable[[bool], object]
 
 
 class Decided(Value, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -53,6 +54,8 @@ class RootSession(Behavior):
         self._gate = Gate(services.permissions)
         self._lanes = RunningLanes(me, services, self._emit)
         self._asking: dict[str, m.Authorize] = {}
+        self._consulting: dict[str, m.Consult] = {}
+        self._question_numbers = itertools.count(1)
         # The first is running. Any other came after a cancel, and waits for the one before it to end.
         self._prompts: deque[tuple[m.Submit, CancelSource]] = deque()
         self._driver: LoopDriver | None = None
@@ -89,6 +92,10 @@ class RootSession(Behavior):
                     self._me.stop()
             case m.Authorize():
                 self._authorize(message)
+            case m.Consult():
+                self._consult(message)
+            case m.Answer(request_id=request_id, option=option) if request_id in self._consulting:
+                self._end_consulting(request_id, option in ALLOWING_ANSWERS)
             case m.Answer(request_id=request_id, option=option, reason=reason):
                 self._settle(request_id, option, reason)
             case m.Release(call_id=call_id):
@@ -172,6 +179,8 @@ class RootSession(Behavior):
         self._services.trace(
             "prompt_end", None, stop=result.stop_reason, usage=result.usage, error=result.error
         )
+        for card_id in list(self._consulting):
+            self._end_consulting(card_id, False)
         self._emit(events.PromptFinished(result))
         prompt = self._prompts.popleft()[0].prompt
         if self._driver and self._driver.run.has_begun:
@@ -226,13 +235,31 @@ class RootSession(Behavior):
             if running := self._lanes.get(request.lane):
                 running.deadline.resume()
 
+    def _consult(self, question: m.Consult) -> None:
+        """Show the question on a card of its own, which is not stored."""
+        if question.token.cancelled or not self._driver:
+            question.then(False)
+            return
+        label, card_id = question.label, f"question-{next(self._question_numbers)}"
+        self._consulting[card_id] = question
+        question.token.on_cancel(functools.partial(self._me.tell, m.Answer(card_id, "reject")))
+        self._emit(
+            card := events.CallQueued(card_id, "question", label.title, label.kind, label.locations, {})
+        )
+        self._emit(events.PermissionRequested(card_id, card, {"allow": "Allow", "reject": "Reject"}))
+
+    def _end_consulting(self, card_id: str, is_allowed: bool) -> None:
+        cause = None if is_allowed else "Not allowed."
+        self._emit(events.CallFinished(card_id, not is_allowed, cause or "Allowed.", cause=cause))
+        self._consulting.pop(card_id).then(is_allowed)
+
     # Events
 
     def _emit(self, event: events.Event, lane: str | None = None) -> None:
         if isinstance(event, events.UsageUpdated):
             event = msgspec.structs.replace(event, session_cost_usd=self._history.meter.usage.cost_usd)
-        if isinstance(event, events.CallQueued | events.CallProgress | events.PermissionRequested):
-            event = self._services.redact.value(event)  # A result has already lost its keys, at its worker.
+        if not isinstance(event, events.TextDelta | events.ThoughtDelta | events.CallFinished):
+            event = self._services.redact.value(event)  # Those have lost their secrets where they arose.
         event = msgspec.structs.replace(event, session_id=self._services.session_id, lane=lane)
         self._deliver(self._sink, event)
         self._deliver(self._prompts[0][0].listener, event)

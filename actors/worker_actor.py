@@ -62,6 +62,7 @@ class Worker(Behavior):
         self._started: float | None = None
         self._denied: tuple[DeniedCall, ...] = ()  # The call in hand, or those of its lane.
         self._snapshot = contextlib.ExitStack()  # It ends after the hooks, which may reformat a file.
+        self._note_written: Callable[[], None] = lambda: None
 
     def receive(self, message: object) -> None:
         if isinstance(message, RunCall):
@@ -152,7 +153,9 @@ class Worker(Behavior):
             if action.progress:
                 show = functools.partial(self._show_progress, call.card.id)
                 action.progress.open(show, self._services.actors.later)
-            return action.run()
+            result = action.run()
+            self._note_written()
+            return result
         finally:
             if action.progress:
                 action.progress.close()
@@ -186,9 +189,10 @@ class Worker(Behavior):
     def _begin_snapshot(self, call: Call, intent: Intent) -> CallBegan:
         context, snapshots = self._context, self._services.snapshots
         mutates = call.access.mutates and context.scope is Scope.FULL
+        self._note_written = lambda: None
         if not (mutates and snapshots):
             return CallBegan(call.card.id, mutates)
-        self._snapshot.enter_context(
+        self._note_written = self._snapshot.enter_context(
             snapshots.around(
                 call.card.id,
                 call.access,

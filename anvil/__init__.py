@@ -25,7 +25,6 @@ from anvil.version import VERSION
 if typing.TYPE_CHECKING:
     from anvil.actors.messages import Answer, Cancel
     from anvil.catalog.agent import Agent
-    from anvil.config.settings import PermissionMode
     from anvil.core.cancel_token import CancelToken
     from anvil.core.elicitation import Elicitation
     from anvil.core.events import (
@@ -33,6 +32,7 @@ if typing.TYPE_CHECKING:
         CallProgress,
         CallQueued,
         CallStarted,
+        CheckFinished,
         Command,
         CommandsUpdated,
         CompactionUpdated,
@@ -44,6 +44,7 @@ if typing.TYPE_CHECKING:
         PermissionRequested,
         PlanUpdated,
         PromptFinished,
+        PromptRedone,
         PromptRefused,
         PromptStarted,
         PromptSteered,
@@ -55,6 +56,7 @@ if typing.TYPE_CHECKING:
         UsageUpdated,
     )
     from anvil.core.prompt import Prompt
+    from anvil.core.tool import PermissionMode
     from anvil.core.values import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
     from anvil.listings import AgentListing
     from anvil.providers.registry import ModelListing
@@ -111,6 +113,7 @@ __all__ = [
     "Cancel",
     "CancelToken",
     "CancelledError",
+    "CheckFinished",
     "CheckResult",
     "ClosedError",
     "Command",
@@ -134,6 +137,7 @@ __all__ = [
     "Prompt",
     "PromptError",
     "PromptFinished",
+    "PromptRedone",
     "PromptRefused",
     "PromptStarted",
     "PromptSteered",

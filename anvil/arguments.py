@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, get_args
 
-from anvil.config.settings import PermissionMode, StrPath
+from anvil.config.settings import StrPath
 from anvil.core.errors import ConfigError, UsageError
 from anvil.core.results import storable
+from anvil.core.tool import PermissionMode
 
 T = TypeVar("T")
 

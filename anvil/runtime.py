@@ -17,6 +17,7 @@ from anvil.config.app_dirs import AppDirs
 from anvil.config.loading import load_settings
 from anvil.config.settings import RUNTIME_OPTIONS, StrPath
 from anvil.core.errors import BusyError, ClosedError, LimitError, UnknownSessionError, UsageError
+from anvil.core.redaction import Redactor
 from anvil.core.results import storable
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import ModelListing
@@ -27,6 +28,7 @@ from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.spec import SessionOptions, checked_spec
 from anvil.sessions.stored_session import StoredSession, read_session
 from anvil.store.info import SessionInfo, unknown
+from anvil.workspace.removal import remove
 
 if TYPE_CHECKING:
     from anvil.listings import AgentListing
@@ -96,6 +98,11 @@ class Runtime:
         """The environment that commands start from: the host's, less the keys of providers."""
         return dict(self._services.environ)
 
+    @property
+    def redact(self) -> Redactor:
+        """A function that returns a text with ``[redacted]`` in place of each secret that is known here."""
+        return self._services.providers.redact
+
     def new_session(
         self, cwd: StrPath = ".", *, id: str | None = None, **options: Unpack[SessionOptions]
     ) -> Session:
@@ -131,7 +138,12 @@ class Runtime:
                 make_room_to_delete(self._services.dirs.database, session_id)
                 self._services.store().query(lambda index: index.delete(session_id))
                 shutil.rmtree(self._services.dirs.snapshots(session_id), ignore_errors=True)
-            shutil.rmtree(self._services.dirs.patches(session_id), ignore_errors=True)
+            patches = self._services.dirs.patches(session_id)
+            for path in list(patches.glob("*")):  # Release 0.1 moved files of the user's to blocked-*.
+                if not path.name.startswith("blocked-"):
+                    remove(path)
+            with contextlib.suppress(OSError):
+                patches.rmdir()
             shutil.rmtree(self._services.dirs.outputs(session_id), ignore_errors=True)
 
     def read_session(self, session_id: str, *, lanes: bool = False) -> StoredSession:

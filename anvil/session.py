@@ -5,18 +5,27 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pykka
 
 from anvil.actors import messages
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_mode, checked_timeout
-from anvil.config.settings import PermissionMode
 from anvil.core.errors import AnvilError, ClosedError, UndoError, UsageError
-from anvil.core.events import Command, Content, Event, PermissionRequested, PromptUndone, Result, UndoRefused
+from anvil.core.events import (
+    Command,
+    Content,
+    Event,
+    PermissionRequested,
+    PromptRedone,
+    PromptUndone,
+    Result,
+    UndoRefused,
+)
 from anvil.core.prompt import Prompt
 from anvil.core.results import storable
+from anvil.core.tool import PermissionMode
 from anvil.core.values import Usage
 from anvil.engine.replay import replay
 from anvil.prompts import slash_commands
@@ -26,6 +35,8 @@ from anvil.sessions.resources import SessionResources
 # A cancelled prompt ends within about a second. Only a disk that hangs makes it take longer.
 STOP_SECONDS = 15
 _CLOSED = "The session is closed."
+
+E = TypeVar("E", bound=Event)
 
 
 class Session:
@@ -91,20 +102,31 @@ class Session:
         """
         return self._submit(None)
 
-    def undo(self) -> PromptUndone:
+    def undo(self, *, all: bool = False) -> PromptUndone:
         """Take back the last prompt: what it changed in the workspace, and its place in the model's context.
 
-        Raises ``UndoError`` if nothing was undone, and ``BusyError`` as ``prompt`` does.
+        A file that changed while a command ran may be someone else's work, so it is restored only with
+        ``all``. Raises ``UndoError`` if nothing was undone, and ``BusyError`` as ``prompt`` does.
         """
-        reply = self.prompt("/undo")
-        events = list(reply)
+        return self._rewind("/undo all" if all else "/undo", PromptUndone)
+
+    def redo(self) -> PromptRedone:
+        """Take back the last undo, if no prompt has come since. Raises as ``undo`` does."""
+        return self._rewind("/redo", PromptRedone)
+
+    def _rewind(self, command: str, wanted: type[E]) -> E:
+        reply, events = self.prompt(command), []
+        for event in reply:
+            events.append(event)
+            if isinstance(event, PermissionRequested):
+                self._actor.tell(messages.Answer(event.request_id, "reject"))
         reply.result()
         for event in events:
             if isinstance(event, UndoRefused):
                 raise UndoError(event.reason, event.files)
-            if isinstance(event, PromptUndone):
+            if isinstance(event, wanted):
                 return event
-        raise UndoError("Nothing was undone, because the undo was cancelled.")
+        raise UndoError(f"Nothing was changed, because {command} was cancelled.")
 
     def _submit(self, prompt: Prompt | None, *, reads_text: bool = True) -> Reply:
         actor, inbox = self._actor, Inbox()

@@ -1,3 +1,3 @@
 """The release number, in a module of its own so that packaging can read it without importing Anvil."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -28,12 +28,12 @@ def blocks(page, language):
     return [textwrap.dedent(block) for block in found]
 
 
-def run_example(containing, cwd, *arguments, page="docs/library.rst"):
+def run_example(containing, cwd, *arguments, page="docs/library.rst", code=0):
     (program,) = [block for block in blocks(page, "python") if containing in block]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=cwd, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return done.stdout
 
 
@@ -75,8 +75,16 @@ def test_the_first_example(model, repo):
 @pytest.mark.parametrize("failing", [None, "security"])
 def test_the_review_bot(model, change, failing):
     model.script = reviewers([FINDING], failing)
-    report = json.loads(run_example("def review", change.parent, str(change)))
+    report = json.loads(run_example("def review", change.parent, str(change), code=int(bool(failing))))
     assert report == {"complete": not failing, "findings": [FINDING]}
+
+
+def test_the_review_bot_fails_in_a_shallow_clone(model, change):
+    subprocess.run(
+        ["git", "clone", "-q", "--depth=1", f"file://{change}", "ci"], cwd=change.parent, check=True
+    )
+    model.script = reviewers([])
+    assert not json.loads(run_example("def review", change.parent, "ci", code=1))["complete"]
 
 
 def test_the_supervising_actor(model, tmp_path):
@@ -109,7 +117,7 @@ def test_the_readmes_editor_settings_start_a_server(launch):
 def test_the_review_on_the_command_line(command, model, change):
     (change / "report.json").write_text(blocks("docs/review.rst", "json")[1])
     _, *arguments = shlex.split(
-        blocks("docs/review.rst", "sh")[0].replace("\\\n", "").replace("checkout", ".")
+        blocks("docs/review.rst", "sh")[0].partition("&&")[2].replace("\\\n", "").replace("checkout", ".")
     )
     model.script = reviewers({"findings": [FINDING]})
     report = json.loads(command(*arguments).stdout)

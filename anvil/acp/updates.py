@@ -116,6 +116,9 @@ class Translator:
             case anvil.PromptUndone() if self._replay:
                 yield wire.UserMessageChunk(TextBlock(text="/undo"), self._ids.new())
                 yield wire.AgentMessageChunk(TextBlock(text="Undid the last prompt."), self._ids.new())
+            case anvil.PromptRedone() if self._replay:
+                yield wire.UserMessageChunk(TextBlock(text="/redo"), self._ids.new())
+                yield wire.AgentMessageChunk(TextBlock(text="Redid the last prompt."), self._ids.new())
             case anvil.PromptSteered(text=text):
                 yield wire.UserMessageChunk(TextBlock(text=text), self._ids.new())
             case anvil.PromptStarted(content=content) if self._replay:

@@ -84,7 +84,8 @@ def _claim(out: OutFolder, held: contextlib.ExitStack) -> None:
             f"{out.results} exists, and no batch wrote it there. Give --out another folder."
         )
     try:
-        out.path.mkdir(parents=True, exist_ok=True)
+        out.path.mkdir(0o700, parents=True, exist_ok=True)
+        out.path.chmod(0o700)
         out.state.mkdir(0o700, exist_ok=True)
         held.enter_context(flocked(out.batch_lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
         (out.state / ".gitignore").write_text("*\n")

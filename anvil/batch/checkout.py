@@ -6,13 +6,14 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import anvil
 from anvil.batch.sources import GIT_SECS
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.git import Git
-from anvil.workspace.removal import remove
+from anvil.workspace.removal import remove, remove_all_but_held
 
 MAX_PATCH_BYTES = 64 * 1024 * 1024
 
@@ -76,11 +77,28 @@ class Checkout:
                 raise anvil.ToolError(f"it is over the limit of {MAX_PATCH_BYTES >> 20} MiB")
 
         git.run("diff-tree", "-r", "--patch", "--binary", "--no-renames", commit, end, sink=keep)
+        self._last_patch = commit, end
         return bytes(patch)
+
+    def files_that_gain(self, secrets: Sequence[bytes]) -> list[str]:
+        """Name the files in which the last patch leaves one of these secrets more often than it was."""
+        git, names = self._git(), set[bytes]()
+        for secret in secrets:
+            search = (
+                "diff-tree",
+                "-r",
+                "-z",
+                "--name-only",
+                "--no-renames",
+                "--text",
+                f"-S{os.fsdecode(secret)}",
+            )
+            names.update(git.run(*search, *self._last_patch).split(b"\0")[:-1])
+        return sorted(map(os.fsdecode, names))
 
     def discard(self) -> None:
         self._start.unlink(missing_ok=True)
-        remove(self.tree.parent)
+        remove_all_but_held(self.tree.parent)
 
     def _snapshot(self, git: Git, commit: str) -> str:
         """The tree of all that is not ignored. It has an index of its own, as a kill may have left a lock."""

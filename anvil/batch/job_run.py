@@ -58,6 +58,10 @@ class JobRun:
         self._cancel.cancel()
 
     def run(self) -> Outcome:
+        outcome = self._run()  # All that a batch keeps of a job leaves here. A patch keeps its bytes.
+        return replace(self._context.runtime.redact.value(replace(outcome, patch=None)), patch=outcome.patch)
+
+    def _run(self) -> Outcome:
         meter = self._context.meter
         if self._cancel.token.cancelled or meter.is_exhausted():
             return replace(without_a_result("pending", None), untouched=True, halt=meter.halt)
@@ -153,7 +157,9 @@ class JobRun:
         if not cwd.is_dir():
             raise anvil.UsageError(f"The cwd {cwd} is not a directory.")
         if job.setup:
-            run_setup(job.setup, cwd, self._session_id, self._runner, self._cancel.token)
+            run_setup(
+                job.setup, cwd, self._session_id, self._runner, context.runtime.redact, self._cancel.token
+            )
         if self._checkout:
             self._checkout.mark_ready(self._commit, was_set_up=bool(job.setup))
         return context.runtime.new_session(cwd, id=self._session_id, **self._options())
@@ -172,6 +178,10 @@ class JobRun:
         if self._checkout:
             try:
                 patch = self._checkout.patch()
+                if leaks := self._checkout.files_that_gain(self._context.runtime.redact.known):
+                    error = _printable(
+                        f"Its change adds a secret to {', '.join(leaks[:10])}. {error or ''}"
+                    ).strip()
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None

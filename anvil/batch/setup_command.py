@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import anvil
@@ -24,7 +24,14 @@ OUTPUT_BYTES = 4000
 _suspect = threading.Lock()  # Setups that may be to blame run one at a time, so that the others are cleared.
 
 
-def run_setup(command: str, cwd: Path, session: str, runner: ProcessRunner, token: anvil.CancelToken) -> None:
+def run_setup(
+    command: str,
+    cwd: Path,
+    session: str,
+    runner: ProcessRunner,
+    redact: Callable[[str], str],
+    token: anvil.CancelToken,
+) -> None:
     """What it leaves running stays with the runner. Raises ``ToolError`` and ``CancelledError``."""
     with _counted(machine_folder() / f"setup-{session}", token):
         done = runner.run(
@@ -33,12 +40,13 @@ def run_setup(command: str, cwd: Path, session: str, runner: ProcessRunner, toke
             env={**runner.environ, **UNATTENDED},
             token=token,
             timeout=math.inf,
-            keep=OUTPUT_BYTES,
+            keep=16 * OUTPUT_BYTES,  # It is cut once more, when its secrets are gone.
             merge_stderr=True,
             may_linger=True,
         )
     if done.code:
-        output = done.stdout.decode(errors="replace")
+        output, half = redact(done.stdout.decode(errors="replace")), OUTPUT_BYTES // 2
+        output = output if len(output) <= OUTPUT_BYTES else f"{output[:half]}\n...\n{output[-half:]}"
         raise anvil.ToolError(f"The setup failed with exit code {done.code}.\n{output}".strip())
 
 

@@ -43,6 +43,7 @@ class FoundAgent(Value, frozen=True):
     source: str
     overrides: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    hooks: TeamFile | None = None
 
 
 class Catalog(Value, frozen=True):
@@ -107,6 +108,7 @@ class Discovery:
             agent_places, skill_places = self._dirs(owners, in_force)
             found = [agent for place in _distinct(agent_places) for agent in self._agents(place)]
             agents, overridden = _rank(found + self._given)
+            team_files += tuple(each.hooks for each in (*agents, *overridden) if each.hooks)
             skills = self._skills(_distinct(skill_places))
             commands = self._commands(owners, in_force, cwd)
             return Catalog(agents, skills, tuple(self._files.diagnostics), overridden, commands, team_files)
@@ -162,7 +164,7 @@ class Discovery:
         for (base, owner), kind in itertools.product(owners, (".claude", ".agents")):
             source = "user" if owner.is_user else "project"
             if os.path.lexists(path := os.path.join(base, kind, "agents")):
-                agents.append(_Place(path, source))
+                agents.append(_Place(path, source, owner))
             skills.append(_Place(os.path.join(base, kind, "skills"), source, owner))
         for path in self._agents_dirs:
             agents.append(_Place(path, "agents-dir"))
@@ -191,7 +193,10 @@ class Discovery:
                 for caveat in definition.caveats:
                     self._files.report(path, f"loaded, but {caveat}")
                 aliases = (f"{place.plugin}:{definition.agent.name}",) if place.plugin else ()
-                yield FoundAgent(definition.agent, encodable(path), place.source, aliases=aliases)
+                hooks = (
+                    TeamFile(path, place.owner, definition.hooks, is_agent=True) if definition.hooks else None
+                )
+                yield FoundAgent(definition.agent, encodable(path), place.source, (), aliases, hooks)
 
     def _agent_files(self, place: str) -> Iterator[str]:
         if is_markdown(place) and not os.path.isdir(place):

@@ -12,7 +12,7 @@ from anvil.catalog import frontmatter
 from anvil.catalog.agent import Agent, check_heading, means_all, tool_list
 from anvil.catalog.files import encodable
 from anvil.catalog.frontmatter import Fields, canonical
-from anvil.catalog.team_file import Owner
+from anvil.catalog.team_file import Contents, Owner
 from anvil.config.settings import Count, Positive
 from anvil.core.values import Value
 
@@ -26,6 +26,7 @@ _AGENT_LIMITS = {
         "maxTurns",
         "timeout_secs",
         "token_budget",
+        "hooks",
     ]
 }
 _READ_ONLY_MODES = {"plan", "readonly"}
@@ -37,6 +38,7 @@ class Definition(Value, frozen=True):
 
     agent: Agent
     caveats: tuple[str, ...]
+    hooks: Contents | None = None
 
 
 class Skill(Value, frozen=True):
@@ -73,7 +75,12 @@ def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:
         token_budget=_lowest(fields, "token_budget", Count, "a whole number") if lane_controls else 0,
         project_instructions=canonical(_first(fields, "projectinstructions")) in ("true", "yes", "on", "1"),
     )
-    return Definition(agent, tuple(caveats))
+    if "hooks" not in fields:
+        return Definition(agent, tuple(caveats))
+    from anvil.catalog.team_file_parsing import parse_agent_hooks
+
+    hooks = parse_agent_hooks(fields["hooks"])
+    return Definition(agent, (*caveats, *hooks.caveats), hooks)
 
 
 def parse_skill(path: str, text: str) -> Skill:

@@ -20,10 +20,14 @@ class Hook(Value, frozen=True):
     timeout: float | None = None
     condition: str = ""
     blocks_on_failure: bool = False
+    fault: str = ""  # Why a guard cannot be run. The calls that it matches then ask.
 
 
 class Contents(Value, frozen=True):
-    """``caveats`` say what was skipped. The servers' ``${VARIABLES}`` are not yet expanded."""
+    """``caveats`` say what was skipped. The servers' ``${VARIABLES}`` are not yet expanded.
+
+    ``fault`` says why the deny and ask rules cannot all be read. ``source`` is the text of a file with rules.
+    """
 
     rules: tuple[tuple[RuleEffect, str], ...] = ()
     hooks: tuple[Hook, ...] = ()
@@ -32,6 +36,8 @@ class Contents(Value, frozen=True):
     disabled_servers: tuple[str, ...] = ()
     enabled_plugins: Mapping[str, Any] = {}
     caveats: tuple[str, ...] = ()
+    fault: str = ""
+    source: str = ""
 
 
 class Owner(Value, frozen=True):
@@ -57,8 +63,18 @@ class Owner(Value, frozen=True):
 
 
 class TeamFile(Value, frozen=True):
-    """A settings file, a ``.mcp.json``, or a plugin's manifest or hooks."""
+    """A settings file, a ``.mcp.json``, a plugin's manifest or hooks, or an agent with hooks."""
 
     path: str
     owner: Owner
     contents: Contents
+    is_agent: bool = False  # Its hooks run only in that agent's lanes.
+
+
+def line_of(source: str, value: object) -> int:
+    """Find the line of a JSON text on which a value stands, or else the line of its permissions."""
+    import json
+
+    spellings = (json.dumps(value, ensure_ascii=False), json.dumps(value), '"permissions"')
+    at = next((at for text in spellings if (at := source.find(text)) >= 0), 0)
+    return source.count("\n", 0, at) + 1

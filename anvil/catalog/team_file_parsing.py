@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.catalog.frontmatter import canonical
 from anvil.catalog.json_file import parse_object
-from anvil.catalog.team_file import Contents, Hook
+from anvil.catalog.team_file import Contents, Hook, line_of
 from anvil.config.loading import tidy_server
 from anvil.config.settings import McpServer, OAuthSettings, Seconds
 from anvil.core.tool import RULE_EFFECTS, RuleEffect
@@ -73,9 +74,17 @@ class _Reader:
             else:
                 self._caveats.append(f"{item!r:.60} in {place} is skipped: it is not text")
 
-    def rules(self, value: object) -> Iterator[tuple[RuleEffect, str]]:
+    def rules(self, value: object, source: str) -> Iterator[tuple[RuleEffect, str]]:
+        """Raises ``ValueError`` where a deny or an ask rule would be lost."""
+        if not isinstance(value, dict | None):
+            raise ValueError(
+                f"at line {line_of(source, 'permissions')}, permissions must be an object, in {{ }}"
+            )
         lists = self.keys(value, "permissions", *RULE_EFFECTS)
         for effect in RULE_EFFECTS:
+            for item in _listed(lists.get(effect)) if effect != "allow" else ():
+                if not isinstance(item, str):
+                    raise ValueError(f"at line {line_of(source, item)}, {item!r:.60} in {effect} is not text")
             yield from ((effect, text) for text in self.texts(lists.get(effect), f"permissions.{effect}"))
 
     def hooks(self, value: object) -> tuple[Hook, ...]:
@@ -109,7 +118,12 @@ class _Reader:
             try:
                 yield self._hook(event, keys.get("matcher", ""), handler)
             except (ValueError, re.error, RecursionError, OverflowError) as error:
-                self._caveats.append(f"a {event} hook is skipped: {error}")
+                if event != "PreToolUse":
+                    self._caveats.append(f"a {event} hook is skipped: {error}")
+                    continue
+                self._caveats.append(f"a {event} hook cannot run, so its calls ask: {error}")
+                matcher = re.fullmatch(r"[\w ,|-]+", str(keys.get("matcher", "")))
+                yield Hook(event, "(unusable)", matcher[0] if matcher else "", fault=str(error))
 
     def _hook(self, event: str, matcher: object, handler: object) -> Hook:
         if not isinstance(handler, dict):
@@ -149,7 +163,8 @@ def parse_settings(path: str, text: str) -> Contents:
     keys = reader.keys(parse_object(text), "", *known)
     plugins = keys.get("enabledplugins")
     return reader.done(
-        rules=tuple(reader.rules(keys.get("permissions"))),
+        rules=tuple(reader.rules(keys.get("permissions"), text)),
+        source=text if "permissions" in keys else "",
         hooks=reader.hooks(keys.get("hooks")),
         disables_hooks=canonical(keys.get("disableallhooks")) == "true",
         disabled_servers=tuple(reader.texts(keys.get("disabledmcpjsonservers"), "disabledMcpjsonServers")),
@@ -161,6 +176,17 @@ def parse_hooks(path: str, text: str) -> Contents:
     """A plugin's ``hooks.json``."""
     reader = _Reader()
     return reader.done(hooks=reader.hooks(_inner(parse_object(text), "hooks")))
+
+
+def parse_agent_hooks(values: Sequence[object]) -> Contents:
+    """Read the ``hooks`` of an agent file, where ``Stop`` means the end of its lane."""
+    if not all(isinstance(value, dict | None) for value in values):
+        raise ValueError("hooks must be a mapping from events to their hooks")
+    reader = _Reader()
+    hooks = [hook for value in values for hook in reader.hooks(value)]
+    return reader.done(
+        hooks=tuple(replace(hook, event="SubagentStop") if hook.event == "Stop" else hook for hook in hooks)
+    )
 
 
 def parse_servers(path: str, text: str) -> Contents:

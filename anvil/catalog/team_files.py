@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anvil.catalog.files import Files
 from anvil.catalog.plugins import Plugin
-from anvil.catalog.team_file import Owner, TeamFile
+from anvil.catalog.team_file import Contents, Hook, Owner, TeamFile
 
 
 def settings_files(files: Files, base: Path, owner: Owner) -> Iterator[TeamFile]:
@@ -37,3 +37,8 @@ def _load(files: Files, path: str, owner: Owner, parser: str) -> Iterator[TeamFi
         for caveat in contents.caveats:
             files.report(path, f"loaded, but {caveat}")
         yield TeamFile(path, owner, contents)
+    elif parser == "parse_settings":
+        yield TeamFile(path, owner, Contents(fault=files.diagnostics[-1].message.removeprefix("skipped: ")))
+    elif parser == "parse_hooks":
+        guard = Hook("PreToolUse", os.path.basename(path), fault="its file cannot be read")
+        yield TeamFile(path, owner, Contents(hooks=(guard,)))

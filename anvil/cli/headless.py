@@ -83,7 +83,7 @@ class _Run:
             while not isinstance(event := self._next_event(progress), anvil.PromptFinished):
                 progress.show(event)
                 if isinstance(event, anvil.UndoRefused):
-                    self.undo_refusal = "Nothing was undone."
+                    self.undo_refusal = event.reason.partition(".")[0] + "."
                 if self._settings.output_format == "stream-json":
                     for update in translator.updates(event):
                         _print_json(update)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
 
 import anvil
 from anvil.cli.pages import save_page
@@ -14,13 +14,14 @@ from anvil.timeline.folding import fold
 from anvil.timeline.reading import Reader
 
 LONGEST_TEXT = 500
+LONGEST_LINE = 64 << 20
 
 
 def show_trace(flags: Mapping[str, Any]) -> int:
     file, html = flags["file"], flags.get("html")
     try:
-        with open(file, encoding="utf-8-sig", errors="replace") as lines:
-            charts = fold(reader := Reader(lines))
+        with open(file, encoding="utf-8-sig", errors="replace") as opened:
+            charts = fold(reader := Reader(_lines(opened)))
     except OSError as error:
         raise anvil.UsageError(f"The trace cannot be read: {error}") from None
     if reader.skipped:
@@ -32,6 +33,15 @@ def show_trace(flags: Mapping[str, Any]) -> int:
     else:
         _save(charts, html)
     return 0
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    while line := file.readline(LONGEST_LINE + 1):
+        if len(line) > LONGEST_LINE:
+            raise anvil.UsageError(
+                f"{file.name} is no trace: it has a line of over {LONGEST_LINE >> 20} MiB."
+            )
+        yield line
 
 
 def _print(charts: Sequence[Chart]) -> None:

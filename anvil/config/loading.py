@@ -14,7 +14,6 @@ from anvil.config.settings import (
     DEFAULTS,
     SETTINGS,
     McpServer,
-    PermissionMode,
     PriceSettings,
     ProviderSettings,
     Section,
@@ -22,6 +21,7 @@ from anvil.config.settings import (
 )
 from anvil.config.yaml_file import load_yaml
 from anvil.core.errors import AnvilError, ConfigError, UsageError
+from anvil.core.tool import PermissionMode
 
 S = TypeVar("S", bound=Section)
 

@@ -82,8 +82,21 @@ class PromptUndone(Event, frozen=True):
     caveats: tuple[str, ...] = ()
 
 
+class PromptRedone(Event, frozen=True):
+    """The latest undo was taken back. ``files`` are again as its prompt left them."""
+
+    files: tuple[str, ...]
+
+
+class CheckFinished(Event, frozen=True):
+    """A check has run. ``call_id`` names the ``task`` call, if it judged that call's change as merged."""
+
+    check: CheckResult
+    call_id: str | None = None
+
+
 class UndoRefused(Event, frozen=True):
-    """An undo did nothing. ``files`` are those that someone else has changed since, if that is why."""
+    """An undo or a redo did nothing. ``files`` may hold someone else's work, if that is why."""
 
     reason: str
     files: tuple[str, ...] = ()

@@ -74,7 +74,7 @@ class Remark(Value, frozen=True):
     text: str
 
 
-FailureKind = Literal["overflow", "rejected", "filtered", "other"]
+FailureKind = Literal["overflow", "too_large", "rejected", "filtered", "stopped", "other"]
 
 
 class ModelFailure(Value, frozen=True):
@@ -82,11 +82,13 @@ class ModelFailure(Value, frozen=True):
 
     ``overflow``: it did not fit the context window. ``rejected``: the server refused what it held, so the
     same request would be refused again. ``filtered``: the same, but by a content policy, so any request with
-    that content would be. ``other``: keys, quotas, connections, timeouts and the rest.
+    that content would be. ``too_large``: it had too many bytes, which says nothing of the window.
+    ``stopped``: the provider holds the conversation for review. ``other``: keys, quotas and the rest.
     """
 
     message: str
     kind: FailureKind = "other"
+    images: tuple[str, ...] = ()  # The data of those that the provider blamed.
 
 
 ModelEvent = TextArrived | ThoughtArrived | UsageSoFar | Retrying | Remark | ModelReply | ModelFailure

@@ -88,6 +88,7 @@ class SnapshotEnded(Value, frozen=True, tag="snapshot"):
     card_id: str
     changes: int = 0
     failure: str | None = None
+    vanished: tuple[str, ...] = ()  # Ignored paths, of which a snapshot has no copy.
 
 
 class Undone(Value, frozen=True, tag="undone"):
@@ -95,6 +96,24 @@ class Undone(Value, frozen=True, tag="undone"):
 
     files: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
+
+
+class Redone(Value, frozen=True, tag="redone"):
+    """The latest undo was taken back, so the records that it took back stand again."""
+
+    files: tuple[str, ...] = ()
+
+
+class Checked(Value, frozen=True, tag="checked"):
+    """A check ran at the end of a prompt or a lane."""
+
+    check: CheckResult
+
+
+class Stopped(Value, frozen=True, tag="stopped"):
+    """The provider stopped this conversation for review, so no part of it is ever sent again."""
+
+    cause: str
 
 
 class CallEnded(Value, frozen=True, tag="ended"):
@@ -121,7 +140,13 @@ class Shortened(Value, frozen=True, tag="shortened"):
 
 
 class ImagesDropped(Value, frozen=True, tag="images_dropped"):
-    """The model refused a request that held images, so it is no longer sent them."""
+    """The model refused a request for its images, so it is no longer sent those that were to blame.
+
+    ``places`` count the conversation's images from 0. Without any, all of them are dropped.
+    """
+
+    places: tuple[int, ...] = ()
+    were_too_many: bool = False
 
 
 class Withheld(Value, frozen=True, tag="withheld"):
@@ -172,6 +197,9 @@ Record = (
     | ReviewBegan
     | SnapshotEnded
     | Undone
+    | Redone
+    | Checked
+    | Stopped
     | CallEnded
     | Summarized
     | Shortened

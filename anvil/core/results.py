@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import msgspec
 
 from anvil.core.errors import UsageError
@@ -24,6 +26,10 @@ def clip(text: str, limit: int, advice: str = "") -> str:
     notice = f"\n[The middle of these {len(data):,} bytes was cut.{advice}]\n"
     half = max(limit - len(notice), 0) // 2
     return data[:half].decode(errors="ignore") + notice + data[len(data) - half :].decode(errors="ignore")
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def checked_image(image: Image) -> Image:

@@ -50,6 +50,10 @@ class Label(Value, frozen=True):
     lanes: int = 1
 
 
+# Asks the user a yes-or-no question outside any call, in every mode, and blocks until it is answered.
+Confirm = Callable[[Label, CancelToken], bool]
+
+
 class Intent(Value, frozen=True):
     """What a call would touch, for the policy and the user to judge.
 
@@ -66,6 +70,7 @@ class Intent(Value, frozen=True):
     same_as: tuple[str, ...] = ()  # Other tools that could do all of it, so that their approval counts.
     whole_diffs: Callable[[], tuple[Diff, ...]] = tuple  # For a question, since ``diffs`` may be cut.
     skill: str = ""
+    caution: str = ""  # Why it asks in every mode. A refusal repeats this.
 
 
 class Handoff(Value, frozen=True):
@@ -87,7 +92,8 @@ class Tool(Protocol):
     may block, but must return or raise ``CancelledError`` within a second of a cancel.
 
     One that drops the arguments that its spec lacks has a true ``ignores_unknown_arguments``. The engine then
-    mends their names where it can, and tells the model of the rest.
+    mends their names where it can, and tells the model of the rest. If the tool also has a true
+    ``refuses_unknown_arguments``, such a call fails instead.
     """
 
     @property

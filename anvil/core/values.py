@@ -117,6 +117,7 @@ class ModelReply(Value, frozen=True):
     provider_data: Any = msgspec.field(default=None, name="sealed")
     malformed: bool = False
     explanation: str = ""
+    may_be_unfinished: bool = False  # It ended as if calls followed, or with no reason at all.
 
 
 class Diff(Value, frozen=True):

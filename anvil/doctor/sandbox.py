@@ -18,7 +18,7 @@ def sandbox(runtime: RuntimeServices, cwd: Path) -> Iterator[Finding]:
     state = "on" if settings.sandbox else "off"
     try:
         tried = open_sandbox(
-            runtime, Workspace(cwd, environ=runtime.environ, private=runtime.dirs.private), ""
+            runtime, Workspace(cwd, environ=runtime.environ, private=runtime.dirs.private), lambda *_: False
         )
     except ConfigError as error:
         yield Finding(state, note=str(error))

@@ -11,7 +11,7 @@ import msgspec
 from anvil.core import events
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError
-from anvil.core.records import CallEnded, Record
+from anvil.core.records import CallEnded, Checked, Record
 from anvil.core.tool import Tool
 from anvil.core.values import (
     CheckResult,
@@ -164,6 +164,7 @@ class AgentLoop:
             )
             if check := review.check:
                 self.check = check
+                yield from self._recorder.record(Checked(check))
                 is_final = check.status == "failed" and review.send_back is None
                 yield events.Notice(
                     "warning" if is_final else "info", f"The check {check.status}: {check.command}"

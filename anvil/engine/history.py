@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 from anvil.core.records import (
     CalledFirst,
     ModelRequested,
+    Redone,
     Replied,
+    Stopped,
     StoredRecord,
     Undone,
 )
@@ -36,6 +38,8 @@ def restore(stored: Sequence[StoredRecord] = ()) -> History:
     if transcript.progress and transcript.progress.ending is None:
         latest = itertools.takewhile(lambda each: not is_request(each), reversed(kept))
         transcript.progress.usage = usage_of(latest)
+    stops = (each.record for each in stored if each.lane is None and isinstance(each.record, Stopped))
+    transcript.stopped = next(stops, None)  # No undo lifts it.
     return History(transcript, UsageMeter(start=usage_of(stored)))
 
 
@@ -45,13 +49,32 @@ def usage_of(stored: Iterable[StoredRecord]) -> Usage:
 
 def standing(stored: Sequence[StoredRecord]) -> list[StoredRecord]:
     """The records that no undo has taken back."""
+    return _after_undos(stored)[0]
+
+
+def redoable(stored: Sequence[StoredRecord]) -> Undone | None:
+    """Return the latest undo, if the conversation has not gone on since."""
+    undos = _after_undos(stored)[1]
+    return undos[-1][0] if undos else None
+
+
+def _after_undos(
+    stored: Sequence[StoredRecord],
+) -> tuple[list[StoredRecord], list[tuple[Undone, list[StoredRecord]]]]:
     kept: list[StoredRecord] = []
+    undos: list[tuple[Undone, list[StoredRecord]]] = []
     for each in stored:
         if isinstance(each.record, Undone):
-            del kept[start_of_last_prompt(kept) or 0 :]
+            start = start_of_last_prompt(kept) or 0
+            undos.append((each.record, kept[start:]))
+            del kept[start:]
+        elif isinstance(each.record, Redone):
+            kept += undos.pop()[1]
         else:
             kept.append(each)
-    return kept
+            if undos and (type(each.record) in BETWEEN_STEPS or isinstance(each.record, CalledFirst)):
+                undos = []
+    return kept, undos
 
 
 def start_of_last_prompt(stored: Sequence[StoredRecord]) -> int | None:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from anvil.core.errors import ToolError
+from anvil.core.results import listed
 from anvil.core.tool import Arguments, Tool
 
 Schema = Mapping[str, Any]
@@ -98,12 +99,38 @@ def mend(tool: Tool, arguments: Arguments) -> tuple[Arguments, list[str]]:
         if translated.keys() - arguments.keys() <= properties.keys():  # A host's tool may have the name.
             arguments = translated
     arguments = _object(arguments, properties, _ARGUMENTS.get(name, {}), "", ignored)
+    if getattr(tool, "refuses_unknown_arguments", False) and (
+        unknown := [*_unknown(arguments, schema, schema)]
+    ):
+        names = listed([f"{name:.60}" for name in unknown], 20)
+        raise ToolError(f"This call was not run, because the tool has no argument {names}. {_takes(tool)}")
     for each in ignored:
         value = arguments.get(each)
         appends = name == "write_file" and each == "mode" and value in ("a", "append")
         if appends or (value and _key(each) in _NEVER_IGNORED.get(name, "").split()):
             raise ToolError(f"This call was not run, because {each} would be ignored. {_takes(tool)}")
     return arguments, ignored
+
+
+def _unknown(value: object, schema: Schema, root: Schema, where: str = "") -> Iterator[str]:
+    """Yield the names, at any depth, of the arguments that have a value and no place in the schema."""
+    if "$ref" in schema:
+        schema = root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {})
+    if not isinstance(value, dict | list) or where.count(".") > 50:
+        return
+    if choices := [each for each in schema.get("anyOf", ()) if each.get("type") in (None, "object", "array")]:
+        yield from min((list(_unknown(value, each, root, where)) for each in choices), key=len)
+    elif isinstance(value, list):
+        inner = schema.get("items")
+        for each in value if isinstance(inner, dict) else ():
+            yield from _unknown(each, inner or {}, root, where)
+    else:
+        others = schema.get("additionalProperties")
+        for name, each in value.items():
+            if (inner := schema.get("properties", {}).get(name, others)) is None or inner is False:
+                yield from [where + name] * (each is not None and ("properties" in schema or not where))
+            elif isinstance(inner, dict):
+                yield from _unknown(each, inner, root, f"{where}{name}.")
 
 
 def ignored_note(tool: Tool, ignored: Sequence[str]) -> str:

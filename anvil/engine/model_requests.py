@@ -11,11 +11,12 @@ from anvil.core import events
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError
 from anvil.core.model import Model, ModelFailure, ModelRequest
-from anvil.core.records import ImagesDropped, ModelRequested, Replied, Summarized, Withheld
+from anvil.core.records import ModelRequested, Replied, Stopped, Summarized, Withheld
 from anvil.core.values import ModelReply, Purpose, Turn
 from anvil.engine.carried import carried
 from anvil.engine.compaction import Compaction, Cut, summary_requests
 from anvil.engine.effects import Ask, Exchange, Flow, StopError
+from anvil.engine.images import images_of, ways_to_drop, without_images
 from anvil.engine.prompt_config import PromptConfig
 from anvil.engine.recorder import Recorder
 from anvil.engine.transcript import Transcript
@@ -23,12 +24,15 @@ from anvil.engine.usage import UsageMeter
 from anvil.engine.withholding import without_leftovers
 
 OVERFLOW_ATTEMPTS = 8
+_STOPPED = (
+    "The provider stopped this conversation for review, so it is never sent again. Start a new session."
+)
 
 
 class ModelError(AnvilError):
     def __init__(self, failure: ModelFailure) -> None:
         super().__init__(failure.message)
-        self.kind = failure.kind
+        self.failure, self.kind = failure, failure.kind
 
 
 class ModelRequests:
@@ -64,13 +68,20 @@ class ModelRequests:
                 if error.kind == "rejected" and schema:
                     schema = None  # Providers take only some schemas. The answer is checked here anyway.
                     continue
-                if error.kind == "overflow" and (yield from self._shrink(model, overflows)):
+                if error.kind == "too_large" and (
+                    rescued := (yield from self._drop_images(model, request, error))
+                ):
+                    return rescued
+                if error.kind in ("overflow", "too_large") and (
+                    yield from self._shrink(model, error, overflows)
+                ):
                     overflows += 1
                     continue
-                if self._images_may_be_the_cause(error, model):
-                    yield from self._recorder.record(ImagesDropped())  # Or every later prompt would fail too.
-                    yield events.Notice("warning", "The images of this session will not be sent again.")
-                elif rescued := (yield from self._ask_without_leftovers(model, request, error)):
+                if error.kind != "too_large" and (
+                    rescued := (yield from self._drop_images(model, request, error))
+                ):
+                    return rescued
+                if rescued := (yield from self._ask_without_leftovers(model, request, error)):
                     return rescued
                 if error.kind == "filtered":
                     yield from self._withhold_latest(error)
@@ -79,6 +90,25 @@ class ModelRequests:
                 raise
             transcript.images_taken_by = model.name
             return reply
+
+    def _drop_images(self, model: Model, request: ModelRequest, error: ModelError) -> Flow[ModelReply | None]:
+        """Ask again with ever fewer images. Only a reply proves that they were to blame."""
+        if not self._images_may_be_the_cause(error, model):
+            return None
+        for dropped in ways_to_drop(request.entries, error.failure):
+            fewer = replace(request, entries=tuple(without_images(request.entries, dropped)))
+            try:
+                reply = yield from self._ask(model, fewer, "turn" if request.allow_calls else "correction")
+            except ModelError as again:
+                if again.kind == "other":
+                    raise
+                continue
+            yield from self._recorder.record(dropped)
+            count = len(dropped.places) or len(list(images_of(request.entries)))
+            yield events.Notice("warning", f"{count} of the images will not be sent again. {error}")
+            self._transcript.images_taken_by = model.name
+            return reply
+        return None
 
     def _ask_without_leftovers(
         self, model: Model, request: ModelRequest, error: ModelError
@@ -116,7 +146,7 @@ class ModelRequests:
         if error.kind in ("other", "filtered") or not self._transcript.has_images:
             return False
         were_taken = self._transcript.images_taken_by == model.name
-        return error.kind == "overflow" or not were_taken or "image" in str(error).lower()
+        return error.kind != "rejected" or not were_taken or "image" in str(error).lower()
 
     def _make_room(self, model: Model) -> Flow[None]:
         if cut := self.compaction.summary_due(self._transcript, model, self.overhead):
@@ -127,13 +157,15 @@ class ModelRequests:
         if shortening := self.compaction.shortening_due(self._transcript, model, self.overhead):
             yield from self._recorder.record(shortening)
 
-    def _shrink(self, model: Model, earlier_overflows: int) -> Flow[bool]:
+    def _shrink(self, model: Model, error: ModelError, earlier_overflows: int) -> Flow[bool]:
         """Returns whether the history is now smaller."""
         if earlier_overflows == OVERFLOW_ATTEMPTS:
             return False
-        if not earlier_overflows:
+        if not earlier_overflows and error.kind == "overflow":
             self.compaction.note_overflow(self._transcript, model, self.overhead)
         remedy = self.compaction.after_overflow(self._transcript, model, self.overhead)
+        if isinstance(remedy, Cut) and not remedy.keep and self._transcript.has_images:
+            return False  # Fewer images cost less than a summary of results that the model has not seen.
         if isinstance(remedy, Cut):
             yield from self._summarize(model, remedy, even_if_cut=True)
         elif remedy:
@@ -184,12 +216,14 @@ class ModelRequests:
             try:
                 return (yield from self._ask(model, request, "summary"))
             except ModelError as error:
-                if error.kind != "overflow" or (shorter := next(requests, None)) is None:
+                if error.kind not in ("overflow", "too_large") or (shorter := next(requests, None)) is None:
                     raise
                 request = shorter
 
     def _ask(self, model: Model, request: ModelRequest, purpose: Purpose) -> Flow[ModelReply]:
         self._token.raise_if_cancelled()
+        if stopped := self._transcript.stopped:
+            raise AnvilError(f"{_STOPPED} {stopped.cause}")
         self._meter.admit(model)
         if self._meter.dollars_left() < math.inf:
             request = replace(request, dollars_left=self._meter.dollars_left)
@@ -200,6 +234,9 @@ class ModelRequests:
             return exchange.reply
         if exchange.reply.text and purpose != "summary":
             self._recorder.defer(Replied(exchange.reply))
+        if exchange.failure and exchange.failure.kind == "stopped":
+            yield from self._recorder.record(Stopped(exchange.failure.message))
+            raise AnvilError(f"{_STOPPED} {exchange.failure.message}")
         if exchange.failure:
             self._meter.stop_if_spent()  # As that kept it from being tried again.
             raise ModelError(exchange.failure)

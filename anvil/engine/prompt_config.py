@@ -8,7 +8,7 @@ from typing import Protocol
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Model, ToolSpec
 from anvil.core.prompt import Prompt
-from anvil.core.records import Environment, OutputSchema, Record, Undone
+from anvil.core.records import Environment, OutputSchema, Record, Redone, Undone
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Action, Arguments, Handoff, Label, Tool
 from anvil.core.values import (
@@ -197,7 +197,7 @@ class UndoResult(Value, frozen=True):
     """What to tell the user and, unless it was refused, its record and what is left of the history."""
 
     text: str
-    record: Undone | None = None
+    record: Undone | Redone | None = None
     transcript: Transcript | None = None
     conflicts: tuple[str, ...] = ()
 

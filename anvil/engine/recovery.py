@@ -34,6 +34,11 @@ _EMPTY = Fault(
     "gave an empty reply",
     "Your reply was empty. Go on with the job or, if it is done, give your answer.",
 )
+_UNFINISHED = Fault(
+    "ended its reply as if more were to come",
+    "Your reply ended as if a tool call or more text would follow, but none arrived. Make the call now or, "
+    "if the job is done, give your whole answer.",
+)
 _ONLY_REASONING = Fault(
     "gave only reasoning, with no answer and no tool call",
     "You gave only reasoning, which does nothing. Think briefly, then make a tool call or give your answer.",
@@ -45,10 +50,15 @@ class Recovery:
 
     def __init__(self) -> None:
         self._in_a_row = 0
+        self._was_unfinished = False
 
     def judge(self, reply: ModelReply, config: PromptConfig) -> Fault | None:
         """Raises ``AnvilError`` at a fault once the model has had its tries."""
         fault = _fault_of(reply, config)
+        if not fault and reply.may_be_unfinished and reply.stop == "end_turn":
+            self._was_unfinished = not self._was_unfinished  # Some servers end every answer that way.
+            return _UNFINISHED if self._was_unfinished else None
+        self._was_unfinished &= not reply.calls
         self._in_a_row = self._in_a_row + 1 if fault else 0
         if fault and self._in_a_row > MOST_IN_A_ROW:
             cause = f"The model {fault.cause}, after {MOST_IN_A_ROW} attempts to put it right."

@@ -10,9 +10,11 @@ from anvil.core import events
 from anvil.core.records import (
     CalledFirst,
     CallEnded,
+    Checked,
     LaneOpened,
     PromptEnded,
     Record,
+    Redone,
     Replied,
     StoredRecord,
     Summarized,
@@ -35,6 +37,10 @@ def events_of(record: Record) -> Iterator[events.Event]:
             yield events.PromptSteered(text)
         case Undone(files=files, caveats=caveats):
             yield events.PromptUndone(files, caveats)
+        case Redone(files=files):
+            yield events.PromptRedone(files)
+        case Checked(check=check):
+            yield events.CheckFinished(check)
         case Replied(reply=reply):
             for card, position in zip(record.cards, record.order, strict=True):
                 yield announcement(card, msgspec.json.decode(reply.calls[position].arguments, type=Arguments))

@@ -16,6 +16,7 @@ from anvil.core.records import (
     Replied,
     Resumed,
     Shortened,
+    Stopped,
     Summarized,
     Withheld,
 )
@@ -33,13 +34,13 @@ from anvil.core.values import (
     Value,
 )
 from anvil.engine import withholding
+from anvil.engine.images import images_of, without_images
 from anvil.engine.open_step import OpenStep
 from anvil.engine.progress import PromptProgress
 
 BYTES_PER_TOKEN = 4  # In English prose. Most other text takes more tokens.
 IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
 SUMMARY_HEADING = "Earlier parts of this conversation were replaced by this summary:\n\n"
-DROPPED_IMAGE = "[An image was left out, because the model refused it.]"
 
 
 class _Earlier(Value, frozen=True):
@@ -63,6 +64,7 @@ class Transcript:
         self.skills: dict[str, SkillActivated] = {}  # Those in force, by name.
         self.plan: tuple[PlanStep, ...] = ()
         self.environment: Environment | None = None
+        self.stopped: Stopped | None = None
         self.size = 0  # Of the entries, in bytes.
         self.images_taken_by: str | None = None  # The model that has answered since the latest image.
         self._measured = (0, 0)  # The tokens that the provider last counted, and the size at that time.
@@ -119,7 +121,9 @@ class Transcript:
                 self.seen.shorten(limit)
                 self._replace([_shortened(entry, limit) for entry in self.entries])
             case ImagesDropped():
-                self._replace([_without_images(entry) for entry in self.entries])
+                self._replace(without_images(self.entries, record))
+            case Stopped():
+                self.stopped = record
             case Withheld(part=part):
                 without = withholding.without_latest if part == "latest" else withholding.without_leftovers
                 self._replace(without(self.entries, self.request_index or 0))
@@ -155,7 +159,7 @@ class Transcript:
 
     @property
     def has_images(self) -> bool:
-        return any(map(_has_images, self.entries))
+        return any(images_of(self.entries))
 
     def _open_step(self, step: Replied) -> None:
         self._step = OpenStep(step)
@@ -197,7 +201,7 @@ class Transcript:
         size = size_of(entry)
         self.size += size
         self._unsent += size
-        if _has_images(entry):
+        if any(images_of([entry])):
             self.images_taken_by = None
 
     def _replace(self, entries: list[Entry]) -> None:
@@ -222,23 +226,4 @@ def _shortened(entry: Entry, limit: int) -> Entry:
     if isinstance(entry, UserMessage):
         return entry
     results = (msgspec.structs.replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
-    return Turn(entry.reply, tuple(results))
-
-
-def _has_images(entry: Entry) -> bool:
-    if isinstance(entry, UserMessage):
-        return any(isinstance(part, Image) for part in entry.parts)
-    return any(result.images for result in entry.results)
-
-
-def _without_images(entry: Entry) -> Entry:
-    if isinstance(entry, UserMessage):
-        parts = (Hint(DROPPED_IMAGE) if isinstance(part, Image) else part for part in entry.parts)
-        return UserMessage(tuple(parts))
-    results = (
-        msgspec.structs.replace(result, text=f"{result.text}\n{DROPPED_IMAGE}", images=())
-        if result.images
-        else result
-        for result in entry.results
-    )
     return Turn(entry.reply, tuple(results))

@@ -38,7 +38,8 @@ def reply_of(event: str, code: int, stdout: str, stderr: str) -> HookReply:
     answer = _json_object(stdout)
     if answer is None and code not in (0, 2):
         how = f"exit code {code}" if code > 0 else f"signal {-code}"
-        return HookReply(failure=f"ended with {how}. {clip(stderr.strip(), 1000)}".strip())
+        advice = Advice.ASK if code in (126, 127) else Advice.NONE  # The shell could not start its command.
+        return HookReply(failure=f"ended with {how}. {clip(stderr.strip(), 1000)}".strip(), advice=advice)
     if answer is None and code == 0:
         if event in _TAKE_PLAIN_TEXT:
             return HookReply(context=_text(stdout))

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.catalog.team_file import Hook, Owner
 from anvil.config.app_dirs import AppDirs
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.redaction import MARK, Redactor
 from anvil.core.results import storable
 from anvil.core.shell_quoting import fill
 from anvil.hooks.hook_reply import HookReply, reply_of
+from anvil.permissions.policy import Advice
 from anvil.permissions.team_setup import ActiveHook
 from anvil.processes.runner import EnoughError
 from anvil.processes.shell import shell_argv
@@ -80,11 +83,13 @@ class HookRunner:
         if not reply.failure:
             return reply
         self.tell_user(told := storable(f"The {hook.event} hook `{hook.command:.200}` {reply.failure}"))
-        return HookReply(block=told if blocks else None)
+        return HookReply(block=told if blocks else None, advice=reply.advice)
 
     def _execute(
         self, hook: Hook, owner: Owner, fields: Mapping[str, object], token: CancelToken
     ) -> HookReply:
+        if hook.fault:
+            return HookReply(failure=f"cannot run: {hook.fault}.", advice=Advice.ASK)
         workspace, is_closing = self._workspace, hook.event == "SessionEnd"
         seconds = hook.timeout or DEFAULT_SECS.get(hook.event, USUAL_SECS)
         seconds = min(seconds, MAX_CLOSING_SECS) if is_closing else seconds
@@ -109,18 +114,22 @@ class HookRunner:
                 token=token,
                 timeout=seconds,
                 env={**workspace.environ, **variables},
-                stdin=msgspec.json.encode(given) + b"\n",
+                stdin=msgspec.json.encode(workspace.redact.value(given)) + b"\n",
                 sink=keep,
                 may_linger=not is_closing,
             )
         except ToolError as error:
-            return HookReply(failure=f"could not start. {error}")
+            return HookReply(failure=f"could not start. {error}", advice=Advice.ASK)
         if done.code is None:
-            return HookReply(failure=f"was stopped after {seconds:g} s.")
+            return HookReply(failure=f"was stopped after {seconds:g} s.", advice=Advice.ASK)
         if len(printed) > MAX_OUTPUT_BYTES:
             return HookReply(failure=f"was stopped, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB.")
         stdout, stderr = printed.decode("utf-8-sig", "replace"), done.stderr.decode(errors="replace")
-        return reply_of(hook.event, done.code, stdout, stderr)
+        reply = reply_of(hook.event, done.code, stdout, workspace.redact(stderr))
+        if reply.new_input is None:
+            return reply
+        asked = fields.get("tool_input")
+        return _with_secrets(reply, asked if isinstance(asked, dict) else {}, workspace.redact)
 
     def _variables(self, owner: Owner) -> dict[str, str]:
         variables = owner.variables(str(self._workspace.root))
@@ -136,6 +145,18 @@ class HookRunner:
             return [re.sub(_VARIABLE, lambda name: variables.get(name[0][2:-1], ""), word) for word in words]
         command = fill(hook.command, _VARIABLE, lambda name, _: [variables.get(name[2:-1], "")])
         return shell_argv(command, self._workspace.environ)
+
+
+def _with_secrets(reply: HookReply, asked: Mapping[str, object], redact: Redactor) -> HookReply:
+    """Put the secrets back into a call that a hook has rewritten, where it left their argument alone."""
+    new_input = dict(reply.new_input or {})
+    for name, value in new_input.items():
+        if name in asked and (shown := redact.value(asked[name])) != asked[name]:
+            if value == shown:
+                new_input[name] = asked[name]
+            elif MARK in str(value):
+                return HookReply(block=f"It rewrote {name}, which holds a secret that it is not shown.")
+    return replace(reply, new_input=new_input)
 
 
 def _matches(matcher: str, subjects: Sequence[str]) -> bool:

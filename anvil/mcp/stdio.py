@@ -67,7 +67,12 @@ class StdioTransport:
             code, tail = await child.last_words()
             self.ending = "it closed its output" if code is None else f"it exited with code {code}"
             if tail:
-                self.ending += f"; stderr ends: {tail[-600:]}"
+                self.ending += f"; stderr ends: {_last_words(tail)}"
+
+
+def _last_words(stderr: str) -> str:
+    """Cut between words, since half of a key would not be recognised and redacted."""
+    return stderr if len(stderr) <= 600 else re.sub(r"\A\S*\s*", "", stderr[-600:])
 
 
 async def _write(child: AsyncChild, unsent: ObjectReceiveStream[SessionMessage]) -> None:

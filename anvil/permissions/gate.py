@@ -47,7 +47,8 @@ class Gate:
         if option not in offered and reason and reason.strip():
             return Verdict(f"Permission was denied. The user says: {reason.strip()}")
         if option not in offered:
-            return Verdict("Permission was denied. Do not try another way to do the same thing.")
+            why = f"{caution} " if (caution := question.check.intent.caution) else ""
+            return Verdict(f"Permission was denied. {why}Do not try another way to do the same thing.")
         if refusal := self._refusal(question.check):  # The mode may have changed meanwhile.
             return Verdict(refusal)
         return self._admit(question.check, offered[option])

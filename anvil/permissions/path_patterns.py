@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from anvil.core.globs import Glob
+from anvil.core.held import is_held, unheld
 from anvil.core.values import Value
 
 
@@ -44,7 +45,11 @@ class PathPatterns:
         for clue, pattern in self._clues:
             if clue in folded and _covers(pattern, path):
                 return pattern.rule
-        return None
+        return self.match(unheld(path)) if self._clues and is_held(path) else None
+
+    def names(self, path: str) -> bool:
+        """Tell whether a rule spells out this very path, with no wildcard."""
+        return any(pattern.folder == path and not pattern.glob for pattern in self.patterns)
 
     def for_copy(self, copy: str, original: str) -> PathPatterns:
         """The same patterns, which also cover a copy of a folder as they do the original."""

@@ -84,7 +84,7 @@ class Policy(Value, frozen=True):
             is_private_edit = check.scope is Scope.ISOLATED and check.access is Access.EDIT and not command
             if not is_private_edit or check.advice is Advice.ASK:
                 return Verdict(f"This agent cannot ask the user, which this call needs because of {reason}.")
-        return Verdict() if self._approves(check, command) else _question(check)
+        return Verdict() if self._approves(check, command) and not check.intent.caution else _question(check)
 
     def refusal(self, check: PermissionCheck) -> str | None:
         """What the mode and the scope refuse. It is quick, so the gate looks again after an answer."""

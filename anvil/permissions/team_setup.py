@@ -8,10 +8,11 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.catalog.command_files import CommandFile
 from anvil.catalog.files import Diagnostic, encodable
-from anvil.catalog.team_file import Hook, Owner, TeamFile
+from anvil.catalog.team_file import Hook, Owner, TeamFile, line_of
 from anvil.config.settings import McpServer, OAuthSettings
 from anvil.core.tool import RuleEffect
 from anvil.core.values import Value
@@ -28,11 +29,12 @@ class ActiveHook(Value, frozen=True):
     path: str
     owner: Owner
     scripts: Mapping[str, str] = {}
+    is_an_agents: bool = False
 
     def changed_script(self) -> str | None:
-        from anvil.permissions.pinned_scripts import digest_of
+        from anvil.permissions.pinned_scripts import script_digest
 
-        return next((path for path, digest in self.scripts.items() if digest_of(path) != digest), None)
+        return next((path for path, digest in self.scripts.items() if script_digest(path) != digest), None)
 
 
 class TeamSetup:
@@ -57,6 +59,7 @@ class TeamSetup:
         self.grants: list[Grant] = []
         self.problems: list[Diagnostic] = []
         self.switched_off: list[Diagnostic] = []
+        self.faults: dict[str, str] = {}  # By path: why that file's deny and ask rules cannot all be read.
         self._root = root
         self._environ = environ
         self._trusts = trusts
@@ -69,10 +72,12 @@ class TeamSetup:
 
     def _add_file(self, file: TeamFile) -> None:
         origin = origin_of(file.path, file.owner, self._root)
+        if file.contents.fault:
+            self.faults[file.path] = file.contents.fault
         rules = [
             rule
             for effect, text in file.contents.rules
-            for rule in self._parse(effect, text, origin, file.path)
+            for rule in self._parse(effect, text, origin, file.path, file.contents.source)
         ]
         allowed = [rule for rule in rules if rule.effect == "allow"]
         self.rules += (rule for rule in rules if rule.effect != "allow")
@@ -116,10 +121,14 @@ class TeamSetup:
         )
         return self.grants[-1].trusted
 
-    def _parse(self, effect: RuleEffect, text: str, origin: Origin, path: str) -> list[WrittenRule]:
+    def _parse(
+        self, effect: RuleEffect, text: str, origin: Origin, path: str, source: str = ""
+    ) -> list[WrittenRule]:
         try:
             return parse_rules(effect, text, origin)
         except ValueError as error:
+            if effect != "allow":
+                self.faults[path] = f"at line {line_of(source, text)}, {error}" if source else str(error)
             self._report(path, f"loaded, but a rule is skipped: {error}")
             return []
 
@@ -135,9 +144,15 @@ class TeamSetup:
             )
             return
         for hook in file.contents.hooks:
-            if not hook.condition or self._parse("ask", hook.condition, origin, file.path):
-                command = hook.command if hook.args is None else shlex.join([hook.command, *hook.args])
-                yield ActiveHook(hook, file.path, owner, self._pinned(command, owner))
+            try:
+                parse_rules("ask", hook.condition, origin)
+            except ValueError as error:
+                self._report(file.path, f"loaded, but the condition of a hook is no rule: {error}")
+                if hook.event != "PreToolUse":
+                    continue
+                hook = replace(hook, condition="", fault=str(error))
+            command = hook.command if hook.args is None else shlex.join([hook.command, *hook.args])
+            yield ActiveHook(hook, file.path, owner, self._pinned(command, owner), file.is_agent)
 
     def _servers_of(self, file: TeamFile) -> Iterator[tuple[str, McpServer]]:
         for name, server in file.contents.servers.items():

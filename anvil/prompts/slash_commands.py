@@ -16,7 +16,8 @@ from anvil.permissions.session_permissions import SessionPermissions
 BUILT_IN = (
     Command("agents", "List the agents in force, and the files that were skipped"),
     Command("compact", "Replace the history with a summary", "what to keep"),
-    Command("undo", "Take back the last prompt, and what it changed in the workspace"),
+    Command("undo", "Take back the last prompt, and what it changed in the workspace", "all"),
+    Command("redo", "Take back the last undo"),
     Command("diff", "Show what the last prompt changed in the workspace"),
     Command("usage", "Show the tokens that this session has used, and their cost"),
     Command("permissions", "List approvals, or forget them", "forget NUMBER | forget all"),

@@ -112,6 +112,7 @@ class MessagesReader(Reader):
     def _end(self, delta: _Delta) -> None:
         reason, details = delta.stop_reason, delta.stop_details or {}
         self.complete = self.complete or bool(reason)
+        self._may_be_unfinished |= reason == "tool_use"
         if reason in ("max_tokens", "model_context_window_exceeded"):
             self.stop = "max_tokens"
         elif reason == "refusal":

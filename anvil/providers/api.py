@@ -44,6 +44,7 @@ class Reader(abc.ABC):
         self.ended = False  # Nothing more will come.
         self.stop: Literal["end_turn", "max_tokens", "refusal"] = "end_turn"
         self._malformed = False
+        self._may_be_unfinished = False
         self._explanation = ""
         self._target = target
         self._show = show
@@ -76,6 +77,7 @@ class Reader(abc.ABC):
             provider_data or None,
             self._malformed,
             printable_line(self._explanation)[:500],
+            self._may_be_unfinished and not calls,
         )
         if self._has_surrogates:
             halves = json.dumps(msgspec.to_builtins(reply), ensure_ascii=False)

@@ -85,6 +85,7 @@ class ChatReader(Reader):
 
     def feed(self, data: str) -> None:
         if data == "[DONE]":
+            self._may_be_unfinished |= not self.complete
             self.complete = self.ended = True
             return
         chunk = self._decode(data, _Chunk)
@@ -142,6 +143,7 @@ class ChatReader(Reader):
         if _GAVE_UP.fullmatch(reason):
             raise RequestError("the server gave up on the reply", reason, transient=True)
         self.complete = True
+        self._may_be_unfinished = reason.lower().startswith(("tool_", "function_"))
         if _CUT.fullmatch(reason):
             self.stop = "max_tokens"
         elif _MALFORMED.search(reason):

@@ -130,7 +130,7 @@ class ModelClient:
                 )
                 self._warn_once(text, text, stream)
         except RequestError as error:
-            ending = ModelFailure(self._describe(error), error.kind)
+            ending = ModelFailure(self._describe(error), error.kind, error.images)
         except Exception as error:  # Whatever happens, the session must hear an ending.
             ending = ModelFailure(self._network.redact(f"{self._target.provider.name}: {explain(error)}"))
         if self._listed_window and not self._listed_window.done():  # What happens next depends on it.
@@ -161,6 +161,7 @@ class ModelClient:
             except RequestError as error:
                 self._count(attempt.usage)
                 retries.cost_usd += attempt.usage.cost_usd or 0
+                error.find_images(body)
                 if reused and isinstance(error, StaleConnectionError):
                     continue
                 if request.shown and attempt.relay.has_text:

@@ -105,6 +105,18 @@ class RequestError(Exception):
         self.advice, self.transient = advice, transient
         self.status = 0
         self.retry_after: float | None = None
+        self.blamed: list[str] = []  # Places in the request, as in ``messages.2.content.0``.
+        self.images: tuple[str, ...] = ()
+
+    def find_images(self, body: bytes) -> None:
+        """Look up the images at the places that the provider blamed."""
+        request = json.loads(body) if self.blamed else None
+        for path in self.blamed:
+            with contextlib.suppress(LookupError, TypeError):
+                found: Any = request
+                for step in path.split("."):
+                    found = found[int(step) if step.isdigit() else step]
+                self.images += (found["source"]["data"],)
 
     def describe(self, provider: Provider, redact: Callable[[str], str]) -> str:
         """One printable line. Keys go before the cut, which could otherwise leave half of one."""
@@ -158,7 +170,7 @@ async def refusal(response: httpx.Response) -> RequestError:
     error = _classify(f"HTTP {response.status_code}", text, response.status_code)
     error.retry_after = _retry_after(response.headers) or error.retry_after
     if (verdict := response.headers.get("x-should-retry")) in ("true", "false"):
-        error.transient = verdict == "true" and error.advice != "account"
+        error.transient = verdict == "true" and error.advice != "account" and error.kind != "stopped"
     return error
 
 
@@ -193,6 +205,7 @@ def _classify(cause: str, text: str, status: int | None) -> RequestError:
     message, named_status = _read_error(text)
     error = _error_for(cause, message, text, status or named_status or 0)
     error.status = status or named_status or 0
+    error.blamed = re.findall(r'"(messages\.\d{1,9}(?:\.content\.\d{1,9})+)"', text)
     # Gemini, also inside OpenRouter's.
     if delay := re.search(r'retryDelay\\?":\s*\\?"(\d{1,9}(\.\d+)?)s', text):
         error.retry_after = float(delay[1])
@@ -200,10 +213,15 @@ def _classify(cause: str, text: str, status: int | None) -> RequestError:
 
 
 def _error_for(cause: str, message: str, text: str, status: int) -> RequestError:
+    if "misalignment_policy_violation" in text:
+        why = re.search(r'"detailed_explanation":\s*"((?:[^"\\]|\\.)*)', text)
+        return RequestError(cause, f"{message} {why[1]}" if why else message, kind="stopped")
     if status == 402 or _EMPTY_ACCOUNT.search(text):
         return RequestError(cause, message, advice="account")
     if status == 429 and "request too large" not in message.lower():  # That would never fit in a minute.
         return RateLimitError(cause, message, transient=True)
+    if (status == 413 or "request_too_large" in text) and not re.search("(?i)token|context", message):
+        return RequestError(cause, message, kind="too_large")
     if status in (413, 429) or _OVERFLOW.search(text):
         return RequestError(cause, message, kind="overflow", advice="window")
     if _NO_IMAGES.search(text):

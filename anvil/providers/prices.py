@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Collection, Mapping
 
 from anvil.config.settings import PriceSettings
@@ -14,6 +15,7 @@ class Price(Value, frozen=True):
     """Dollars for a million tokens. A rate for the cache that is None is the rate for plain input.
 
     A request of more than ``long_from`` tokens of input pays ``long_factors`` times for input and output.
+    From the UTC date ``rises_on``, every rate is ``rise`` times as high.
     """
 
     input: float
@@ -22,6 +24,8 @@ class Price(Value, frozen=True):
     cache_write: float | None = None
     long_from: int = 0
     long_factors: tuple[float, float] = (2, 1.5)
+    rises_on: str = ""
+    rise: float = 1
 
     def of(self, read: int, written: int, cached: int = 0, stored: int = 0) -> float:
         """The cost of one request. ``read`` includes the tokens taken from the cache and stored in it."""
@@ -31,7 +35,8 @@ class Price(Value, frozen=True):
             + stored * (self.input if self.cache_write is None else self.cache_write)
         )
         on_input, on_output = self.long_factors if 0 < self.long_from < read else (1, 1)
-        return round((for_input * on_input + written * self.output * on_output) / 1e6, 12)
+        rise = self.rise if time.strftime("%Y-%m-%d", time.gmtime(time.time())) >= self.rises_on else 1
+        return round(rise * (for_input * on_input + written * self.output * on_output) / 1e6, 12)
 
 
 FREE = Price(0, 0)
@@ -79,7 +84,7 @@ _PRICES = {
     r"gpt-4o": Price(2.5, 10, 1.25),
     r"gpt-4o-mini": Price(0.15, 0.6, 0.075),
     r"gemini-(pro-latest|3\.1-pro-preview)": Price(2, 12, 0.2, long_from=200_000),
-    r"gemini-(flash-latest|3\.[678]-flash)": Price(0.75, 3.75, 0.075),
+    r"gemini-(flash-latest|3\.[678]-flash)": Price(0.75, 3.75, 0.075, rises_on="2027-01-01", rise=2),
     r"gemini-3\.5-flash": Price(1.5, 9, 0.15),
     r"gemini-(flash-lite-latest|3\.5-flash-lite|2\.5-flash)": Price(0.3, 2.5, 0.03),
     r"gemini-4-(argon|carbon)": Price(4, 20, 0.2),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from anvil.config.settings import Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
 from anvil.core.model import Model
-from anvil.core.redaction import Redactor
+from anvil.core.redaction import Redactor, secrets_in
 from anvil.core.values import Value
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.local import names as local_names
@@ -68,7 +69,9 @@ class Providers:
         keys += [
             key for provider in self._providers.values() for key in (provider.key, *provider.headers.secrets)
         ]
-        self.redact = Redactor(keys)
+        self._keys = set(keys)  # No command gets these. Commands do get the user's other secrets.
+        others = (each for each in secrets_in(environ) if not (each[:1] == "/" and os.path.exists(each)))
+        self.redact = Redactor([*keys, *others])
         self.meter: RequestMeter | None = None
         self._prices = own_prices(settings.prices, self._providers)
         self._window = settings.context_window
@@ -86,13 +89,23 @@ class Providers:
         keys = self.saved_keys()
         return with_saved_keys(self._found, keys) if keys else self._found
 
+    def learn_keys(self, keys: Iterable[str]) -> None:
+        """Redact these from now on, and keep them from the environment that commands get."""
+        self._keys |= (keys := set(keys))
+        self.redact.learn(keys)
+
     def environ_without_keys(self) -> dict[str, str]:
         """For commands and MCP servers. A key may also have been copied into a variable of another name."""
         return {
             name: value
             for name, value in self._environ.items()
-            if name not in self._key_variables and not self.redact.gives_away_a_key(value)
+            if name not in self._key_variables and not self._holds_a_key(value)
         }
+
+    def _holds_a_key(self, value: str) -> bool:
+        """A short key counts only as a whole value, since it may occur in ``PATH`` by chance."""
+        keys = (key for key in self._keys.copy() if len(key) >= (8 if key.isalnum() else 4))
+        return any(key == value.strip() or (len(key) >= 16 and key in value) for key in keys)
 
     def qualify(self, name: str) -> str:
         """Turn a provider's name, a bare name or a full one into ``provider::name``."""

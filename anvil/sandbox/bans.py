@@ -14,8 +14,10 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.held import is_held, unheld
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.sandbox.guards import Ban, GuardFinder, Guards, guard_at
+from anvil.sandbox.planted import learn_secrets
 from anvil.sandbox.secrets import secret_places
 from anvil.workspace.git import Git
 from anvil.workspace.ignored import wholly_ignored
@@ -30,6 +32,7 @@ class Bans:
 
     def __init__(self, workspace: Workspace, write: Sequence[Path], hide: Sequence[Path]) -> None:
         self._workspace = workspace
+        self.redact = workspace.redact
         self._write = write
         secrets = [place for place in secret_places(workspace.environ) if place not in write]
         self._always = {os.path.realpath(path) for path in (*secrets, *workspace.private, *hide)}
@@ -37,6 +40,7 @@ class Bans:
         self._finder: GuardFinder | None = None
         self._reads = self._edits = PathPatterns()
         self._fixed: dict[str, Ban] = {}
+        self._learned: Guards = {}
 
     def current(self, token: CancelToken) -> Guards:
         """Every banned path that exists. Raises ``CancelledError``."""
@@ -44,6 +48,10 @@ class Bans:
             token.raise_if_cancelled()
         try:
             found = self._finder_for_the_rules(token).refresh(token)
+            if self._reads:  # Git's history may still show such a file.
+                news = (path for path, guard in found.items() if self._learned.get(path) != guard)
+                learn_secrets(filter(self._reads.match, news), self.redact)
+                self._learned = found
             # Hooks run them.
             scripts = {os.path.realpath(path): Ban.WRITE for path in self._workspace.scripts}
             bans = {path: ban for path, ban in scripts.items() if path not in found} | self._fixed
@@ -57,8 +65,10 @@ class Bans:
         return guards
 
     def _ban_of(self, path: str, is_folder: bool) -> Ban:
-        if path in self._always:
+        if unheld(path) in self._always:
             return _BOTH
+        if is_held(path):
+            return Ban.WRITE | self._ban_of(unheld(path), is_folder)
         names = path.rsplit("/", 2)[-2:]
         is_protected = is_protected_name(names) and (names[0] not in PATHS or is_protected_name(names[1:]))
         ban = Ban.WRITE if is_protected else _NONE

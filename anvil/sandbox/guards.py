@@ -35,6 +35,7 @@ class Guard(Value, frozen=True):
     inode: int
     link: str | None = None
     through: str | None = None
+    changed: int = 0  # The change time of a hidden file, since a second save may reuse the first one's inode.
 
 
 Guards = dict[str, Guard]
@@ -43,7 +44,9 @@ Guards = dict[str, Guard]
 def guard_at(path: str, ban: Ban) -> Guard | None:
     try:
         status = os.lstat(path)
-        return Guard(ban, status.st_ino, os.readlink(path) if stat.S_ISLNK(status.st_mode) else None)
+        link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+        is_hidden_file = Ban.READ in ban and stat.S_ISREG(status.st_mode)
+        return Guard(ban, status.st_ino, link, changed=status.st_ctime_ns * is_hidden_file)
     except OSError:
         return None
 

@@ -14,12 +14,14 @@ from pathlib import Path
 from anvil.config.settings import Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
+from anvil.core.results import listed
+from anvil.core.tool import Confirm, Label
 from anvil.sandbox.bans import Bans
 from anvil.sandbox.bubblewrap import Container, cannot_start, find_bwrap
 from anvil.sandbox.guards import Ban, Guards
 from anvil.sandbox.job import Job
 from anvil.sandbox.mounts import Mount, discarding, in_place
-from anvil.sandbox.planted import take_back
+from anvil.sandbox.planted import exposed, hold_planted
 from anvil.sandbox.secrets import without_secrets
 from anvil.sandbox.views import Copy, copy_view, read_only_view, session_view
 from anvil.workspace.file_names import escape
@@ -38,6 +40,7 @@ class Confinement:
 
     def __init__(self, container: Container, prepare: Callable[[Path, Mapping[str, str]], _Setting]) -> None:
         self.notes: list[str] = []
+        self.may_have_read_secrets = False  # Known once the command has ended. Its output must not be shown.
         self._container = container
         self._prepare = prepare
 
@@ -68,7 +71,25 @@ class Sandbox(abc.ABC):
         """Raises ``ToolError`` if the sandbox cannot start, and ``CancelledError``."""
         guards = self.bans.current(token)
         with (self._thrown_away if read_only else self._kept)(guards, token) as confinement:
-            yield confinement
+            try:
+                yield confinement
+            finally:  # A cancel must not leave anything in place.
+                self._inspect(confinement, guards, token, read_only=read_only)
+
+    def _inspect(
+        self, confinement: Confinement, before: Guards, token: CancelToken, *, read_only: bool
+    ) -> Guards:
+        """Look for guards that fell off during a command. Returns the guards as they are now."""
+        after = self.bans.current(CancelToken())
+        if paths := exposed(before, self._visible(after), self.bans.redact):
+            confinement.may_have_read_secrets = True
+            names = listed(list(map(escape, paths)), 5)
+            confinement.notes.append(f"The output is withheld, since the hidden {names} changed meanwhile.")
+        return after
+
+    def _visible(self, guards: Guards) -> Guards:
+        """Keep those whose real paths the sandbox shows."""
+        return guards
 
     def stop(self) -> None:
         """Once this returns, nothing runs in it."""
@@ -96,6 +117,7 @@ class Sandbox(abc.ABC):
             self._check_running()
             stale = self._lasting
             if stale and (stale.has_ended or _has_news(guards, self._guarding)):
+                exposed(self._guarding, self._visible(guards), self.bans.redact)  # To a background process.
                 self._lasting = None
                 stale.close()
             if self._lasting is None:
@@ -129,8 +151,8 @@ class Sandbox(abc.ABC):
 class SessionSandbox(Sandbox):
     """The sandbox of a session and its inherit and read-only lanes. It writes the real workspace.
 
-    ``scratch`` gives a folder of Anvil's own for as long as it is entered. What a command put at a banned
-    path is moved to ``keep_in``.
+    ``scratch`` gives a folder of Anvil's own for as long as it is entered, and ``data`` is Anvil's data
+    folder. ``confirm`` asks whether a protected path that appeared during a command is the user's.
     """
 
     def __init__(
@@ -138,7 +160,8 @@ class SessionSandbox(Sandbox):
         workspace: Workspace,
         settings: Settings,
         scratch: Callable[[], contextlib.AbstractContextManager[Path]],
-        keep_in: Path,
+        data: Path,
+        confirm: Confirm,
     ) -> None:
         """Starts nothing. Raises ``ToolError``."""
         self._write = [Path(os.path.realpath(folder)) for folder in settings.sandbox_write]
@@ -150,7 +173,8 @@ class SessionSandbox(Sandbox):
         super().__init__(bwrap, Bans(workspace, self._write, list(map(Path, settings.sandbox_hide))))
         self._workspace = workspace
         self._scratch = scratch
-        self._keep_in = keep_in
+        self._data = data
+        self._confirm = confirm
         self._cleanup = contextlib.ExitStack()
         self._tmp: Path | None = None
 
@@ -164,7 +188,9 @@ class SessionSandbox(Sandbox):
     def for_copy(self, copy: Copy, tmp: Path) -> Sandbox:
         """The sandbox of a worktree lane. Its owner closes it."""
         view = functools.partial(copy_view, self._workspace, self._write, copy, tmp)
-        return _CopySandbox(self.bwrap, self.bans, view, copy.folder, self._workspace.cwd)
+        return _CopySandbox(
+            self.bwrap, self.bans, view, copy.folder, self._workspace.cwd, [each.path for each in copy.layers]
+        )
 
     def for_trial(self, layer: Path, tmp: Path) -> Sandbox:
         """Shows the workspace under a layer of changes, and throws all writes away. Its owner closes it."""
@@ -179,7 +205,7 @@ class SessionSandbox(Sandbox):
             changed = Mount("overlay", cwd, (cwd, layer))
             return discarding([changed if mount == in_place("write", cwd) else mount for mount in mounts])
 
-        return _CopySandbox(self.bwrap, self.bans, view, cwd, cwd)
+        return _CopySandbox(self.bwrap, self.bans, view, cwd, cwd, [cwd])
 
     def close(self) -> None:
         super().close()
@@ -190,21 +216,26 @@ class SessionSandbox(Sandbox):
         with self._lock:  # Anvil's own folders must exist, to be hidden.
             self._check_running()
             with _needing_a_folder():
-                self._keep_in.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._data.mkdir(0o700, parents=True, exist_ok=True)
                 self._tmp = self._tmp or self._cleanup.enter_context(self._scratch())
         with super().command(token, read_only=read_only) as confinement:
             yield confinement
 
-    @contextlib.contextmanager
-    def _kept(self, guards: Guards, token: CancelToken) -> Iterator[Confinement]:
-        with super()._kept(guards, token) as confinement:
-            try:
-                yield confinement
-            finally:  # A cancel must not leave it in place.
-                notes = take_back(guards, self.bans.current(CancelToken()), self._writable, self._keep_in)
-                confinement.notes += notes
-                for note in notes:
-                    logger.warning("%s", note)
+    def _inspect(
+        self, confinement: Confinement, before: Guards, token: CancelToken, *, read_only: bool
+    ) -> Guards:
+        def is_the_users(paths: list[Path]) -> bool:
+            names = listed([self._workspace.show(path) for path in paths], 20)
+            title = (
+                f"Keep {names}, which is protected and appeared during a command? Allow it if it is yours."
+            )
+            return self._confirm(Label(title, "edit", tuple(map(escape, paths))), token)
+
+        after = super()._inspect(confinement, before, token, read_only=read_only)
+        for note in () if read_only else hold_planted(before, after, self._writable, is_the_users):
+            confinement.notes.append(note)
+            logger.warning("%s", note)
+        return after
 
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
         assert self._tmp is not None
@@ -224,8 +255,15 @@ class _CopySandbox(Sandbox):
     """Its commands find the copy at the real path."""
 
     def __init__(
-        self, bwrap: str, bans: Bans, view: Callable[[Guards], list[Mount]], copy: Path, real: Path
+        self,
+        bwrap: str,
+        bans: Bans,
+        view: Callable[[Guards], list[Mount]],
+        copy: Path,
+        real: Path,
+        layered: Sequence[Path],
     ) -> None:
+        self._layered = layered  # The real folders that show through the copy.
         super().__init__(bwrap, bans)
         self._mounts = view
         self._copy = copy
@@ -236,6 +274,14 @@ class _CopySandbox(Sandbox):
         hidden = {path: guard for path, guard in guards.items() if Ban.READ in guard.ban}
         with super()._kept(hidden, token) as confinement:
             yield confinement
+
+    def _visible(self, guards: Guards) -> Guards:
+        def is_shown(path: Path) -> bool:
+            if self._real not in path.parents:
+                return True
+            return any(map(path.is_relative_to, self._layered))
+
+        return {path: guard for path, guard in guards.items() if is_shown(Path(path))}
 
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
         return self._mounts(guards)

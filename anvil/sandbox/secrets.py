@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from anvil.config.app_dirs import home_folder
+from anvil.core.redaction import looks_secret
 
 _IN_HOME = """
     .ssh .gnupg .netrc .git-credentials .pgpass .my.cnf .password-store .pki .vault-token
@@ -29,15 +30,6 @@ _NAMING_A_FILE = """
     GNUPGHOME DOCKER_CONFIG GH_CONFIG_DIR NETRC PGPASSFILE HF_TOKEN_PATH
 """
 
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(TOKENS?|APIKEY|AUTH|AUTHORIZATION|COOKIES?|WEBHOOK)(_|$)"
-    r"|(^|_)(KEYS?|PASS|PAT|JWT|DSN)(_|$)|_PWD$",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(
-    r"://[^/\s:@]*:[^/\s@]+@|https?://[^/\s:@]{16,}@|PRIVATE KEY-----"
-    r"|\b(gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|hf_|npm_|pypi-)[\w-]{20}"
-)
 # They lead to what the sandbox does not have: the desktop, the network, and the host's temporary folders.
 _USELESS = re.compile(
     r"DISPLAY|WAYLAND_DISPLAY|DBUS_\w+|XDG_RUNTIME_DIR|TMP|TEMP|TMPDIR|(HTTPS?|ALL)_PROXY", re.IGNORECASE
@@ -58,18 +50,12 @@ def secret_places(environ: Mapping[str, str]) -> list[Path]:
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in environ.items() if not _is_withheld(name, value)}
+    kept = {
+        name: value
+        for name, value in environ.items()
+        if not (_USELESS.fullmatch(name) or looks_secret(name, value))
+    }
     for name in environ.keys() - kept.keys():
         if name.startswith("GIT_CONFIG_VALUE_"):  # Git fails on a gap in these.
             kept[name] = ""
     return kept
-
-
-def _is_withheld(name: str, value: str) -> bool:
-    if setting := re.fullmatch(r"GIT_CONFIG_(KEY|VALUE)_\d+", name):
-        return setting[1] == "VALUE" and bool(
-            _SECRET_VALUE.search(value) or "authorization:" in value.lower()
-        )
-    if name in ("PATH", "HOME", "PWD"):
-        return False
-    return bool(_SECRET_NAME.search(name) or _USELESS.fullmatch(name) or _SECRET_VALUE.search(value))

@@ -15,16 +15,16 @@ from anvil.actors.system import Address
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_directory
 from anvil.catalog.team_file import TeamFile
-from anvil.config.settings import PermissionMode
 from anvil.core.cancel_token import Flag
 from anvil.core.errors import ConfigError, UsageError
 from anvil.core.records import StoredRecord
 from anvil.core.results import storable
+from anvil.core.tool import PermissionMode
 from anvil.engine.history import History, restore
 from anvil.permissions.session_permissions import SessionPermissions
 from anvil.providers.model_selection import ModelSelection
 from anvil.sessions.lazy_preparer import LazyPreparer
-from anvil.sessions.resources import SessionResources
+from anvil.sessions.resources import Questions, SessionResources
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.spec import SessionSpec
 from anvil.sessions.team_trust import trusted_servers
@@ -52,11 +52,11 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             outputs=KeptOutputs(runtime.dirs.outputs(spec.id)),
             redact=runtime.providers.redact,
         )
-        sandbox = None
+        sandbox, questions = None, Questions()
         if runtime.settings.sandbox:
             from anvil.sessions.session_sandbox import open_sandbox
 
-            sandbox = open_sandbox(runtime, workspace, spec.id)
+            sandbox = open_sandbox(runtime, workspace, questions.confirm)
         workspace.runner.background.outlives = runtime.settings.keep_background and sandbox is None
         history = restore(stored)
         team_files = runtime.discovery.team_files(cwd)
@@ -71,6 +71,7 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             ),
             models=_models(runtime, spec, journal.choices),
             snapshots=_snapshots(runtime, workspace, journal) if spec.undo else None,
+            questions=questions,
             meter=history.meter,
             unpaused=Flag(),
             max_turns=spec.max_turns,
@@ -84,6 +85,7 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
         )
         undo.callback(resources.close)
         resources.unpaused.set()
+        workspace.has_undo = resources.snapshots is not None
         actor = runtime.actors.spawn(functools.partial(_root, resources, spec, history, team_files))
         undo.pop_all()
         return resources, actor
@@ -153,7 +155,7 @@ def _root(
     team_files: Sequence[TeamFile],
     me: Address,
 ) -> RootSession:
-    runtime = resources.runtime
+    runtime, resources.questions.root = resources.runtime, me
     trace: Tracer = functools.partial(runtime.trace.add, spec.id) if runtime.trace else _no_trace
     preparer = LazyPreparer(resources, lambda event: me.tell(Report(event)), team_files)
     services = SessionServices(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -30,6 +32,7 @@ from anvil.engine.prompt_config import (
     SessionState,
     UndoNow,
 )
+from anvil.permissions.pinned_scripts import script_digest
 from anvil.prompts import slash_commands
 from anvil.prompts.check import CheckReviewer, Checks
 from anvil.prompts.environment import start_describing, today
@@ -71,12 +74,15 @@ class SessionPromptPreparer:
             case "permissions":
                 self._toolbox(catalog, token)
                 return DirectAnswer(slash_commands.permissions(self._session.permissions, arguments))
-            case "undo" | "diff":
+            case "undo" | "redo" | "diff":
                 from anvil.undo import commands
 
+                snapshots, confirm = self._session.snapshots, self._session.questions.confirm
                 if command == "undo":
-                    return UndoNow(lambda: commands.undo(self._session.snapshots, arguments, token))
-                return DirectAnswer(self._runtime.providers.redact(commands.diff(self._session.snapshots)))
+                    return UndoNow(lambda: commands.undo(snapshots, arguments, confirm, token))
+                if command == "redo":
+                    return UndoNow(lambda: commands.redo(snapshots, arguments, token))
+                return DirectAnswer(commands.diff(snapshots))
             case "compact":
                 self._team.note_compaction()
                 return CompactNow(models.for_root(models.choose(token)), arguments)
@@ -157,6 +163,7 @@ class SessionPromptPreparer:
             if (skill.name, storable(skill.folder)) in active:
                 open_files(skill, workspace)
         toolbox, choice = self._toolbox(catalog, token, command), session.models.choose(token)
+        self._pin_check_scripts()
         output = None
         if schema:
             from anvil.prompts.structured_output import SchemaCheck
@@ -185,6 +192,23 @@ class SessionPromptPreparer:
         )
         return self._team.equip_root(root.given_to(config, toolbox))
 
+    def _pin_check_scripts(self) -> None:
+        """Protect the scripts that the user's check names, unless an allow rule spells one out."""
+        if check := self._session.check:
+            from anvil.permissions.pinned_scripts import pinned_scripts
+
+            workspace = self._session.workspace
+            variables = {"HOME": "~", **workspace.environ, "PWD": str(workspace.cwd)}
+            tops = (workspace.root, *workspace.additional)
+            named = (
+                path for top in tops for path in pinned_scripts(check, variables, variables["PWD"], str(top))
+            )
+            guarded = {
+                os.path.realpath(path) for path in named if not workspace.rules.allow.edits.names(path)
+            }
+            workspace.check_scripts = {path: script_digest(path) for path in guarded}
+            workspace.scripts |= guarded
+
     def _checking(self) -> list[AnswerReviewer]:
         """It goes after all other reviewers."""
         session = self._session
@@ -194,6 +218,12 @@ class SessionPromptPreparer:
 
         def run(token: CancelToken) -> CheckResult:
             self._emit(Notice("progress", f"Running the check: {storable(checks.commands[0])}"))
+            for path, digest in session.workspace.check_scripts.items():
+                if script_digest(path) != digest:
+                    why = "It was not run, since its script has changed. " + session.workspace.caution(
+                        [Path(path)]
+                    )
+                    return CheckResult(storable(checks.commands[0]), "failed", why)
             read_only = session.permissions.mode == "readOnly"
             return checks.run(Shell(session.workspace, session.sandbox, read_only), token)
 

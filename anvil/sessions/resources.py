@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from anvil.core.cancel_token import Flag
+from anvil.actors.messages import Consult
+from anvil.actors.system import Address
+from anvil.core.cancel_token import CancelToken, Flag
+from anvil.core.tool import Label
 from anvil.core.values import Value
 from anvil.engine.usage import UsageMeter
 from anvil.mcp.attachment import Attachment
@@ -22,6 +26,22 @@ if TYPE_CHECKING:
     from anvil.sandbox.sandbox import SessionSandbox
 
 
+class Questions:
+    """Lets a thread that may block ask the user, once the session's ``root`` actor is known."""
+
+    root: Address
+
+    def confirm(self, label: Label, token: CancelToken) -> bool:
+        """Implements ``Confirm``. A cancel counts as no."""
+        answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        withdraw = token.on_cancel(lambda: answers.put(False))
+        self.root.tell(Consult(label, token, answers.put))
+        try:
+            return answers.get()
+        finally:
+            withdraw()
+
+
 class SessionResources(Value, frozen=True, kw_only=True):
     """The parts of one session, which its public handle and its prompt preparer both use."""
 
@@ -32,6 +52,7 @@ class SessionResources(Value, frozen=True, kw_only=True):
     models: ModelSelection
     mcp_servers: Attachment
     snapshots: SessionSnapshots | None
+    questions: Questions
     meter: UsageMeter
     unpaused: Flag
     max_turns: int

@@ -70,7 +70,7 @@ class RuntimeServices:
             lambda seconds, callback: self.event_loop().later(seconds, callback)
         )
         self.providers = Providers(settings, environ, dirs, self.event_loop)
-        self.credentials = CredentialFile(dirs.data if user_files else None, self.providers.redact.learn)
+        self.credentials = CredentialFile(dirs.data if user_files else None, self.providers.learn_keys)
         self.credentials.read()
         self.providers.saved_keys = lambda: self.credentials.read().keys
         self._whole_environ = environ
@@ -92,11 +92,16 @@ class RuntimeServices:
         if os.path.isdir(dirs.worktrees):
             self.worktrees()  # It clears away what a crash left.
         self.trace = TraceFile(settings.trace_jsonl, self.providers.redact) if settings.trace_jsonl else None
+        logger.addFilter(self._redact_log)
+
+    def _redact_log(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self.providers.redact(record.getMessage()), None
+        return True
 
     def hide_client_secrets(self, servers: Mapping[str, McpServer]) -> None:
         names = (server.oauth.client_secret_env or "" for server in servers.values() if server.oauth)
         if secrets := [self._whole_environ.get(name, "").strip() for name in names]:
-            self.providers.redact.learn(secrets)
+            self.providers.learn_keys(secrets)
 
     def qualify(self, model: str) -> str:
         """The full name of a model that came as an argument."""
@@ -132,6 +137,7 @@ class RuntimeServices:
         if self.trace:
             self.trace.close()
         self.worktrees.close()  # It can be slow, and the next start finishes what an exit cuts short.
+        logger.removeFilter(self._redact_log)
 
     def _open_store(self) -> Store:
         from anvil.store.store import Store

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from anvil.catalog.agent_discovery import FoundAgent
 from anvil.catalog.team_file import Owner
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.events import Event, Notice
@@ -92,24 +93,30 @@ class SessionHooks:
         return None, [reply.context for reply in replies if reply.context]
 
     def for_root(self, must_finish: bool) -> tuple[CallHooks | None, list[AnswerReviewer]]:
-        return self._for({"cwd": storable(str(self._session.workspace.cwd))}, "Stop", None, must_finish)
+        fields = {"cwd": storable(str(self._session.workspace.cwd))}
+        return self._for(self._runner, fields, "Stop", None, must_finish)
 
     def for_lane(
-        self, names: Sequence[str], workspace: Workspace
+        self, found: FoundAgent, workspace: Workspace
     ) -> tuple[CallHooks | None, list[AnswerReviewer]]:
-        """``names`` are the agent's own, and then its aliases."""
+        names = [found.agent.name, *found.aliases]
         fields = {
             "cwd": storable(str(workspace.cwd)),
             "agent_id": os.urandom(8).hex(),
             "agent_type": names[0],
             "agent_transcript_path": os.devnull,
         }
-        return self._for(fields, "SubagentStop", names, must_finish=True)
+        runner = self._make_runner(self._runner.tell_user, found.hooks.path) if found.hooks else self._runner
+        return self._for(runner, fields, "SubagentStop", names, must_finish=True)
 
     def _for(
-        self, fields: dict[str, str], stop: str, subjects: Sequence[str] | None, must_finish: bool
+        self,
+        runner: HookRunner,
+        fields: dict[str, str],
+        stop: str,
+        subjects: Sequence[str] | None,
+        must_finish: bool,
     ) -> tuple[CallHooks | None, list[AnswerReviewer]]:
-        runner = self._runner
         watches_calls = runner.has("PreToolUse") or runner.has("PostToolUse")
         return (
             CommandCallHooks(runner, fields, self._condition, must_finish) if watches_calls else None,
@@ -124,7 +131,7 @@ class SessionHooks:
             if reply.block:
                 runner.tell_user(reply.block)
 
-    def _make_runner(self, tell_user: Callable[[str], object]) -> HookRunner:
+    def _make_runner(self, tell_user: Callable[[str], object], agent_file: str = "") -> HookRunner:
         session = self._session
 
         def common() -> dict[str, object]:
@@ -135,4 +142,5 @@ class SessionHooks:
                 "permission_mode": "plan" if mode == "readOnly" else mode,
             }
 
-        return HookRunner(self._hooks, session.workspace, session.runtime.dirs, common, tell_user)
+        hooks = [each for each in self._hooks if not each.is_an_agents or each.path == agent_file]
+        return HookRunner(hooks, session.workspace, session.runtime.dirs, common, tell_user)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from anvil.catalog.agent_discovery import Catalog, FoundAgent
 from anvil.catalog.command_files import CommandFile
 from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import ConfigError
 from anvil.core.events import Event, Notice
 from anvil.core.results import storable
 from anvil.core.values import Hint, Part, Text
@@ -47,6 +48,12 @@ class SessionTeam:
         setup = team_setup(runtime, workspace.cwd, catalog.team_files, catalog.commands)
         written = list(runtime.rules)
         if setup:
+            others = {each.path for each in catalog.commands if each is not command}
+            for path in sorted(setup.faults.keys() - others):
+                cause = (
+                    f"No prompt runs until {path} is mended, since it may hold rules: {setup.faults[path]}."
+                )
+                raise ConfigError(storable(cause))
             written += (*setup.rules, *(setup.command_rules[command.path] if command else ()))
             self._notice_untrusted(setup.grants)
         workspace.rules, problems = rules_for(written, toolbox.nameable, workspace)
@@ -77,7 +84,7 @@ class SessionTeam:
 
     def equip_lane(self, config: PromptConfig, found: FoundAgent, workspace: Workspace) -> PromptConfig:
         if self._hooks:
-            hooks, first = self._hooks.for_lane([found.agent.name, *found.aliases], workspace)
+            hooks, first = self._hooks.for_lane(found, workspace)
             can_change = any(tool.access({}).mutates for tool in config.tools.values())
             if can_change and workspace is self._session.workspace:  # Other lanes run side by side.
                 first = self._watched(first)

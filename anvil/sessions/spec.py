@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypedDict, get_args
 
 from anvil.arguments import check_keywords, checked_directory, checked_list, checked_mode
 from anvil.config.loading import load_settings
-from anvil.config.settings import McpServer, PermissionMode, Settings, StrPath
+from anvil.config.settings import McpServer, Settings, StrPath
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import UsageError
 from anvil.core.events import Event
+from anvil.core.tool import PermissionMode
 from anvil.core.values import Value
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.profiles import checked_effort

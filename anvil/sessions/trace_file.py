@@ -7,17 +7,17 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
 
 import msgspec
 
 from anvil.core.errors import ConfigError
+from anvil.core.redaction import Redactor
 
 logger = logging.getLogger("anvil")
 
 
 class TraceFile:
-    def __init__(self, path: str, redact: Callable[[str], str]) -> None:
+    def __init__(self, path: str, redact: Redactor) -> None:
         try:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
             if os.path.isfile(path):
@@ -45,9 +45,7 @@ class TraceFile:
     def _write_all(self) -> None:
         warned = False
         for record in iter(self._records.get, None):
-            clean = {
-                key: self._redact(value) if isinstance(value, str) else value for key, value in record.items()
-            }
+            clean = self._redact.value(record)
             try:
                 # One write for each line keeps lines whole when several processes share the file.
                 os.write(self._descriptor, msgspec.json.encode(clean) + b"\n")

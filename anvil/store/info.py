@@ -6,7 +6,7 @@ from datetime import datetime
 
 import msgspec
 
-from anvil.config.settings import PermissionMode
+from anvil.core.tool import PermissionMode
 
 
 class SessionInfo(msgspec.Struct, frozen=True):

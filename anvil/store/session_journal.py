@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from anvil.config.settings import PermissionMode
 from anvil.core.errors import AnvilError, StoreError, UsageError
 from anvil.core.records import PromptEnded, Record, StoredRecord
 from anvil.core.redaction import NO_KEYS, Redactor
+from anvil.core.tool import PermissionMode
 from anvil.core.values import Text, UserMessage
 from anvil.store.info import Choices, SessionInfo
 

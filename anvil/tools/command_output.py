@@ -41,6 +41,11 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
         if self._progress:
             self._progress.report(self._screen.tail().decode(errors="replace"))
 
+    def withhold(self) -> None:
+        """Forget all that was printed."""
+        self._screen, self._ends, self._size = Screen(self._take), bytearray(), 0
+        self._discard_file()
+
     def text(self) -> str:
         self._screen.close()
         text = self._ends.decode(errors="replace")

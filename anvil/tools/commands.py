@@ -49,4 +49,6 @@ class Shell(Value, frozen=True):
                 may_linger=may_linger and not self.read_only,
                 start=confinement.start if confinement else ProcessGroup,
             )
+        if confinement and confinement.may_have_read_secrets:
+            printed.withhold()
         return done.code, confinement.notes if confinement else []

@@ -72,7 +72,8 @@ class GitInspect(BuiltinTool[InspectCall]):
 
     def _inspect(self, call: InspectCall, view: _View, revision: str, one_file: bool) -> str:
         limit = call.limit or (LOG_LINES if call.operation == "log" else 0)
-        page = Page(call.offset, call.column, limit, skipped=call.offset if call.operation == "blame" else 0)
+        skipped = call.offset if call.operation == "blame" else 0
+        page = Page(call.offset, call.column, limit, skipped=skipped, redact=self.workspace.redact)
         view.git.run(*(view.file_at(revision) if one_file else view.command(call, revision)), sink=page.feed)
         if call.operation == "diff" and ".." not in revision:
             return page.of(view.untracked())

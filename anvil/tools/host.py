@@ -106,7 +106,7 @@ class HostTool:
             raise UsageError(f"The tool {name} cannot be described to a model: {error}") from None
         self.spec = ToolSpec(name, description or inspect.getdoc(function) or name, schema)
 
-    ignores_unknown_arguments = True
+    ignores_unknown_arguments = refuses_unknown_arguments = True
 
     def access(self, arguments: Arguments) -> Access:
         return self._access

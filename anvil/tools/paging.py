@@ -5,18 +5,17 @@ from __future__ import annotations
 import codecs
 import contextlib
 import io
-import re
 from collections.abc import Iterable
 from typing import Annotated
 
 from anvil.config.settings import Count
 from anvil.core.errors import ToolError
+from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.processes.runner import EnoughError
 from anvil.tools.schema import Param
 
 PAGE_BYTES = MAX_RESULT_BYTES - 2000  # The rest is for notes.
-_LAST_WORD = re.compile(r"(?<=[^\w.-])[\w.-]+\Z", re.ASCII)
 
 Continuation = Annotated[Count, Param("Only if a cut result asks")]
 
@@ -25,11 +24,19 @@ class Page:
     """Takes bytes in blocks. Skips ``offset`` lines and then ``column`` bytes, and keeps what fits."""
 
     def __init__(
-        self, offset: int = 0, column: int = 0, limit: int = 0, *, skipped: int = 0, numbered: bool = False
+        self,
+        offset: int = 0,
+        column: int = 0,
+        limit: int = 0,
+        *,
+        skipped: int = 0,
+        numbered: bool = False,
+        redact: Redactor = NO_KEYS,
     ) -> None:
         """``skipped`` is how many of those lines the source has itself left out."""
         self._offset, self._column, self._limit, self._numbered = offset, column, limit, numbered
         self._lines_to_skip, self._bytes_to_skip = offset - skipped, column
+        self._redact = redact  # Only to keep a cut out of a secret, which could then not be recognised.
         self._fed = 0
         self._shown = 0
         self._unfinished_line = False
@@ -88,8 +95,8 @@ class Page:
         text, used = codecs.utf_8_decode(self._kept[: PAGE_BYTES - len(margin)], "replace")
         if len(text.encode()) > PAGE_BYTES:  # Each invalid byte has become three.
             text, used = codecs.utf_8_decode(self._kept[: PAGE_BYTES // 3], "replace")
-        if word := _LAST_WORD.search(text, max(len(text) - 300, 0)):  # It may be the start of a key.
-            text, used = text[: word.start()], used - len(word[0])
+        if unfinished := self._redact.unfinished(text):
+            text, used = text[:-unfinished], used - len(text[-unfinished:].encode())
         self._shown = used
         return (
             f"{margin}{text}\n[Line {self._offset + 1} is cut. Continue with offset={self._offset} and "

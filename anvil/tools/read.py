@@ -75,7 +75,8 @@ class ReadFile(BuiltinTool[ReadCall]):
             if b"\0" in start[:8000]:
                 raise ToolError(f"{escape(path)} is a binary or UTF-16 file of {size} bytes, not UTF-8 text.")
             bom = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
-            page, hashed = Page(call.offset, call.column, call.limit, numbered=call.line_numbers), new_hash()
+            redact, hashed = self.workspace.redact, new_hash()
+            page = Page(call.offset, call.column, call.limit, numbered=call.line_numbers, redact=redact)
             hashed.update(start)
             is_noted = size <= MAX_FILE_BYTES  # No tool can overwrite a larger one.
             note = hashed.update if is_noted else len

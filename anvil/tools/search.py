@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from anvil.config.settings import Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.globs import Glob, alternatives
+from anvil.core.results import listed
 from anvil.core.tool import Action, Arguments, Label
 from anvil.tools.base import BuiltinTool, shown
 from anvil.tools.grep_output import GrepReader, worded
@@ -26,6 +27,8 @@ from anvil.workspace.workspace import Workspace
 
 DEFAULT_MATCHES = 200
 MAX_CONTEXT = 100
+MAX_SEARCHED_BYTES = 512 << 20
+_BOUNDED = {"GIT_ALLOC_LIMIT": str(MAX_SEARCHED_BYTES)}
 _NAMES_AT_ONCE = 500
 _ANY_LINE_END = "(*ANYCRLF)"  # Lets $ match before CRLF.
 _IGNORED = "What .gitignore names is skipped, unless Git tracks it or path names it."
@@ -115,7 +118,7 @@ class GrepSearch(BuiltinTool[GrepCall]):
             call.path, target, lambda: self._search(call, target, token) or f"No matches. {_IGNORED}", token
         )
 
-    def _search(self, call: GrepCall, target: Path, token: CancelToken) -> str:
+    def _search(self, call: GrepCall, target: Path, token: CancelToken, too_large: Sequence[str] = ()) -> str:
         folder, scopes = target.parent, [["--", f":(literal){target.name}"]]
         if target.is_dir():
             folder, pathspecs = target, _pathspecs(call.glob)
@@ -125,17 +128,32 @@ class GrepSearch(BuiltinTool[GrepCall]):
                 ["--", *missed[at : at + _NAMES_AT_ONCE]] for at in range(0, len(missed), _NAMES_AT_ONCE)
             ]
         limit, may_show, found = call.limit or DEFAULT_MATCHES, _may_show(self.workspace, target), []
+        spared = [f":(exclude,literal){name}" for name in too_large]
         with walker(self.workspace, folder, token) as git:
             for number, scope in enumerate(scopes):
                 reader = GrepReader(self.workspace, folder, may_show, limit, call.files_only)
                 try:
-                    git.run("grep", *call.options(), *scope, sink=reader.feed, ok=(0, 1))
+                    git.run(
+                        "grep", *call.options(), *scope, *spared, sink=reader.feed, ok=(0, 1), env=_BOUNDED
+                    )
                 except ToolError as error:
+                    if not too_large and re.search("attempting to allocate|Out of memory", str(error)):
+                        return self._without_large_files(call, target, token)
                     raise ToolError(_reworded(str(error))) from None
                 found += reader.found
                 if number and reader.is_full:  # The names that are left sort after these.
                     break
         return worded(found, limit, bool(call.context) and not call.files_only)
+
+    def _without_large_files(self, call: GrepCall, target: Path, token: CancelToken) -> str:
+        """Git reads each file whole. Sizes are looked up only now, since that would slow every search."""
+        why = f"over {MAX_SEARCHED_BYTES >> 20} MiB"
+        names = walk(self.workspace, target, token) if target.is_dir() else ()
+        if not (large := [name for name in names if (target / name).lstat().st_size >= MAX_SEARCHED_BYTES]):
+            raise ToolError(f"A file is {why}, which is too large to search here. Use a command.")
+        shown = filter(_may_show(self.workspace, target), (target / name for name in large))
+        note = f"[Not searched, being {why}: {listed(list(map(self.workspace.show, shown)), 10)}]"
+        return f"{self._search(call, target, token, large) or 'No matches.'}\n{note}"
 
 
 def _pathspecs(glob: str) -> list[str]:

@@ -24,6 +24,7 @@ from anvil.workspace.atomic_write import Rewrite, rewrite_all
 from anvil.workspace.diffs import diffs, whole_diffs
 from anvil.workspace.file_errors import file_errors, missing
 from anvil.workspace.file_names import escape
+from anvil.workspace.git import Git
 from anvil.workspace.text_edit import MAX_FILE_BYTES, replace
 from anvil.workspace.workspace import Workspace
 
@@ -55,10 +56,29 @@ class WriteFile(BuiltinTool[WriteCall]):
             said += _twin(name, real)
         else:
             check_overwrite(name, old, new, seen, self.workspace.redact)
+            if seen is None and old and old != new:
+                if not _can_be_brought_back(self.workspace, real, token):
+                    raise ToolError(
+                        f"{name} was not written, because it exists, you have not read it, and neither undo "
+                        "nor Git could bring its content back. Read it first."
+                    )
+                said += f" It replaced a file of {len(old):,} bytes that you had not read."
             if seen and not seen.is_own and (styled := in_the_style_of(old, new)) != new:
                 new, said = styled, f"{said} Its line ends and any BOM were kept."
         now = FileSeen(escape(real), digest(new), is_own=old is None or seen is None or seen.is_own)
         return _change(self.context, call.file_path, real, old, new, Outcome(said, seen=now), token)
+
+
+def _can_be_brought_back(workspace: Workspace, real: Path, token: CancelToken) -> bool:
+    """Tell whether undo will keep a file's present content, or Git's index holds it."""
+    if workspace.has_undo and workspace.enters_snapshots(real):
+        return True
+    git = Git(workspace.cwd, workspace.runner, token)
+    try:
+        staged = git.run("ls-files", "-z", "--stage", "--", f":(literal){real}").split()[1:2]
+        return staged == git.run("hash-object", "--", str(real)).split()
+    except ToolError:  # There is no repository, or the file lies outside it.
+        return False
 
 
 def _twin(name: str, real: Path) -> str:
@@ -176,6 +196,7 @@ def _change(
         paths=workspace.spellings(path, real),
         diffs=diffs(escape(real), old, new, workspace.redact),
         protected=protected,
+        caution=workspace.caution([real]),
         whole_diffs=lambda: whole_diffs(escape(real), old, new, workspace.redact),
     )
 
@@ -185,6 +206,7 @@ def _change(
 
     def run() -> Outcome:
         patiently(lambda: rewrite_all([Rewrite(real, path, old, new)], confirm, token), token)
+        workspace.note_approved([real])
         if outcome.seen:
             context.seen.note(outcome.seen)
         return msgspec.structs.replace(outcome, diffs=intent.diffs)

@@ -7,19 +7,24 @@ times or size differ, and asks Git only when it meets a new name or a changed ``
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import stat
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from anvil.core.cancel_token import CancelToken
+from anvil.core.held import is_held
+from anvil.core.shortage import shortage
 from anvil.core.values import Value
-from anvil.undo.changes import MAX_FILE_BYTES, State, TooLargeError, state_of
-from anvil.undo.ignored import ignored_paths
+from anvil.undo.changes import BLOCK_BYTES, MAX_FILE_BYTES, State, TooLargeError, is_folder, state_of
+from anvil.undo.ignored import Listings, ignored_paths, listings_below, names_in
 from anvil.workspace.workspace import Workspace
 
 MAX_FILES = 50_000
@@ -43,27 +48,37 @@ class Pack:
     def __contains__(self, digest: str) -> bool:
         return digest in self._places
 
-    def keep(self, digest: str, data: bytes) -> None:
-        if digest not in self._places:
-            done = 0
-            while done < len(data):
-                done += os.pwrite(self._descriptor, memoryview(data)[done:], self.size + done)
-            self._places[digest] = (len(data), self.size)
-            self.size += len(data)
+    def keep(self, blocks: Iterable[bytes]) -> str:
+        """Append content, and return its digest. If that is known already, the next content overwrites it."""
+        end, digest = self.size, hashlib.sha256()
+        for block in blocks:
+            digest.update(block)
+            rest = memoryview(block)
+            while rest:
+                done = os.pwrite(self._descriptor, rest, end)
+                rest, end = rest[done:], end + done
+        if (name := digest.hexdigest()) not in self._places:
+            self._places[name], self.size = (self.size, end), end
+        return name
 
-    def read(self, digest: str) -> bytes:
-        return os.pread(self._descriptor, *self._places[digest])
+    def read(self, digest: str) -> Iterator[bytes]:
+        start, end = self._places[digest]
+        for at in range(start, end, BLOCK_BYTES):
+            yield os.pread(self._descriptor, min(BLOCK_BYTES, end - at), at)
 
 
 class Scan(Value, frozen=True):
     """A workspace at one moment. ``skipped`` are the files and folders that were not looked into.
 
-    Those that are ignored have their ``identity_of``.
+    Those that are ignored, and each ``.git``, have their ``identity_of``. ``listings`` hold the names inside
+    ignored folders. ``excess`` are the new paths that took the workspace past its limits.
     """
 
     states: Mapping[str, State]
     skipped: Mapping[str, _Stamp | None]
     pack: Pack
+    listings: Listings
+    excess: Sequence[str] = ()
 
 
 class Baseline:
@@ -76,6 +91,7 @@ class Baseline:
         self._known: dict[str, tuple[_Stamp | None, State]] = {}
         self._ignored: set[str] | None = None
         self._rules: dict[str, _Stamp] = {}
+        self._listings: Listings = {}
 
     @property
     def size(self) -> int:
@@ -87,21 +103,38 @@ class Baseline:
         Raises ``TooLargeError``, ``OSError``, ``ToolError`` and ``CancelledError``.
         """
         with self._lock:
-            began, walked = time.time_ns(), None
-            if self._ignored is not None:
-                walked = self._walk(workspace, self._ignored, since, token, only_known=True)
-            if walked is None or _rules(walked[0]) != self._rules:
-                self._ignored = ignored_paths(workspace, workspace.cwd, token)
-                walked = self._walk(workspace, self._ignored, since, token, only_known=False)
-            assert walked is not None
-            found, skipped = walked
-            self._rules = _rules(found)
             try:
-                pack = self._copy(found, began, token)
-            except OSError:
-                self._pack, self._known = None, {}  # The disk may be full, and the journal needs it more.
-                raise
-            return Scan({path: state for path, (_, state) in self._known.items()}, skipped, pack)
+                return self._scan(workspace, token, since)
+            except TooLargeError:
+                if since is None:
+                    raise
+                folders = [
+                    str(workspace.cwd),
+                    *(path for path, was in since.states.items() if is_folder(was)),
+                ]
+                names = (os.path.join(folder, name) for folder in folders for name in names_in(folder))
+                new = [path for path in names if path not in since.states and path not in since.skipped]
+                without = replace(since, skipped={**since.skipped, **dict.fromkeys(new)})
+                return replace(self._scan(workspace, token, without), excess=new)
+
+    def _scan(self, workspace: Workspace, token: CancelToken, since: Scan | None) -> Scan:
+        began, walked = time.time_ns(), None
+        if self._ignored is not None:
+            walked = self._walk(workspace, self._ignored, since, token, only_known=True)
+        if walked is None or _rules(walked[0]) != self._rules:
+            self._ignored = ignored_paths(workspace, workspace.cwd, token)
+            walked = self._walk(workspace, self._ignored, since, token, only_known=False)
+        assert walked is not None
+        found, skipped = walked
+        self._rules = _rules(found)
+        try:
+            pack = self._copy(found, began, token)
+        except OSError:
+            self._pack, self._known = None, {}  # The disk may be full, and the journal needs it more.
+            raise
+        ignored = [path for path, identity in skipped.items() if identity and not path.endswith("/.git")]
+        self._listings = listings_below(ignored, self._listings, token)
+        return Scan({path: state for path, (_, state) in self._known.items()}, skipped, pack, self._listings)
 
     def _walk(
         self,
@@ -123,9 +156,9 @@ class Baseline:
             try:
                 with os.scandir(folder := folders.pop()) as entries:
                     for entry in entries:
-                        if (path := entry.path) in private or entry.name == ".git":
+                        if (path := entry.path) in private or is_held(entry.name):
                             skipped[path] = None
-                        elif path in ignored:
+                        elif path in ignored or entry.name == ".git":
                             skipped[path] = identity_of(path)
                         elif only_known and path not in self._known:
                             return None
@@ -135,7 +168,9 @@ class Baseline:
                             found[path] = about
                             if stat.S_ISDIR(about.st_mode):
                                 folders.append(path)
-            except (PermissionError, FileNotFoundError, NotADirectoryError):
+            except OSError as error:  # It cannot be entered, or is gone, or lies too deep for a path.
+                if shortage(error):
+                    raise
                 skipped[folder] = None
         return found, skipped
 

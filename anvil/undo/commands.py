@@ -1,46 +1,61 @@
-"""``/undo`` and ``/diff``."""
+"""``/undo``, ``/redo`` and ``/diff``."""
 
 from __future__ import annotations
 
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, UndoError
-from anvil.core.records import StoredRecord, Undone
-from anvil.core.results import storable
-from anvil.engine.history import restore
+from anvil.core.held import unheld
+from anvil.core.records import Record, Redone, StoredRecord, Undone
+from anvil.core.results import listed, storable
+from anvil.core.tool import Confirm, Label
+from anvil.engine.history import redoable, restore
 from anvil.engine.prompt_config import UndoResult
 from anvil.undo import restoring, snapshot_files
-from anvil.undo.changes import MAX_FILE_BYTES, Change, has_content
-from anvil.undo.last_prompt import LastPrompt, last_prompt
+from anvil.undo.changes import MAX_FILE_BYTES, Change, is_folder, state_at
+from anvil.undo.ignored import names_in
+from anvil.undo.last_prompt import LastPrompt, as_code, last_prompt, readable
 from anvil.undo.patch import patch
 from anvil.undo.session_snapshots import SessionSnapshots
-from anvil.workspace.file_names import escape
+from anvil.workspace.file_names import escape, unescape
 from anvil.workspace.folder_lock import locked
 
 MAX_NAMED = 50
 WAIT_SECS = 5
 
 OFF = "Undo is off. It needs a stored session, without --no-undo."
-KEPT = "The content that this replaced, with anything that you saved while a command ran, is kept in"
 NOT_COVERED = (
     "Not covered: what commands did to ignored files or to Git's history, and effects outside the workspace."
 )
 
 
-def undo(snapshots: SessionSnapshots | None, arguments: str, token: CancelToken) -> UndoResult:
+def undo(
+    snapshots: SessionSnapshots | None, arguments: str, confirm: Confirm, token: CancelToken
+) -> UndoResult:
+    try:
+        if snapshots is None:
+            raise UndoError(OFF)
+        if arguments.lower() not in ("", "all"):
+            raise UndoError("`/undo` takes back the whole of the last prompt. Its only argument is `all`.")
+        return _undo(snapshots, None if arguments else confirm, token)
+    except UndoError as refusal:
+        return UndoResult(storable(f"Nothing was undone. {refusal}"), conflicts=refusal.files)
+
+
+def redo(snapshots: SessionSnapshots | None, arguments: str, token: CancelToken) -> UndoResult:
     try:
         if snapshots is None:
             raise UndoError(OFF)
         if arguments:
-            raise UndoError("`/undo` takes no arguments: it takes back the whole of the last prompt.")
-        return _undo(snapshots, token)
+            raise UndoError("`/redo` takes no arguments.")
+        return _redo(snapshots, token)
     except UndoError as refusal:
-        return UndoResult(storable(f"Nothing was undone. {refusal}"), conflicts=refusal.files)
+        return UndoResult(storable(f"Nothing was redone. {refusal}"), conflicts=refusal.files)
 
 
 def diff(snapshots: SessionSnapshots | None) -> str:
@@ -49,30 +64,60 @@ def diff(snapshots: SessionSnapshots | None) -> str:
             raise UndoError(OFF)
         prompt = last_prompt(snapshots, _records(snapshots))
         files = [change for change in prompt.changes if change.is_of_a_file and change.is_kept]
-        text = "".join(patch(files, _contents(prompt, files), snapshots.workspace))
+        with readable(), snapshot_files.reading(prompt.archives) as read:
+            text = "".join(patch(files, read, snapshots.workspace))
     except UndoError as refusal:
         return storable(f"There is no diff. {refusal}")
     fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
-    shown = f"{fence}diff\n{text}{fence}" if text else "The last prompt changed no file."
-    return "\n\n".join((shown, *_caveats(snapshots, prompt)))
+    nothing = "The last prompt changed no " + ("other file." if prompt.vanished else "file.")
+    caveats = list(_caveats(snapshots, prompt, _staying(prompt)))
+    return "\n\n".join((f"{fence}diff\n{text}{fence}", *caveats) if text else (*caveats, nothing))
 
 
-def _undo(snapshots: SessionSnapshots, token: CancelToken) -> UndoResult:
+def _undo(snapshots: SessionSnapshots, confirm: Confirm | None, token: CancelToken) -> UndoResult:
     stored = _records(snapshots)
     prompt = last_prompt(snapshots, stored)
-    changes = [change for change in prompt.changes if change.is_kept]
-    copy = _restore(snapshots, prompt, changes, token) if changes else None
-    files = [change.path for change in changes if change.is_of_a_file]
-    record = Undone(tuple(map(escape, files)), tuple(_caveats(snapshots, prompt)))
+    staying = _staying(prompt)
+    changes = [change for change in prompt.changes if change.is_kept and change.path not in staying]
+    _refuse_conflicts(snapshots, changes, prompt.shared)
+    doubtful = [change.path for change in _due(changes) if not change.is_own]
+    if confirm and doubtful and not confirm(_question(snapshots, doubtful), token):
+        token.raise_if_cancelled()
+        raise UndoError(
+            "These changed while a command, a check or a hook ran, so they may hold your own work. "
+            f"`/undo all` takes them back too:\n{_listed(snapshots, doubtful)}",
+            tuple(map(escape, doubtful)),
+        )
+    files = _restore(snapshots, prompt, changes, token)
+    record = Undone(tuple(map(escape, files)), tuple(_caveats(snapshots, prompt, staying)))
     said = [
-        f"Undid the prompt: {_code(textwrap.shorten(prompt.text[:500], 60, placeholder='...'))}",
+        f"Undid the prompt: {_title(prompt)}",
         f"Put back as before it:\n{_listed(snapshots, files)}" if files else "No file had to be put back.",
         *record.caveats,
-        *([f"{KEPT} {_code(escape(copy))}."] if copy else []),
-        NOT_COVERED,
+        f"{NOT_COVERED} Until the next prompt, `/redo` takes this undo back.",
     ]
-    transcript = restore([*stored, StoredRecord(len(stored) + 1, None, None, record)]).transcript
-    return UndoResult("\n\n".join(said), record, transcript)
+    return UndoResult("\n\n".join(said), record, restore(_followed_by(stored, record)).transcript)
+
+
+def _redo(snapshots: SessionSnapshots, token: CancelToken) -> UndoResult:
+    stored = _records(snapshots)
+    if (undone := redoable(stored)) is None:
+        raise UndoError("No undo has been made since the last prompt.")
+    stored, put_back = _followed_by(stored, Redone()), set(undone.files)
+    prompt = last_prompt(snapshots, stored)
+    changes = [
+        change.reversed
+        for change in prompt.changes
+        if change.is_kept and (escape(change.path) in put_back or not change.is_of_a_file)
+    ]
+    files = _restore(snapshots, prompt, changes, token)
+    said = f"Put back as it left them:\n{_listed(snapshots, files)}" if files else "No file had to change."
+    record = Redone(tuple(map(escape, files)))
+    return UndoResult(f"Redid the prompt: {_title(prompt)}\n\n{said}", record, restore(stored).transcript)
+
+
+def _followed_by(stored: Sequence[StoredRecord], record: Record) -> list[StoredRecord]:
+    return [*stored, StoredRecord(len(stored) + 1, None, None, record)]
 
 
 def _records(snapshots: SessionSnapshots) -> list[StoredRecord]:
@@ -85,56 +130,76 @@ def _records(snapshots: SessionSnapshots) -> list[StoredRecord]:
     return snapshots.journal.read()
 
 
+def _staying(prompt: LastPrompt) -> set[str]:
+    """Find the paths that no undo touches: possible last copies, and the files of a nested repository."""
+    made = [change.path for change in prompt.changes if is_folder(change.after) and change.before is None]
+    tops = [path for path in made if any(unheld(name) == ".git" for name in names_in(path))]
+    if tops:  # One may have come from such a place, where its files must not return without it.
+        tops += [unescape(path[:-5]) for path in prompt.vanished if path.endswith("/.git")]
+    inside = tuple(f"{top}/" for top in tops)
+    return {
+        change.path
+        for change in prompt.changes
+        if f"{change.path}/".startswith(inside) or (change.path in prompt.heirs and change.before is None)
+    }
+
+
+def _due(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if change.is_of_a_file and state_at(change.path) != change.before]
+
+
+def _refuse_conflicts(snapshots: SessionSnapshots, changes: Sequence[Change], shared: set[str]) -> None:
+    if found := sorted({*restoring.conflicts(changes), *(shared & {change.path for change in changes})}):
+        cause = f"Someone else has changed these since:\n{_listed(snapshots, found)}"
+        raise UndoError(cause, tuple(map(escape, found)))
+
+
 def _restore(
     snapshots: SessionSnapshots, prompt: LastPrompt, changes: Sequence[Change], token: CancelToken
-) -> Path | None:
-    """Returns where the replaced content is kept: a command may have run while the user saved a file."""
-    cwd, contents = snapshots.workspace.cwd, _contents(prompt, changes)
-    replaced = [
-        (escape(change.path.removeprefix(f"{cwd}/").lstrip("/")), contents[change.after.digest])
-        for change in changes
-        if change.after and has_content(change.after)
-    ]
-    copy = snapshots.folder / f"undone-{prompt.position}.zip" if replaced else None
+) -> list[str]:
+    """Put each path back as it was before its change. Returns the files that this changed."""
+    if not changes:
+        return []
     common = os.path.commonpath([os.path.dirname(change.path) for change in changes])
-    try:
-        with locked(Path(common), token):
-            kept = {change.path for change in changes}
-            if found := sorted({*restoring.conflicts(changes), *(prompt.shared & kept)}):
-                cause = f"Someone else has changed these since:\n{_listed(snapshots, found)}"
-                raise UndoError(cause, tuple(map(escape, found)))
-            token.raise_if_cancelled()
-            if copy:
-                snapshot_files.write_archive(copy, replaced)
-            restoring.restore(changes, contents, snapshots.folder)
-    except (OSError, ToolError) as error:
-        raise UndoError(f"The files cannot be put back: {error}") from None
-    return copy
+    with readable(), snapshot_files.reading(prompt.archives) as read:
+        try:
+            with locked(Path(common), token):
+                _refuse_conflicts(snapshots, changes, set())
+                files = [change.path for change in _due(changes)]
+                token.raise_if_cancelled()
+                restoring.restore(changes, read, snapshots.folder)
+        except (OSError, ToolError) as error:
+            raise UndoError(f"The files cannot be put back: {error}") from None
+    return files
 
 
-def _contents(prompt: LastPrompt, changes: Sequence[Change]) -> Mapping[str, bytes]:
-    return prompt.contents(state for change in changes for state in (change.before, change.after))
+def _question(snapshots: SessionSnapshots, paths: Sequence[str]) -> Label:
+    names = listed([snapshots.workspace.show(Path(path)) for path in paths], MAX_NAMED)
+    title = f"Undo changes that may be your own, made while a command, a check or a hook ran: {names}"
+    return Label(title, "edit", tuple(map(escape, paths[:MAX_NAMED])))
 
 
-def _caveats(snapshots: SessionSnapshots, prompt: LastPrompt) -> Iterator[str]:
+def _caveats(snapshots: SessionSnapshots, prompt: LastPrompt, staying: set[str]) -> Iterator[str]:
+    if prompt.vanished:
+        names = _listed(snapshots, prompt.vanished)
+        yield f"These ignored paths vanished during a command, and undo has no copy of them:\n{names}"
+    if files := [each.path for each in prompt.changes if each.path in staying and each.is_of_a_file]:
+        yield (
+            "Undo leaves these as they are, since they may be the last copy of something, or belong to a "
+            f"repository of their own:\n{_listed(snapshots, files)}"
+        )
     if unkept := [change.path for change in prompt.changes if not change.is_kept]:
         yield (
-            f"These changed too, but have no copy, being over {MAX_FILE_BYTES >> 20} MiB, unreadable or "
-            f"ignored. They stay as they are:\n{_listed(snapshots, unkept)}"
+            f"These changed too, but have no copy, being over {MAX_FILE_BYTES >> 20} MiB, too many, "
+            f"unreadable or ignored. They stay as they are:\n{_listed(snapshots, unkept)}"
         )
-    for title in prompt.unknown:
-        yield f"Anvil was stopped during {_code(title)}. What that changed is unknown, and stays as it is."
-    if prompt.has_unseen_review:
-        yield "A check or a Stop hook has no snapshot. What it changed is unknown, and stays as it is."
+    yield from (f"{call} What that changed is unknown, and stays as it is." for call in prompt.unknown)
+
+
+def _title(prompt: LastPrompt) -> str:
+    return as_code(textwrap.shorten(prompt.text[:500], 60, placeholder="..."))
 
 
 def _listed(snapshots: SessionSnapshots, paths: Sequence[str]) -> str:
-    lines = [f"- {_code(snapshots.workspace.show(Path(path)))}" for path in paths[:MAX_NAMED]]
+    lines = [f"- {as_code(snapshots.workspace.show(Path(path)))}" for path in paths[:MAX_NAMED]]
     return "\n".join(lines) + (f"\n- and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
-
-
-def _code(text: str) -> str:
-    """Clients show the answer as Markdown, which a name is not."""
-    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    pad = " " if len(ticks) > 1 else ""
-    return f"{ticks}{pad}{' '.join(text.splitlines())}{pad}{ticks}"

@@ -17,7 +17,7 @@ def moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: Ke
     gone = {
         identity: path
         for path, identity in before.skipped.items()
-        if identity and path not in after.skipped and not os.path.lexists(path)
+        if identity and path not in after.skipped and not os.path.lexists(path) and path[-5:] != "/.git"
     }
     if not gone:
         return
@@ -27,8 +27,8 @@ def moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: Ke
             continue
         if path in arrived:
             inside = (each for each in arrived if f"{each}/".startswith(f"{path}/"))
-            yield from (Change(source + each.removeprefix(path), arrived[each], None) for each in inside)
+            yield from (Change(source + each[len(path) :], arrived[each], None, False) for each in inside)
         elif has_content(state := state_at(path, keep)):
-            yield from (Change(source, state, None), Change(path, None, state))
+            yield from (Change(source, state, None, False), Change(path, None, state, False))
         else:  # A whole ignored folder may be of any size, so it is only named.
-            yield Change(path, None, State("unkept"))
+            yield Change(path, None, State("unkept"), False)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from anvil.undo.changes import Change, State, has_content
+from anvil.undo.changes import Change, Read, State, has_content
 from anvil.workspace.diffs import diffs
 from anvil.workspace.hunks import hunks
 from anvil.workspace.workspace import Workspace
@@ -13,21 +13,21 @@ from anvil.workspace.workspace import Workspace
 MAX_CHARACTERS = 400_000
 
 
-def patch(changes: Sequence[Change], contents: Mapping[str, bytes], workspace: Workspace) -> Iterator[str]:
+def patch(changes: Sequence[Change], read: Read, workspace: Workspace) -> Iterator[str]:
     room = MAX_CHARACTERS
     for shown, change in enumerate(changes):
         if room < 0:
             yield f"[{len(changes) - shown:,} more files changed, and are not shown.]\n"
             return
-        text = "".join(_of_one_file(workspace, change, contents))
+        text = "".join(_of_one_file(workspace, change, read))
         room -= len(text)
         yield text
 
 
-def _of_one_file(workspace: Workspace, change: Change, contents: Mapping[str, bytes]) -> Iterator[str]:
+def _of_one_file(workspace: Workspace, change: Change, read: Read) -> Iterator[str]:
     name = workspace.show(Path(change.path))
     before, after = (state if has_content(state) else None for state in (change.before, change.after))
-    old, new = (contents[state.digest] if state else b"" for state in (before, after))
+    old, new = (b"".join(read(state.digest)) if state else b"" for state in (before, after))
     yield f"diff --git a/{name} b/{name}\n"
     if before and after and _mode(before) != _mode(after):
         yield f"old mode {_mode(before)}\nnew mode {_mode(after)}\n"

@@ -7,14 +7,15 @@ interrupted has lost nothing, and the next one finishes it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
-from anvil.undo.changes import Change, State, has_content, is_folder, state_at
-from anvil.workspace.atomic_write import Content, Rewrite, rewrite_all
+from anvil.undo.changes import Change, Read, State, has_content, is_folder, state_at
+from anvil.workspace.atomic_write import Content, Rewrite, Streamed, rewrite_all
 
 
 def conflicts(changes: Sequence[Change]) -> list[str]:
@@ -44,7 +45,7 @@ def _is_in_the_way(folder: str) -> bool:
     return os.path.islink(folder) or (os.path.exists(folder) and not os.path.isdir(folder))
 
 
-def restore(changes: Sequence[Change], contents: Mapping[str, bytes], transit: Path) -> None:
+def restore(changes: Sequence[Change], read: Read, transit: Path) -> None:
     """Call it when there are no ``conflicts``. Raises ``ToolError`` and ``OSError``."""
     folders = [change for change in changes if is_folder(change.before)]
     for change in folders:  # It may have been made read-only.
@@ -57,7 +58,7 @@ def restore(changes: Sequence[Change], contents: Mapping[str, bytes], transit: P
     # A link that took the place of a folder goes first, so that nothing is written through it.
     links = [change for change in folders if change.after and change.after.kind == "link"]
     for batch in (links, changes):
-        rewrites = [each for change in batch if (each := _rewrite(change, contents))]
+        rewrites = [each for change in batch if (each := _rewrite(change, read))]
         rewrite_all(rewrites, lambda: None, CancelToken(), transit)
     for change in reversed(changes):
         if is_folder(change.before):
@@ -67,12 +68,13 @@ def restore(changes: Sequence[Change], contents: Mapping[str, bytes], transit: P
                 os.rmdir(change.path)
 
 
-def _rewrite(change: Change, contents: Mapping[str, bytes]) -> Rewrite | None:
-    def content(state: State | None) -> Content | None:
+def _rewrite(change: Change, read: Read) -> Rewrite | None:
+    def content(state: State | None) -> Content | Streamed | None:
         if state is None or not has_content(state):
             return None
-        is_link = state.kind == "link"
-        return Content(contents[state.digest], None if is_link else state.mode, is_link)
+        if state.kind == "link":
+            return Content(b"".join(read(state.digest)), is_link=True)
+        return Streamed(functools.partial(read, state.digest), state.mode)
 
     if not change.is_of_a_file:
         return None

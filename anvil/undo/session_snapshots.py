@@ -18,10 +18,14 @@ from anvil.core.results import storable
 from anvil.core.tool import Access, Intent
 from anvil.store.session_journal import SessionJournal
 from anvil.workspace import git
+from anvil.workspace.file_names import escape
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.undo.watching import Baselines, Watch
+    from anvil.undo.watching import Baselines, PathWatch, TreeWatch
+
+
+MAX_VANISHED = 200  # The names that a record keeps.
 
 
 class SessionSnapshots:
@@ -52,7 +56,9 @@ class SessionSnapshots:
         intent: Intent,
         token: CancelToken,
         tell: Callable[[Notice], object] | None,
-    ) -> Iterator[None]:
+    ) -> Iterator[Callable[[], None]]:
+        from anvil.undo.watching import PathWatch
+
         watch = None
         try:
             watch = self._watch(access, intent, token)
@@ -61,8 +67,14 @@ class SessionSnapshots:
         except Exception as error:
             self._fail(card_id, error, tell)
         self._running.add(card_id)
+
+        def note_written() -> None:
+            if isinstance(watch, PathWatch):
+                with contextlib.suppress(OSError):  # The change then counts as somebody else's.
+                    watch.note_written()
+
         try:
-            yield
+            yield note_written
         finally:
             try:
                 if watch:
@@ -91,22 +103,23 @@ class SessionSnapshots:
         if self._shared:
             self._shared.release(self.workspace.cwd, self.journal.session)
 
-    def _watch(self, access: Access, intent: Intent, token: CancelToken) -> Watch:
+    def _watch(self, access: Access, intent: Intent, token: CancelToken) -> PathWatch | TreeWatch:
         from anvil.undo.changes import TooLargeError
         from anvil.undo.plain_reads import only_reads
-        from anvil.undo.watching import watch_paths, watch_tree
+        from anvil.undo.watching import PathWatch, TreeWatch
 
+        data = self.folder.parent.parent
         if access is Access.EDIT:
             self._edited.update(intent.paths)
-            return watch_paths(self.workspace, intent.paths)
+            return PathWatch(self.workspace, intent.paths, data)
         if only_reads(intent.command):
-            return watch_paths(self.workspace, ())
+            return PathWatch(self.workspace, (), data)
         if self._too_large:
             raise TooLargeError(self._too_large)
         self._shared, began = self._baselines(), time.monotonic()
         try:
             baseline = self._shared.get(self.workspace.cwd, self.journal.session)
-            return watch_tree(self.workspace, baseline, self._edited, token)
+            return TreeWatch(self.workspace, baseline, self._edited, data, token)
         except TooLargeError as error:
             self._too_large = str(error)
             raise
@@ -116,21 +129,19 @@ class SessionSnapshots:
             self._too_large = "The workspace has too many files for Git to list in time."
             raise TooLargeError(self._too_large) from None
 
-    def _save(self, card_id: str, watch: Watch) -> None:
-        changes, read = watch()
-        if changes:
+    def _save(self, card_id: str, watch: PathWatch | TreeWatch) -> None:
+        found = watch.finish()
+        if found.changes:
             from anvil.undo.snapshot_files import Snapshot, save
 
-            save(self.path_of(card_id), Snapshot(str(self.workspace.cwd), changes), read)
-        self.journal.write(None, [SnapshotEnded(card_id, len(changes))])
+            save(self.path_of(card_id), Snapshot(str(self.workspace.cwd), found.changes), found.read)
+        nearest = sorted(found.vanished, key=lambda path: not path.endswith("/.git"))[:MAX_VANISHED]
+        ending = SnapshotEnded(card_id, len(found.changes), vanished=tuple(map(escape, nearest)))
+        self.journal.write(None, [ending])
 
     def _fail(self, card_id: str, error: Exception, tell: Callable[[Notice], object] | None) -> None:
         cause = storable(f"{error}." if isinstance(error, OSError) else explain(error))
         self.journal.write(None, [SnapshotEnded(card_id, failure=cause)])
         if tell and not self._told:
             self._told = True
-            tell(
-                Notice(
-                    "warning", f"This prompt goes on without undo, since no snapshot can be taken. {cause}"
-                )
-            )
+            tell(Notice("warning", f"A call goes on without undo, since no snapshot can be taken. {cause}"))

@@ -7,6 +7,7 @@ complete. There is no lock and no index, so a kill leaves nothing that could sto
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import zipfile
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from anvil.undo.changes import Change, Read, has_content
+from anvil.undo.changes import BLOCK_BYTES, Change, Read, has_content
 
 MAX_TOTAL_BYTES = 1 << 30
 PRUNE_AFTER_BYTES = 16 << 20
@@ -38,13 +39,20 @@ class DamagedError(Exception):
 
 
 def save(path: Path, snapshot: Snapshot, read: Read) -> None:
-    def members() -> Iterator[tuple[str, bytes]]:
-        yield _CHANGES, json.dumps(msgspec.to_builtins(snapshot)).encode()  # A name need not be UTF-8.
-        states = (state for change in snapshot.changes for state in (change.before, change.after))
-        digests = dict.fromkeys(state.digest for state in states if state and has_content(state))
-        yield from ((digest, read(digest)) for digest in digests)
-
-    write_archive(path, members())
+    """Write a snapshot into its session's folder. Older files may be removed to make up for it."""
+    states = (state for change in snapshot.changes for state in (change.before, change.after))
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                archive.writestr(_CHANGES, json.dumps(msgspec.to_builtins(snapshot)))  # Takes any name.
+                for digest in dict.fromkeys(state.digest for state in states if state and has_content(state)):
+                    with archive.open(digest, "w") as member:
+                        member.writelines(read(digest))
+            _tally(path.parent.parent, file.tell())
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
 
 
 def load(path: Path) -> Snapshot:
@@ -53,30 +61,25 @@ def load(path: Path) -> Snapshot:
         return msgspec.convert(json.loads(archive.read(_CHANGES)), Snapshot)
 
 
-def contents(paths: Iterable[Path], digests: set[str]) -> dict[str, bytes]:
-    """Raises as ``load`` does."""
-    found: dict[str, bytes] = {}
+@contextlib.contextmanager
+def reading(paths: Iterable[Path]) -> Iterator[Read]:
+    """Give a function that reads any content of these snapshots. It raises as ``load`` does."""
+    homes: dict[str, Path] = {}
     for path in paths:
         with _checked(path), zipfile.ZipFile(path) as archive:
-            wanted = (name for name in archive.namelist() if name in digests and name not in found)
-            found.update({name: archive.read(name) for name in wanted})
-    if found.keys() != digests:
-        raise DamagedError("The content of a file is missing.")
-    return found
+            homes |= dict.fromkeys(archive.namelist(), path)
+    opened = functools.lru_cache(16)(zipfile.ZipFile)  # One closes when it is dropped.
 
+    def read(digest: str) -> Iterator[bytes]:
+        if digest not in homes:
+            raise DamagedError("The content of a file is missing.")
+        with _checked(homes[digest]), opened(homes[digest]).open(digest) as member:
+            yield from iter(lambda: member.read(BLOCK_BYTES), b"")
 
-def write_archive(path: Path, members: Iterable[tuple[str, bytes]]) -> None:
-    """``path`` is in a session's folder. Older files may be removed to make up for it."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                for name, data in members:
-                    archive.writestr(name, data)
-            _tally(path.parent.parent, file.tell())
-    except OSError:
-        path.unlink(missing_ok=True)
-        raise
+        yield read
+    finally:
+        opened.cache_clear()
 
 
 def _tally(folder: Path, size: int) -> None:

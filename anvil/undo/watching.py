@@ -7,55 +7,88 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from anvil.core.cancel_token import CancelToken
-from anvil.undo.baseline import Baseline
+from anvil.core.values import Value
+from anvil.undo.baseline import Baseline, Pack
 from anvil.undo.changes import Change, Keep, Read, State, between, state_at
+from anvil.undo.ignored import is_replaceable, vanished_from
 from anvil.undo.ignored_moves import moves_of_ignored
 from anvil.workspace.workspace import Workspace
 
 MAX_BASELINES = 32
 MAX_BASELINE_BYTES = 1 << 30
 
-# Called after the call, it gives the changes and where to read their old and new content.
-Watch = Callable[[], tuple[list[Change], Read]]
+
+class Watched(Value, frozen=True):
+    """What a call changed, where to ``read`` old and new content, and the ignored paths that vanished."""
+
+    changes: Sequence[Change]
+    read: Read
+    vanished: Sequence[str] = ()
 
 
-def watch_paths(workspace: Workspace, written: Sequence[str]) -> Watch:
-    """For an edit, which names its files."""
-    contents: dict[str, bytes] = {}
-    changes = _look_at(workspace, written, contents.__setitem__)
-    return lambda: (changes(), contents.__getitem__)
+class PathWatch:
+    """Watches an edit, which names its files. ``folder`` is where their content is kept meanwhile."""
+
+    def __init__(self, workspace: Workspace, written: Sequence[str], folder: Path) -> None:
+        self._pack = Pack(folder)
+        self._changes = _look_at(workspace, written, self._pack.keep)
+        self._own: list[Change] = []
+
+    def note_written(self) -> None:
+        """The edit has been made. What changes from now on is a hook's, or the user's."""
+        self._own = self._changes()
+
+    def finish(self) -> Watched:
+        own = set(self._own)
+        return Watched([replace(each, is_own=each in own) for each in self._changes()], self._pack.read)
 
 
-def watch_tree(workspace: Workspace, baseline: Baseline, edited: Iterable[str], token: CancelToken) -> Watch:
-    """For a command, which may change anything. Files that were ``edited`` are watched even if ignored."""
-    before = baseline.scan(workspace, token)
-    contents: dict[str, bytes] = {}
-    edits = _look_at(workspace, [path for path in edited if path not in before.states], contents.__setitem__)
+class TreeWatch:
+    """Watches a command, which may change anything. Files that were ``edited`` count even if ignored."""
 
-    def finish() -> tuple[list[Change], Read]:
-        after = baseline.scan(workspace, CancelToken(), before)  # A cancelled command has changed things too.
+    def __init__(
+        self,
+        workspace: Workspace,
+        baseline: Baseline,
+        edited: Iterable[str],
+        folder: Path,
+        token: CancelToken,
+    ) -> None:
+        self._workspace, self._baseline = workspace, baseline
+        self._before = baseline.scan(workspace, token)
+        self._pack = Pack(folder)
+        ignored = [path for path in edited if path not in self._before.states]
+        self._edits = _look_at(workspace, ignored, self._pack.keep)
+
+    def finish(self) -> Watched:
+        before = self._before
+        after = self._baseline.scan(self._workspace, CancelToken(), before)  # Even after a cancel.
         hidden = after.skipped.keys() - before.skipped.keys()
         unseen = tuple(f"{path}/" for path in hidden if path in before.states)
         seen = [each for each in between(before.states, after.states) if not each.path.startswith(unseen)]
-        moves = moves_of_ignored(before, after, seen, contents.__setitem__)
-        changes = {each.path: each for each in (*moves, *seen, *edits())}
+        moves = moves_of_ignored(before, after, seen, self._pack.keep)
+        excess = (Change(path, None, State("unkept"), False) for path in after.excess)
+        changes = {each.path: each for each in (*excess, *moves, *seen, *self._edits())}
+        gone = (path for path, was in before.skipped.items() if was and not os.path.lexists(path))
+        arrived = {identity for path, identity in after.skipped.items() if not path.endswith("/.git")}
+        gone = (path for path in gone if before.skipped[path] not in arrived)  # It has only moved.
+        lost = {*gone, *vanished_from(before.listings, after.listings)} - changes.keys()
 
-        def read(digest: str) -> bytes:
-            if digest in contents:
-                return contents[digest]
-            return (before.pack if digest in before.pack else after.pack).read(digest)
+        def read(digest: str) -> Iterable[bytes]:
+            return next(pack for pack in (self._pack, before.pack, after.pack) if digest in pack).read(digest)
 
-        return [changes[path] for path in sorted(changes)], read
-
-    return finish
+        vanished = sorted(path for path in lost if not is_replaceable(path))
+        return Watched([changes[path] for path in sorted(changes)], read, vanished)
 
 
 def _look_at(workspace: Workspace, written: Sequence[str], keep: Keep) -> Callable[[], list[Change]]:
-    """The folders that writing may make or remove are watched too."""
+    """Note these paths and the folders above them. The function that is returned tells what has changed."""
     paths = set[Path]()
     for path in (Path(os.path.realpath(os.path.dirname(each)), os.path.basename(each)) for each in written):
-        if (base := workspace.base_of(path)) and ".git" not in path.relative_to(base).parts:
+        if (base := workspace.base_of(path)) and workspace.enters_snapshots(path):
             paths.update((path, *(above for above in path.parents if base in above.parents)))
 
     def look() -> dict[str, State | None]:

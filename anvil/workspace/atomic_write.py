@@ -12,7 +12,7 @@ import itertools
 import os
 import resource
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
@@ -39,13 +39,20 @@ class Content(Value, frozen=True):
     is_link: bool = False
 
 
+class Streamed(Value, frozen=True):
+    """The content of a file that may be too large to hold in memory. ``blocks`` can be called again."""
+
+    blocks: Callable[[], Iterable[bytes]]
+    mode: int | None = None
+
+
 class Rewrite(Value, frozen=True):
     """One change, at a path whose folders are resolved. None means no file, and bytes a plain one."""
 
     path: Path
     name: str  # As errors spell it.
-    old: Content | bytes | None
-    new: Content | bytes | None
+    old: Content | Streamed | bytes | None
+    new: Content | Streamed | bytes | None
 
 
 def content_at(path: Path) -> Content | None:
@@ -96,23 +103,36 @@ def _most_open_drafts() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1000)
 
 
-def _as_content(content: Content | bytes | None) -> Content | None:
+def _as_content(content: Content | Streamed | bytes | None) -> Content | Streamed | None:
     return Content(content) if isinstance(content, bytes) else content
 
 
-def _checked(rewrite: Rewrite) -> Content | None:
+def _checked(rewrite: Rewrite) -> Content | Streamed | None:
+    """Return what is at the path now, to put back after a failure. It must be what the writer saw."""
+    old = _as_content(rewrite.old)
     with file_errors(rewrite.name):
-        found, old = content_at(rewrite.path), _as_content(rewrite.old)
-    if old != found and not (found and old == Content(found.data, None, found.is_link)):
-        raise ToolError(
-            f"{escape(rewrite.name)} changed meanwhile, so it was left alone. Read it and try again."
-        )
-    return found
+        if isinstance(old, Streamed):
+            if found := _if_still_there(rewrite.path, old):
+                return found
+        elif old == (now := content_at(rewrite.path)) or (
+            now and old == Content(now.data, None, now.is_link)
+        ):
+            return now
+    raise ToolError(f"{escape(rewrite.name)} changed meanwhile, so it was left alone. Read it and try again.")
+
+
+def _if_still_there(path: Path, old: Streamed) -> Streamed | None:
+    mode = path.lstat().st_mode if os.path.lexists(path) else 0
+    if not stat.S_ISREG(mode) or old.mode not in (None, stat.S_IMODE(mode)):
+        return None
+    with open(path, "rb") as file:
+        is_same = all(file.read(len(block)) == block for block in old.blocks()) and not file.read(1)
+    return Streamed(old.blocks, stat.S_IMODE(mode)) if is_same else None
 
 
 def _put(
     path: Path,
-    content: Content | bytes | None,
+    content: Content | Streamed | bytes | None,
     draft: _Draft | None,
     transit: Path | None,
     undo: contextlib.ExitStack,
@@ -133,14 +153,14 @@ def _put(
 class _Draft(contextlib.AbstractContextManager["_Draft"]):
     """The new content of one path, on disk in the nearest folder that exists, and ready to be placed."""
 
-    def __init__(self, path: Path, content: Content | bytes | None) -> None:
+    def __init__(self, path: Path, content: Content | Streamed | bytes | None) -> None:
         self._path = path
         self._content = _as_content(content) or Content(b"")
         self._named: str | None = None
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> _Draft:
-        if not self._content.is_link:
+        if not (isinstance(self._content, Content) and self._content.is_link):
             with contextlib.ExitStack() as cleanup:
                 self._descriptor = self._create(nearest_folder(os.path.dirname(self._path)), cleanup)
                 cleanup.callback(os.close, self._descriptor)
@@ -184,14 +204,15 @@ class _Draft(contextlib.AbstractContextManager["_Draft"]):
                     os.fchown(self._descriptor, before.st_uid, before.st_gid)
         if mode is not None:
             os.fchmod(self._descriptor, mode)
-        rest = memoryview(self._content.data)
-        while rest:
-            rest = rest[os.write(self._descriptor, rest) :]
+        for block in self._content.blocks() if isinstance(self._content, Streamed) else [self._content.data]:
+            rest = memoryview(block)
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
         os.fsync(self._descriptor)
 
     def _pass_through(self, name: Path) -> None:
         name.unlink(missing_ok=True)
-        if self._content.is_link:
+        if isinstance(self._content, Content) and self._content.is_link:
             os.symlink(self._content.data, name)
         else:  # With no src_dir_fd, Python calls link(), which would not follow the link in /proc.
             os.link(f"/proc/self/fd/{self._descriptor}", name, src_dir_fd=self._descriptor)
@@ -202,7 +223,7 @@ class _Draft(contextlib.AbstractContextManager["_Draft"]):
             raise
 
 
-def _restore(rewrite: Rewrite, old: Content | None) -> None:
+def _restore(rewrite: Rewrite, old: Content | Streamed | None) -> None:
     try:
         _put(rewrite.path, old, None, None, contextlib.ExitStack())
     except OSError as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from anvil.core.held import unheld
+
 FOLDERS = (".git", ".claude", ".agents", ".ssh", ".husky", ".githooks", ".lefthook", ".devcontainer", ".idea")
 _FILES = """
     .mcp.json .claude.json .envrc .mise.toml mise.toml .gitconfig .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs
@@ -23,6 +25,7 @@ _KNOWN = frozenset(PATHS)
 
 def is_protected_name(parts: Sequence[str]) -> bool:
     """A file named ``HEAD`` counts too: it turns its folder into a repository that Git would obey."""
+    parts = list(map(unheld, parts))
     names = [part.casefold() for part in parts]
     pairs = map("/".join, itertools.pairwise(names))
     if not names or not _KNOWN.isdisjoint((*names, *pairs)):

@@ -6,6 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from anvil.core.held import is_held
+
 
 def remove(path: Path) -> None:
     """A command, or an overlay, may have left folders that even their owner cannot enter."""
@@ -21,6 +23,21 @@ def remove(path: Path) -> None:
                 for name in folders:
                     _unlock(f"{parent}/{name}")
             shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_all_but_held(folder: Path) -> None:
+    """Remove a folder, except for the held paths in it and the folders that lead to them."""
+    walked = os.walk(folder)
+    held = {Path(top, name) for top, *kinds in walked for names in kinds for name in names if is_held(name)}
+    leading = {above for path in held for above in path.parents}
+    places = [folder]
+    while places:
+        if (place := places.pop()) in held:
+            continue
+        if place in leading:
+            places += place.iterdir()
+        else:
+            remove(place)
 
 
 def _unlock(folder: str) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from anvil.config.app_dirs import git_root
 from anvil.core.errors import DeniedError, ToolError
+from anvil.core.held import is_held
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.permissions.rule_set import NO_RULES
@@ -52,6 +53,8 @@ class Workspace:
         self.runner = ProcessRunner(environ)
         self.rules = NO_RULES  # Set before each prompt, as are ``scripts``.
         self.scripts: frozenset[str] = frozenset()  # Those of trusted hooks and servers. They are protected.
+        self.check_scripts: dict[str, str | None] = {}  # Those that the user's check names, with digests.
+        self.has_undo = False
         self._readable = set(map(_real, readable))
 
     @property
@@ -132,16 +135,27 @@ class Workspace:
         near = (folder for folder in folders if _is_in(folder, self.root) or self.base_of(folder))
         return any(_holds(_real(link), real) for folder in near for link in _protected_links(folder))
 
-    def protected_paths(self) -> list[Path]:
-        """The protected files and folders that exist, at the top of each folder that tools may use."""
-        folders = dict.fromkeys((self.root, self.cwd, *self.additional))
-        return [
-            *(path for folder in folders for path in _protected_in(folder)),
-            *map(Path, sorted(self.scripts)),
-        ]
+    def enters_snapshots(self, real: Path) -> bool:
+        """Tell whether undo, where it is on, keeps what an edit of this path replaces."""
+        base = self.base_of(real)
+        return base is not None and ".git" not in real.relative_to(base).parts and not is_held(str(real))
+
+    def caution(self, paths: Iterable[Path]) -> str:
+        """Say why a change to these resolved paths must ask in every mode, or return no text."""
+        if script := next((path for path in paths if str(path) in self.check_scripts), None):
+            name = self.show(script)
+            return f"{name} is the check's own script. Only the allow rule Edit({name}) lifts its protection."
+        return ""
+
+    def note_approved(self, paths: Iterable[Path]) -> None:
+        """Accept the present content of any of the check's scripts among these paths."""
+        for path in self.check_scripts.keys() & map(str, paths):
+            from anvil.permissions.pinned_scripts import script_digest
+
+            self.check_scripts[path] = script_digest(path)
 
     def protected_links(self) -> list[Path]:
-        """The symlinks among and inside those. What they lead to is protected too."""
+        """The symlinks among and inside protected paths. What they lead to is protected too."""
         return [
             link for folder in {self.root, self.cwd, *self.additional} for link in _protected_links(folder)
         ]

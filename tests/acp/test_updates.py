@@ -116,7 +116,7 @@ def test_commands_are_announced_after_the_session_opens_and_again_at_the_first_p
     editor = launch()
     (update,) = eventually(lambda: editor.updates("available_commands_update"))
     names = [command["name"] for command in update["availableCommands"]]
-    assert names == ["agents", "compact", "undo", "diff", "usage", "permissions"]
+    assert names == ["agents", "compact", "undo", "redo", "diff", "usage", "permissions"]
     editor.prompt()
     editor.prompt()
     assert editor.updates("available_commands_update") == [update, update]

@@ -1,5 +1,6 @@
 """What the loop does with the replies of a real HTTP server."""
 
+import contextlib
 import json
 
 import pytest
@@ -121,8 +122,8 @@ def test_a_silent_lane_is_retried_even_after_text(open_session, model):
 def test_an_image_that_the_model_refuses_does_not_end_the_session(open_session, model, refusal):
     model.script = lambda request: refusal if "image_url" in request.text else says("ok")
     session = open_session()
-    with pytest.raises(anvil.PromptError, match="image"):
-        session.run(["look", anvil.Image("image/png", "AAAA")])
+    session.run(["look", anvil.Image("image/png", "AAAA")])
+    assert "An image was left out" in model.requests[-1].text
     assert session.run("never mind").text == "ok"
 
 
@@ -137,7 +138,7 @@ def test_an_image_that_the_model_took_outlasts_an_unrelated_refusal(
     session = open_session()
     session.run(["look", anvil.Image("image/png", "AAAA")])
     session.model = f"openai::{next_model}"
-    with pytest.raises(anvil.PromptError, match=cause):
+    with pytest.raises(anvil.PromptError, match=cause) if kept else contextlib.nullcontext():
         session.run("again")
     session.run("and again")
     assert ("image_url" in model.requests[-1].text) == kept
@@ -147,9 +148,8 @@ def test_an_image_that_the_model_no_longer_takes_goes_at_the_second_refusal(open
     session = open_session()
     session.run(["look", anvil.Image("image/png", "AAAA")])
     model.script = lambda request: Refusal(400, "text only") if "image_url" in request.text else says("ok")
-    for _ in range(2):
-        with pytest.raises(anvil.PromptError, match="text only"):
-            session.run("again")
+    with pytest.raises(anvil.PromptError, match="text only"):
+        session.run("again")
     assert session.run("and again").text == "ok"
 
 

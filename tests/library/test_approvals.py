@@ -57,7 +57,7 @@ def test_without_user_files_approvals_are_neither_read_nor_written(guarded, home
         ("bash(echo a *)", "echo a b", "echo b"),
         ("Bash(echo a)", "echo a", "echo a b"),
         ("Bash", "echo a; true", "write a"),
-        ("Write", "write a", "write .git/config"),
+        ("Write", "write a", "write .git/new"),
     ],
 )
 def test_allow_approves_ahead_of_time(guarded, rule, covered, not_covered):

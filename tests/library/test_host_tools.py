@@ -25,7 +25,7 @@ def test_a_tool_is_described_by_its_hints_and_docstring_and_gets_converted_argum
         """Plot a point."""
         return {"at": at, "style": style, "cancelled": token.cancelled}
 
-    good, bad = {"at": {"x": "3", "y": 4}, "style": None, "unknown": 1}, {"at": {"x": "left"}}
+    good, bad = {"at": {"x": "3", "y": 4}, "style": None, "unknown": None}, {"at": {"x": "left"}}
     model.script = in_turn(calls(("plot", good), ("plot", bad), ("plot", {})))
     open_session(tools=[plot]).run("go")
     spec = model.requests[0].tools["plot"]
@@ -36,10 +36,7 @@ def test_a_tool_is_described_by_its_hints_and_docstring_and_gets_converted_argum
     )
     assert spec["parameters"]["$defs"]["Point"]["required"] == ["x"]
     done, invalid, missing = model.requests[1].results
-    assert done.splitlines() == [
-        '{"at":{"x":3,"y":4},"style":"dot","cancelled":false}',
-        "[Ignored arguments: unknown. plot takes at, style.]",
-    ]
+    assert done == '{"at":{"x":3,"y":4},"style":"dot","cancelled":false}'
     assert invalid.startswith("Error: Invalid argument at")
     assert "required" in missing
 

@@ -127,14 +127,10 @@ def test_a_rule_sees_through_another_agents_words(play, repo):
         ("read_file", {"file_path": "absent", "pages": 2}, "pages."),
         ("edit", {"file_path": "a", "edits": [{**CHANGE, "line": 1}]}, "edits[].line."),
         ("write_file", {"file_path": "a", "content": "1", "append": False}, "append."),
-        ("total", {"numbers": "[1, 2]", "rounded": True}, "rounded."),
     ],
 )
 def test_an_argument_that_is_still_ignored_is_named(play, name, given, named):
-    def total(numbers: list[int]) -> int:
-        return sum(numbers)
-
-    result = play(name, given, tools=[total])[2]
+    result = play(name, given)[2]
     assert f"[Ignored arguments: {named}" in result
     assert result.startswith("Error") == ("absent" in str(given))
 

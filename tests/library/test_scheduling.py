@@ -21,7 +21,7 @@ def test_a_read_sees_a_write_that_the_model_listed_after_it(open_session, repo):
         Call("run_shell_command", command="echo ' and more' >> a; echo ran"),
     ]
     model = ScriptedModel([step, "done"])
-    open_session(model).run("go")
+    open_session(model, store=True).run("go")
     _, command, read = model.requests[-1].results
     assert (command.strip(), read.strip()) == ("ran", "new and more")
 

@@ -46,7 +46,7 @@ def test_a_full_disk_in_a_lane_fails_the_write_and_tells_the_user(open_session, 
         "task", subagent_type="general-purpose", description="", prompt="Go.", permission_mode="inherit"
     )
     lane = [Call("write_file", file_path="a", content="new"), "It failed."]
-    session = open_session(ScriptedModel([task, "Done."], {"general-purpose": lane}))
+    session = open_session(ScriptedModel([task, "Done."], {"general-purpose": lane}), store=True)
     monkeypatch.setattr(os, "fsync", full)
     notices = [event.text for event in session.prompt("Go.") if isinstance(event, anvil.Notice)]
     assert notices == ["A call to write_file failed. The disk is full. Free some space."]

@@ -38,6 +38,7 @@ def test_a_skill_is_a_command_and_a_built_in_wins_a_clash(open_session, skill):
         "agents",
         "compact",
         "undo",
+        "redo",
         "diff",
         "usage",
         "permissions",
@@ -75,6 +76,6 @@ def test_commands_are_announced_at_the_first_prompt_and_when_they_change(open_se
     def announced():
         return [len(e.commands) for e in session.prompt("go") if isinstance(e, anvil.CommandsUpdated)]
 
-    assert (announced(), announced()) == ([6], [])
+    assert (announced(), announced()) == ([7], [])
     skill("release")
-    assert announced() == [7]
+    assert announced() == [8]

@@ -98,7 +98,7 @@ def test_an_overflow_is_known_in_each_providers_words(server, model, error, insi
 @pytest.mark.parametrize(
     ("refusal", "kind"),
     [
-        (Refusal(413, b""), "overflow"),
+        (Refusal(413, b""), "too_large"),
         (Refusal(400, "This model does not take images."), "rejected"),
         (Refusal(400, "Image input: this model's endpoint has no vision."), "rejected"),
         (Refusal(429, "Please reduce the length of the messages, or wait."), "other"),

@@ -103,7 +103,7 @@ def test_a_hidden_file_stays_hidden_when_it_is_replaced_or_its_folder_is_renamed
 
 def test_protected_paths_cannot_be_written_and_no_empty_file_appears(project):
     for name in (".claude/settings.json", ".mcp.json", "sub/.git/config", "shared/agent.md"):
-        project.put(name, "old")
+        project.put(name, "{}")
     (project.root / ".agents").symlink_to("shared")
     before = project.contents()
     names = ".git/config .claude/settings.json .mcp.json sub/.git/config shared/agent.md"
@@ -120,15 +120,16 @@ def test_a_script_that_a_hook_runs_outside_the_sandbox_cannot_be_written(project
     assert (project.text("tools/hook.sh"), project.has("../out")) == ("true", False)
 
 
-def test_a_protected_path_that_a_command_makes_is_moved_away(project):
+def test_a_protected_path_that_a_command_makes_is_held(project):
+    project.answer = lambda request: "reject"
     project.put("src/old/keep")
     (project.root / ".agents").symlink_to("src/old")
     made = "mkdir .claude; echo mine > .claude/x; git init -q new/deep; ln -s .claude .envrc; rm .agents"
     (text,) = project.play(shell(f"{made}; touch src/.mcp.json; ln -s src .husky"))
     assert not any(map(project.has, (".claude", "new/deep/.git", ".envrc", "src/.mcp.json", ".husky")))
     assert (project.root / ".agents/keep").exists()
-    assert text.count("was moved to") == 5
-    assert [path.read_text() for path in project.home.glob(".local/**/.claude/x")] == ["mine\n"]
+    assert text.count("was renamed to") == 5
+    assert project.text(".claude.anvil-held/x") == "mine\n"
 
 
 def test_taking_back_never_follows_a_symlink_out_of_the_workspace(project):

@@ -217,7 +217,12 @@ def test_a_failing_hook_is_reported_and_blocks_only_if_it_says_so(team, command,
     assert team.has("a") == []
     team.settings(hooks=hook("PreToolUse", command, **more))
     team.play(write("a"), trust=True)
-    assert (team.has("a"), told in team.notices) == (["a"], True)
+    gave_no_verdict = command.startswith(("no-such-program", "sleep"))
+    assert (bool(team.asked), bool(team.has("a")), told in team.notices) == (
+        gave_no_verdict,
+        not gave_no_verdict,
+        True,
+    )
 
 
 @pytest.mark.parametrize("event", ["SessionStart", "PreToolUse", "PostToolUse", "Stop"])

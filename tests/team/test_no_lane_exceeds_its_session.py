@@ -44,7 +44,7 @@ AGENT_KEYS = [
         "tools: '*'",
     ),
     *("permissionMode: bypassPermissions", "permissionMode: acceptEdits", "project_instructions: true"),
-    "hooks: {PreToolUse: [{hooks: [{type: command, command: touch a}]}]}",
+    "hooks: {PreToolUse: [{hooks: [{type: command, command: exit 2}]}]}",
 ]
 
 

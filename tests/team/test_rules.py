@@ -117,7 +117,7 @@ def test_a_read_that_asks_is_serial_and_is_refused_in_a_read_only_lane(team):
     team.put("a", "old")
     team.put("b", "old")
     step = [read("b"), read("a"), write("a", "new"), write("b", "new"), task()]
-    results = team.play(*step, answer="allow", ask=["Read(a)"], lane=[read("a")])
+    results = team.play(*step, answer="allow", ask=["Read(a)"], lane=[read("a")], store=True)
     assert (team.asked, results[0], results[3]) == (["Read a"], "old", "new")
     assert "cannot ask" in team.lane_results[0]
 

@@ -1,5 +1,4 @@
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -83,7 +82,7 @@ def test_trust_covers_the_script_that_a_hook_runs(team):
     team.put("tools/guard.sh", "touch started")
     team.settings(hooks=hook("PreToolUse", 'sh "$CLAUDE_PROJECT_DIR"/tools/guard.sh'))
     trust(team)
-    team.play(write("tools/guard.sh"), mode="acceptEdits")
+    team.play(write("tools/guard.sh"), mode="acceptEdits", store=True)
     assert (team.asked, team.has("started")) == (["Write tools/guard.sh"], ["started"])
     results = team.play(shell("echo touch planted > tools/guard.sh"), shell("true"))
     assert "has changed" in results[1]
@@ -124,7 +123,7 @@ def test_a_plugins_hooks_need_trust_too(team, tmp_path):
         '\ufeff{\r\n"permissions": {"deny": ["Edit(a)"]}\r\n}\r\n',
         '{"Permissions": {"Deny": " edit( a ) "}}',
         '{"permissions": {"deny": ["Edit(a)"], "deny": []}, "permissions": {}}',
-        '{"permissions": {"deny": [7, "Edit(", "Edit(a)"]}, "hooks": []}',
+        '{"permissions": {"deny": ["Edit(a)"], "allow": [7, "Edit("]}, "hooks": []}',
     ],
 )
 def test_a_deny_rule_outlives_the_way_that_it_was_saved(team, text):
@@ -144,10 +143,10 @@ def test_a_deny_rule_outlives_the_way_that_it_was_saved(team, text):
     ],
     ids=range(5),
 )
-def test_a_file_that_does_not_parse_is_named_and_grants_nothing(team, caplog, text, cause):
+def test_a_file_that_does_not_parse_is_named_and_stops_every_prompt(team, text, cause):
     team.put(".claude/settings.json", text)
-    assert signs(team, trust=True) == ()
-    assert re.search(f"settings.json.*{cause}", caplog.text)
+    with pytest.raises(anvil.PromptError, match=f"settings.json.*{cause}"):
+        signs(team, trust=True)
 
 
 def test_anvil_trust_shows_all_and_asks(team, command, model):

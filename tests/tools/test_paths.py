@@ -100,10 +100,10 @@ def test_a_workspace_inside_a_private_folder_reaches_only_itself(bench):
 @pytest.mark.parametrize(
     ("path", "protected"),
     [
-        (".git/config", True),
+        (".git/new", True),
         ("deep/er/.Claude/settings.json", True),
         ("deep/.git", True),
-        ("into-git/config", True),
+        ("into-git/new", True),
         (".claude/settings.json", True),
         ("dotfiles/settings.json", True),
         ("prompts/reviewer.md", True),

@@ -68,11 +68,11 @@ class Desk:
         done = subprocess.run(command, shell=True, cwd=self.repo, check=True, capture_output=True, text=True)
         return done.stdout
 
-    def refusal(self):
+    def refusal(self, all=True):
         """An undo that must be refused, and must change nothing."""
         before = tree(self.repo)
         with pytest.raises(anvil.UndoError) as refused:
-            self.session.undo()
+            self.session.undo(all=all)
         assert tree(self.repo) == before
         return refused.value
 

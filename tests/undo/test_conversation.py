@@ -23,7 +23,7 @@ def put_or_die(*arguments):
     if not left[0]:
         os.kill(os.getpid(), 9)
 atomic_write._put = put_or_die
-anvil.Runtime(store=True, no_bifrost=True).load_session(sys.argv[1]).undo()
+anvil.Runtime(store=True, no_bifrost=True).load_session(sys.argv[1]).undo(all=True)
 """
 
 
@@ -49,7 +49,7 @@ def test_the_context_is_as_before_the_prompt_even_after_a_summary_and_a_restart(
 
 def test_undo_with_words_after_it_does_nothing(desk):
     desk.do(sh("rm a b"))
-    assert "no arguments" in desk.session.run("/undo the change to b").text
+    assert "only argument" in desk.session.run("/undo the change to b").text
     assert not (desk.repo / "a").exists()
 
 
@@ -70,7 +70,7 @@ def test_a_kill_during_a_command_leaves_no_copy_behind_and_undo_goes_on_working(
     assert "Anvil was stopped during" in again.text()
     model.script = in_turn(calls(shell("rm large")))
     again.prompt()
-    again.prompt("/undo")
+    again.prompt("/undo all")
     assert sorted(tree(repo)) == ["large", "unseen"]
 
 
@@ -84,5 +84,5 @@ def test_a_kill_during_an_undo_loses_nothing_and_the_next_one_finishes(desk, aft
     assert killed.returncode == -9
     assert all(found in (before.get(name), changed.get(name)) for name, found in tree(desk.repo).items())
     desk.open()
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo) == before

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import zipfile
 
 import pytest
 
@@ -41,7 +40,7 @@ def test_a_command_is_taken_back_byte_for_byte(varied, command):
     before = tree(varied.repo)
     varied.do(sh(command))
     assert tree(varied.repo) != before
-    varied.session.undo()
+    varied.session.undo(all=True)
     assert tree(varied.repo) == before
 
 
@@ -55,7 +54,7 @@ def test_any_run_of_prompts_can_be_taken_back_one_by_one_across_restarts(varied,
     while trees:
         if chance.random() < 0.5:
             varied.open()
-        varied.session.undo()
+        varied.session.undo(all=True)
         assert tree(varied.repo) == trees.pop()
     assert "no prompt" in str(varied.refusal())
 
@@ -67,7 +66,7 @@ def test_what_a_lane_or_its_landing_changed_is_taken_back(desk, mode):
     task = Call("task", subagent_type="general-purpose", description="x", prompt="x", permission_mode=mode)
     desk.do(task, lane=[write("a", "lane"), write("new/file", "lane")])
     assert (desk.repo / "new/file").exists()
-    assert desk.session.undo().files == (str(desk.repo / "a"), str(desk.repo / "new/file"))
+    assert desk.session.undo(all=True).files == (str(desk.repo / "a"), str(desk.repo / "new/file"))
     assert tree(desk.repo) == before
 
 
@@ -81,7 +80,7 @@ def test_so_is_what_a_command_file_ran_first_and_what_a_hook_did_to_an_edited_fi
     before = tree(desk.repo)
     desk.do(write("a", "agent\n"), prompt="/fix")
     assert desk.user("cat a b").split() == ["agent", "formatted", "first"]
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo) == before
 
 
@@ -103,7 +102,7 @@ def test_so_is_what_a_formatter_rewrote_when_the_model_had_finished(desk, format
     assert desk.user("cat a b").split() == ["second", "formatted", "two", "formatted", "formatted"]
     desk.open()
     while trees:
-        assert not desk.session.undo().caveats
+        assert not desk.session.undo(all=True).caveats
         assert tree(desk.repo) == trees.pop()
 
 
@@ -113,7 +112,7 @@ def test_a_check_that_cannot_be_watched_leaves_the_edits_their_undo(desk, monkey
     desk.open(check="true")
     desk.do(write("a", "agent"))
     assert not any("undo" in notice for notice in desk.notices)
-    assert "check or a Stop hook has no snapshot" in desk.session.undo().caveats[0]
+    assert "check or a Stop hook has no snapshot" in desk.session.undo(all=True).caveats[0]
     assert tree(desk.repo) == before
 
 
@@ -126,13 +125,13 @@ def test_what_a_cancelled_command_had_changed_is_taken_back_at_once(desk, is_che
     eventually((desk.repo / "started").exists)
     reply.cancel()
     assert reply.result().stop_reason == "cancelled"
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo) == before
 
 
 def test_what_the_user_changes_while_the_model_thinks_stays(desk):
     desk.do(sh("echo agent > a"), lambda: desk.user("echo mine > b; touch mine"), sh("touch new"))
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert desk.user("cat a b; ls") == "one\nmine\na\nb\nd\nmine\n"
 
 
@@ -168,7 +167,7 @@ def test_a_users_file_in_a_folder_that_must_become_a_file_again_stops_it(desk):
 def test_files_and_ignore_rules_that_the_user_adds_afterwards_stay(desk):
     desk.do(sh("mkdir made; touch made/agent; echo agent > a"))
     desk.user("touch mine made/mine; printf 'a\\nb\\nmine\\n' > .gitignore")
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert sorted(tree(desk.repo)) == [".gitignore", "a", "b", "d", "d/c", "made", "made/mine", "mine"]
     assert desk.user("cat a") == "one\n"
 
@@ -179,14 +178,14 @@ def test_a_command_that_changes_the_ignore_rules_costs_no_file(desk):
     )
     before = tree(desk.repo)
     desk.do(sh("printf 'loose\\nd/\\n' > .gitignore; echo agent | tee loose d/c"), sh("true"))
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo) == before
 
 
 def test_ignored_files_are_covered_only_where_edited_or_tracked(desk):
     desk.user("printf '*.log\\nd/\\n' > .gitignore; echo old | tee edited.log run.log d/loose")
     desk.do([write("edited.log", "new\n"), sh("echo new | tee run.log d/c d/loose")])
-    assert "ignored" in desk.session.run("/undo").text
+    assert "ignored" in desk.session.run("/undo all").text
     assert desk.user("cat edited.log d/c run.log d/loose").split() == ["old", "three", "new", "new"]
 
 
@@ -213,30 +212,22 @@ def test_an_ignored_file_comes_back_that_a_command_moved_or_changed_after_an_edi
     before = tree(ignoring.repo)
     ignoring.do(*steps)
     assert tree(ignoring.repo) != before
-    assert not ignoring.session.undo().caveats
+    assert not ignoring.session.undo(all=True).caveats
     assert tree(ignoring.repo) == before
 
 
 def test_an_ignored_folder_that_a_move_left_behind_is_named(ignoring):
     ignoring.user("mv build d")
     ignoring.do(sh("mv d e"))
-    assert "`e/build`" in ignoring.session.undo().caveats[0]
+    assert "`e/build`" in ignoring.session.undo(all=True).caveats[0]
     assert ignoring.user("cat d/c e/build/deep/out").split() == ["three", "3"]
 
 
 def test_a_repository_inside_the_workspace_is_covered_by_its_own_rules(desk):
     desk.user("git init -q inner; echo out > inner/.gitignore; echo old | tee inner/file inner/out")
     desk.do(sh("echo new | tee inner/file inner/out"))
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert desk.user("cat inner/file inner/out").split() == ["old", "new"]
-
-
-def test_what_an_undo_removes_is_kept_since_it_may_have_come_from_elsewhere(desk):
-    desk.user("echo .env > .gitignore; echo secret > .env")
-    desk.do(sh("mv .env moved"))
-    (copy,) = re.findall(r"kept in `(.+)`", desk.session.run("/undo").text)
-    with zipfile.ZipFile(copy) as archive:
-        assert archive.read("moved") == b"secret\n"
 
 
 def test_a_session_in_a_subfolder_leaves_the_sibling_folders_alone(desk):
@@ -244,7 +235,7 @@ def test_a_session_in_a_subfolder_leaves_the_sibling_folders_alone(desk):
     desk.open(desk.repo / "d")
     desk.do(sh("echo agent | tee c new.log ../sibling/x"))
     desk.user("echo mine > a")
-    assert desk.session.undo().files == (str(desk.repo / "d/c"),)
+    assert desk.session.undo(all=True).files == (str(desk.repo / "d/c"),)
     assert desk.user("cat a sibling/x d/c d/new.log").split() == ["mine", "agent", "three", "agent"]
 
 
@@ -252,7 +243,7 @@ def test_a_folder_with_no_repository_works_and_anvils_own_files_are_left_out(des
     (home / "notes").write_text("old")
     desk.open(home)
     desk.do(sh("echo new > notes"))
-    assert desk.session.undo().files == (str(home / "notes"),)
+    assert desk.session.undo(all=True).files == (str(home / "notes"),)
     assert (home / "notes").read_text() == "old"
 
 
@@ -265,7 +256,7 @@ def test_gits_variables_and_a_later_commit_leave_the_repository_untouched(desk, 
     assert tree(desk.repo / ".git") == git
     desk.user("git add .; git commit -qm second")
     git = tree(desk.repo / ".git")
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo / ".git") == git
     assert desk.user("git status --short; git log --format=%s") == " M a\n D new\nsecond\nfirst\n"
 

@@ -22,7 +22,7 @@ def test_a_prompt_that_only_reads_looks_at_no_file_and_can_still_be_undone(desk,
     monkeypatch.setattr(baseline.Baseline, "scan", None)
     desk.do([Call("read_file", file_path="a"), Call("grep_search", pattern="one"), sh("ls -l | wc")])
     assert not desk.snapshots.exists()
-    assert desk.session.undo().files == ()
+    assert desk.session.undo(all=True).files == ()
     assert desk.notices == []
 
 
@@ -83,7 +83,7 @@ def test_the_oldest_snapshots_give_way(desk, monkeypatch):
     for number in range(14):
         desk.do(sh(f"head -c 100000 /dev/urandom > file{number}"))
         assert used(desk) <= 1_000_000
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert not (desk.repo / "file13").exists()
 
 
@@ -93,7 +93,7 @@ def test_a_huge_file_is_never_copied_and_is_named_as_not_restored(desk):
         desk.do(sh("echo more >> huge; echo more >> a"))
     assert used(desk) < 10_000
     desk.do(sh("mv huge moved; rm a"))
-    (caveat,) = desk.session.undo().caveats
+    (caveat,) = desk.session.undo(all=True).caveats
     assert "`huge`" in caveat
     assert (desk.repo / "moved").exists()
     assert (desk.repo / "a").exists()
@@ -111,7 +111,7 @@ def test_a_workspace_that_is_too_large_gets_one_notice_and_edits_keep_their_undo
     assert cause in notice
     assert (desk.repo / "new").exists()
     desk.do(write("d/c", "agent"))
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert desk.user("cat d/c") == "three\n"
     assert cause in str(desk.refusal())
 
@@ -130,7 +130,7 @@ def test_a_full_disk_gets_one_notice_and_undo_is_back_once_there_is_room(desk, m
     assert "No space" in str(desk.refusal())
     before = tree(desk.repo)
     desk.do(sh("rm a new"))
-    desk.session.undo()
+    desk.session.undo(all=True)
     assert tree(desk.repo) == before
 
 
@@ -164,5 +164,5 @@ def test_a_session_that_is_not_stored_has_no_undo(desk, home):
     desk.open(store=False)
     desk.do(sh("rm a"))
     with pytest.raises(anvil.UndoError, match="stored"):
-        desk.session.undo()
+        desk.session.undo(all=True)
     assert not (home / "anvil").exists()

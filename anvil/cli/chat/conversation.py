@@ -80,6 +80,8 @@ class Conversation:
                 self.scrollback.echo(event.content)
             elif isinstance(event, anvil.PromptUndone):
                 self.scrollback.note("The last prompt was undone.")
+            elif isinstance(event, anvil.PromptRedone):
+                self.scrollback.note("That undo was taken back.")
             else:
                 self.scrollback.show(event)
         self.scrollback.end_message()
@@ -105,7 +107,7 @@ class Conversation:
                 self._takes_steering, self.is_empty = True, False
             case anvil.UsageUpdated(lane=None):
                 self._context = event
-            case anvil.PromptUndone():
+            case anvil.PromptUndone() | anvil.PromptRedone():
                 self._context = None
             case anvil.CommandsUpdated(commands=commands):
                 self._commands = commands

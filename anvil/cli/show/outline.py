@@ -21,6 +21,13 @@ class Plan(msgspec.Struct, kw_only=True):
     steps: list[dict[str, str]]
 
 
+class Check(msgspec.Struct, kw_only=True):
+    type: Literal["check"] = "check"
+    command: str
+    status: str
+    output: str
+
+
 class Call(msgspec.Struct, kw_only=True):
     type: Literal["call"] = "call"
     call_id: str
@@ -43,7 +50,7 @@ class Exchange(msgspec.Struct, kw_only=True):
 
     text: str = ""
     attachments: list[anvil.Image | anvil.Resource] = []
-    entries: list[Said | Plan | Call] = []
+    entries: list[Said | Plan | Call | Check] = []
     stop_reason: str | None = None
     error: str | None = None
 
@@ -72,6 +79,7 @@ class Outline(msgspec.Struct):
 def outline(stored: anvil.StoredSession) -> Outline:
     prompts: list[Prompt] = []
     standing: list[Prompt] = []
+    undone: list[Prompt] = []
     lanes: dict[str, Lane] = {}
     calls: dict[str, Call] = {}
     between = current = Prompt()  # Takes what comes while no prompt is known to run.
@@ -85,10 +93,18 @@ def outline(stored: anvil.StoredSession) -> Outline:
                 lanes[lane] = Lane(agent=event.agent, description=event.description)
                 calls[event.call_id].lanes.append(lanes[lane])
             case anvil.PromptUndone() if standing:
-                standing.pop().undone, current = True, between
+                undone.append(standing.pop())
+                undone[-1].undone, current = True, between
+            case anvil.PromptRedone() if undone:
+                standing.append(undone.pop())
+                standing[-1].undone = False
             case anvil.PromptFinished(result=result) if standing:
                 standing[-1].entries += between.entries  # It was resumed.
                 between = current = Prompt()
+                if result.check and not any(isinstance(entry, Check) for entry in standing[-1].entries):
+                    _add(
+                        standing[-1], anvil.CheckFinished(result.check), calls
+                    )  # It has no record of its own.
                 standing[-1].stop_reason, standing[-1].error = result.stop_reason, result.error
                 standing[-1].usage = msgspec.structs.asdict(result.usage)
         _add(lanes[event.lane] if event.lane else current, event, calls)
@@ -113,6 +129,8 @@ def _add(exchange: Exchange, event: anvil.Event, calls: dict[str, Call]) -> None
             exchange.entries.append(Said("steering", text))
         case anvil.PlanUpdated(steps=steps):
             exchange.entries.append(Plan(steps=[{"step": s.step, "status": s.status} for s in steps]))
+        case anvil.CheckFinished(check=check):
+            exchange.entries.append(Check(command=check.command, status=check.status, output=check.output))
         case anvil.CallQueued(call_id=call_id):
             calls[call_id] = Call(
                 call_id=call_id, tool=event.tool, title=event.title, arguments=event.arguments

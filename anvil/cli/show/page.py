@@ -10,7 +10,7 @@ import msgspec
 
 import anvil
 from anvil.cli.diff_lines import diff_lines
-from anvil.cli.show.outline import Call, Exchange, Outline, Plan, Said, ending, facts
+from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, ending, facts
 from anvil.cli.terminal import inert
 from anvil.cli.wording import PLAN_MARKS, attached
 
@@ -49,7 +49,7 @@ summary b { margin-right: 6px; }
 .steering::before { content: "Steering: "; color: var(--user); }
 .lane { padding-left: 12px; border-left: 3px solid var(--lane); font-size: 14px; }
 .lane .request { padding: 0; border: 0; }
-.completed, .green { color: var(--good); }
+.completed, .passed, .green { color: var(--good); }
 .failed, .red { color: var(--bad); }
 .open, .cyan { color: var(--user); }
 .bold { font-weight: 600; }
@@ -83,6 +83,11 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
             case Plan():
                 steps = "\n".join(f"{PLAN_MARKS[step['status']]} {step['step']}" for step in entry.steps)
                 yield f'<pre class="plan">{_text(steps)}</pre>'
+            case Check():
+                yield "<details open>" if entry.status == "failed" else "<details>"
+                verdict = f'<b class="{entry.status}">check {entry.status}</b>'
+                yield f"<summary>{verdict} {_text(entry.command)}</summary>"
+                yield f"<pre>{_text(entry.output or '(no output)')}</pre></details>"
             case Call():
                 yield from _call(entry)
     if words := ending(exchange):

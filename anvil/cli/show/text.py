@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anvil.cli.diff_lines import diff_lines
-from anvil.cli.show.outline import Call, Exchange, Outline, Plan, Said, ending, facts
+from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, ending, facts
 from anvil.cli.terminal import inert, one_line
 from anvil.cli.wording import PLAN_MARKS, attached
 
@@ -13,7 +13,7 @@ MAX_RESULT_LINES = 30
 
 Lines = Iterator[tuple[str, str]]
 
-_STATUS_STYLES = {"open": "cyan", "completed": "green", "failed": "red"}
+_STATUS_STYLES = {"open": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 
 
 def lines(session: Outline) -> Lines:
@@ -38,6 +38,9 @@ def _exchange(exchange: Exchange) -> Lines:
                 yield from _block(entry.text, "")
             case Plan():
                 yield from ((f"{PLAN_MARKS[s['status']]} {one_line(s['step'])}", "cyan") for s in entry.steps)
+            case Check():
+                yield f"check {entry.status}: {one_line(entry.command)}", _STATUS_STYLES[entry.status]
+                yield from _block(entry.output, "dim", "    ")
             case Call():
                 yield f"{entry.status}: {one_line(entry.title)}", _STATUS_STYLES[entry.status]
                 yield from ((f"    {line}", style) for line, style in _call(entry))

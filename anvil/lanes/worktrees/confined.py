@@ -9,12 +9,12 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
+from anvil.core.results import listed
 from anvil.core.tool import Action
 from anvil.core.values import Outcome
 from anvil.engine.prompt_config import OnCheck
 from anvil.lanes.worktrees.full_copy import FullCopy
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace
-from anvil.lanes.worktrees.landing import listed
 from anvil.lanes.worktrees.lane_commits import LaneCommits
 from anvil.lanes.worktrees.merge_queue import MergeQueue
 from anvil.lanes.worktrees.worktree import Worktree

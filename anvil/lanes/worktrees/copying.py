@@ -12,6 +12,7 @@ from pathlib import Path
 from anvil.config.app_dirs import git_root
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.held import is_held
 from anvil.lanes.worktrees.file_cache import FileCache, Version, version_of
 from anvil.lanes.worktrees.gitdir import mirror_git_dir
 from anvil.workspace.git import Git
@@ -95,7 +96,7 @@ def _names(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[s
     for name in os.fsdecode(listing).split("\0")[:-1]:
         token.raise_if_cancelled()
         path = start + name.removesuffix("/")
-        if path != f"{start}.":  # A submodule that is not checked out lists itself.
+        if path != f"{start}." and not is_held(name):  # A submodule that is not checked out lists itself.
             yield path
             if os.access(f"{path}/.git", os.F_OK) and os.path.realpath(path) == path:
                 yield from _names(workspace, Path(path), token)

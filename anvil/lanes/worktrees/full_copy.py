@@ -14,6 +14,7 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.held import is_held
 from anvil.core.values import Value
 from anvil.lanes.worktrees import copying
 from anvil.lanes.worktrees.file_cache import Version, version_of
@@ -167,7 +168,7 @@ class FullCopy:
         ]
 
     def _is_never_written(self, path: str) -> bool:
-        return bool({_BYTECODE, ".git"} & set(self._name(path).lower().split("/")))
+        return is_held(path) or bool({_BYTECODE, ".git"} & set(self._name(path).lower().split("/")))
 
     def _name(self, path: str) -> str:
         return path.removeprefix(f"{self.cwd}/")

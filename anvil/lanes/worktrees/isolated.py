@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from anvil.core.errors import ToolError
+from anvil.core.held import is_held
 from anvil.core.values import Value
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.tools.write import editable_bytes
@@ -38,7 +39,7 @@ class IsolatedWorkspace(Workspace):
             outputs=origin.outputs,
             redact=origin.redact,
         )
-        self.rules = origin.rules
+        self.rules, self.has_undo = origin.rules, origin.has_undo
         self._origin = origin
         self._bases: dict[Path, bytes | None] = {}
         self._protected: set[Path] = set()
@@ -84,6 +85,8 @@ class IsolatedWorkspace(Workspace):
     def _check_write(self, path: str, real: Path) -> None:
         if not real.is_relative_to(self.cwd):
             raise ToolError(f"{escape(path)} is outside your private copy, so it can only be read.")
+        if is_held(str(real)):
+            raise ToolError(f"{escape(path)} is held for the user, so a worktree lane cannot change it.")
         if ".git" in map(str.casefold, real.relative_to(self.cwd).parts):
             raise ToolError(f"{escape(path)} is Git's own, which a worktree lane cannot change.")
 

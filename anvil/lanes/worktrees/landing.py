@@ -9,6 +9,7 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.results import listed
 from anvil.core.tool import Action, Intent
 from anvil.core.values import Outcome
 from anvil.lanes.worktrees.comparing import merged
@@ -55,11 +56,13 @@ def prepare_landing(
         diffs=tuple(diff for each in shown[:MAX_DIFFS] for diff in diffs(*each, workspace.redact)),
         whole_diffs=lambda: tuple(diff for each in shown for diff in whole_diffs(*each, workspace.redact)),
         protected=any(change.protected or workspace.is_protected(change.path) for change in changes),
+        caution=workspace.caution(change.path for change in changes),
         same_as=("write_file", "edit") if only_edits else ("write_file",),
     )
 
     def run() -> Outcome:
         apply(workspace, pending, token, own)
+        workspace.note_approved(each.path for each in pending)
         names = listed([workspace.show(each.path) for each in pending], MAX_NAMED)
         text = f"Applied its changes to {names}." if pending else "The workspace already had its changes."
         return Outcome(text, diffs=intent.diffs)
@@ -97,10 +100,6 @@ def apply(
         write(pending, confirm, token)
     for path in leaving - folders:
         _remove_emptied(path.parent, workspace.cwd)
-
-
-def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
-    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def _leaving(changes: Sequence[Change]) -> set[Path]:

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.results import clip
+from anvil.core.results import clip, listed
 from anvil.core.tool import Action, Label
 from anvil.core.values import CheckResult, Outcome
 from anvil.engine.prompt_config import Landing, OnCheck
 from anvil.lanes.worktrees.comparing import patch
 from anvil.lanes.worktrees.isolated import Change, IsolatedWorkspace
-from anvil.lanes.worktrees.landing import listed, merge, prepare_landing
+from anvil.lanes.worktrees.landing import merge, prepare_landing
 from anvil.workspace.file_names import escape
 from anvil.workspace.workspace import Workspace
 
