@@ -65,6 +65,7 @@ class SessionServices(Value, frozen=True):
     snapshots: Snapshots | None = None
     live_text: bool = True  # Whether the root's text is reported as it arrives, or only once it is whole.
     before_change: Callable[[], object] | None = None  # Called before each call that mutates. It is quick.
+    before_own_change: Callable[[], object] = lambda: None  # The same, but not for a copy or a landing.
     redact: Redactor = NO_KEYS
     screens_prompts: Callable[[], bool] = lambda: False  # Whether a hook may refuse a prompt. It is quick.
 

@@ -6,7 +6,10 @@ user ever sees more in flight than the schedule allows.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from anvil.actors.context import CallContext, SessionServices
 from anvil.actors.messages import (
@@ -14,18 +17,25 @@ from anvil.actors.messages import (
     Crashed,
     GraceExpired,
     Interrupted,
+    LandChange,
+    LaneRun,
     ResultSaved,
     RunCall,
     RunStep,
+    RunTrials,
     StepFinished,
+    TrialEnded,
 )
-from anvil.actors.system import Address, Behavior
+from anvil.actors.system import Address, Behavior, BlockingJob
 from anvil.actors.worker_actor import Worker
-from anvil.core.errors import explain
+from anvil.core.cancel_token import CancelSource
+from anvil.core.errors import CancelledError, explain
 from anvil.core.records import CallEnded
 from anvil.core.results import failure, interrupted
-from anvil.core.values import Outcome
-from anvil.engine.prompt_config import Landing
+from anvil.core.values import CheckResult, Outcome
+from anvil.engine.delegation import Trial
+from anvil.engine.effects import BlockingJobDone, Offload
+from anvil.engine.merge_queue import Key, MergeQueue
 from anvil.engine.replay import events_of
 from anvil.engine.step import Call
 from anvil.engine.step_order import Schedule
@@ -43,7 +53,8 @@ class Dispatcher(Behavior):
         self._schedule: Schedule | None = None
         self._calls: Sequence[Call] = ()
         self._step_began = 0.0
-        self._landings: dict[int, Landing] = {}
+        self._queued: dict[int, LaneRun] = {}
+        self._trials = Trials(me, services, context)
         self._idle: list[Address] = []
         self._busy: dict[int, Address] = {}
         self._end_grace: Callable[[], object] | None = None
@@ -54,13 +65,14 @@ class Dispatcher(Behavior):
             self._calls, self._step_began = message.calls, self._services.actors.now()
             safe, lanes = [call.safe for call in message.calls], [call.lanes for call in message.calls]
             self._schedule = Schedule(safe, self._services.max_parallel, lanes)
+            self._trials = Trials(self._me, self._services, self._context)
         if (schedule := self._schedule) is None:
             return
         match message:
             case CallReturned(index=index, outcome=outcome) if index in self._busy:
                 self._idle.append(self._busy.pop(index))
-                if isinstance(outcome, Landing):
-                    self._landings[index] = outcome
+                if isinstance(outcome, LaneRun):
+                    self._queued[index] = outcome
                     schedule.defer(index)
                 else:
                     self._save(index, outcome)
@@ -69,6 +81,8 @@ class Dispatcher(Behavior):
                 schedule.record(index, outcome)
                 for event in events_of(CallEnded(self._calls[index].card.id, outcome)):
                     self._context.report(event)
+            case RunTrials() | BlockingJobDone():
+                self._trials.receive(message)
             case GraceExpired():
                 self._abandon_running_calls()
         self._advance(schedule)
@@ -91,11 +105,11 @@ class Dispatcher(Behavior):
                     GRACE_SECONDS, lambda: self._me.tell(GraceExpired())
                 )
         while (index := schedule.take()) is not None:
-            self._start(index)
-        if schedule.finished:
+            self._start(index, schedule)
+        if schedule.finished and self._trials.wind_up():
             self._finish(schedule)
 
-    def _start(self, index: int) -> None:
+    def _start(self, index: int, schedule: Schedule) -> None:
         services, context, me = self._services, self._context, self._me
         try:
             worker = (
@@ -104,10 +118,17 @@ class Dispatcher(Behavior):
                 else services.actors.spawn(lambda w: Worker(w, me, services, context))
             )
         except RuntimeError as error:  # The process can have no more threads.
-            self._save(index, failure(explain(error)))
+            waiting = self._queued.pop(index, None)
+            change = waiting.proposal.change if waiting and waiting.proposal else None
+            kept = f" Its change is kept at {change.patch}" if change else ""
+            self._save(index, replace(failure(explain(error) + kept), change=change))
         else:
             self._busy[index] = worker
-            worker.tell(RunCall(index, self._calls[index], self._landings.pop(index, None)))
+            if lane := self._queued.pop(index, None):
+                behind = (self._queued[later].delegation.worktree for later in schedule.queued)
+                worker.tell(LandChange(index, self._calls[index], lane, list(filter(None, behind))))
+            else:
+                worker.tell(RunCall(index, self._calls[index]))
 
     def _save(self, index: int, outcome: Outcome) -> None:
         """If the journal fails, the call still gets its result; the session's next record ends the prompt."""
@@ -153,3 +174,57 @@ class Dispatcher(Behavior):
 
 def _ms(seconds: float) -> float:
     return round(seconds * 1000, 3)
+
+
+class Trials:
+    """Runs the checks of one step's merge queue, as ``MergeQueue`` allows.
+
+    It lives on the dispatcher's thread.
+    """
+
+    def __init__(self, dispatcher: Address, services: SessionServices, context: CallContext) -> None:
+        self._dispatcher, self._actors, self._token = dispatcher, services.actors, context.token
+        self._queue = MergeQueue(services.max_parallel)
+        self._asked: RunTrials | None = None  # Until it is answered.
+        self._trials: dict[Key, Trial] = {}
+        self._jobs: dict[Key, tuple[Offload, CancelSource, float]] = {}
+        self._seconds: dict[Key, float] = {}
+
+    def receive(self, message: RunTrials | BlockingJobDone) -> None:
+        if isinstance(message, RunTrials):
+            self._asked = message if message.trials else None
+            self._want(message.trials)
+        else:
+            key = next(key for key, job in self._jobs.items() if job[0] is message.ticket)
+            self._seconds[key] = self._actors.now() - self._jobs.pop(key)[2]
+            self._queue.record(
+                key, message.value if isinstance(message.value, CheckResult) else str(message.error)
+            )
+        while (due := self._queue.take()) is not None:
+            self._run(self._trials[due])
+        if self._asked and (key := self._asked.trials[0].key) in self._queue.verdicts:
+            self._asked.worker.tell(TrialEnded(self._queue.verdicts[key], self._seconds.get(key, 0)))
+            self._asked = None
+
+    def wind_up(self) -> bool:
+        """Stop the checks that nobody needs any more. Returns whether all have ended."""
+        self._want(())
+        return not self._queue.running
+
+    def _want(self, trials: Sequence[Trial]) -> None:
+        self._trials = {trial.key: trial for trial in trials}
+        for key in self._queue.want(list(self._trials)):
+            self._jobs[key][1].cancel()
+
+    def _run(self, trial: Trial) -> None:
+        source = CancelSource(self._token)
+        work = Offload(functools.partial(trial.run, source.token))
+        try:
+            self._token.raise_if_cancelled()
+            job = self._actors.spawn(lambda _: BlockingJob(self._dispatcher))
+        except (CancelledError, RuntimeError) as error:
+            self._queue.record(trial.key, explain(error))
+        else:
+            self._jobs[trial.key] = work, source, self._actors.now()
+            job.tell(work)
+            job.stop()

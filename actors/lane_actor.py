@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.actors.context import CallContext, SessionServices
 from anvil.actors.loop_driver import LoopDriver
@@ -14,12 +15,11 @@ from anvil.core.results import failure
 from anvil.core.values import Outcome
 from anvil.engine.compaction import Compaction
 from anvil.engine.prompt_run import PromptRun
-from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
 
 
 class LaneSession(Behavior):
-    """The actor of one lane. It starts with a fresh transcript, and without the tool that started it."""
+    """The actor of one lane. It is never given the tool that started it."""
 
     def __init__(
         self,
@@ -28,21 +28,20 @@ class LaneSession(Behavior):
         services: SessionServices,
         token: CancelToken,
         meter: UsageMeter,
-        lane: str,
         order: StartLane,
     ) -> None:
         self._me = me
         self._root = root
+        lane, delegation = order.run.id, order.run.delegation
         self._lane = lane
         self._watched = services.watch_lanes
-        config = order.delegation.config
-        tools = {name: tool for name, tool in config.tools.items() if name != order.card.tool}
-        self._config = msgspec.structs.replace(config, tools=tools)
-        self._transcript = Transcript(order.delegation.seen)
-        self._transcript.inherit(config.history)
+        tools = {name: tool for name, tool in delegation.config.tools.items() if name != order.card.tool}
+        self._config = replace(delegation.config, tools=tools, opening=order.opening)
+        self._transcript = delegation.transcript
         source = CancelSource(token)  # It can stop itself, but only hear of the prompt's cancel.
-        context = CallContext(me, root, source.token, lane, order.delegation.scope, self._watched)
-        run = PromptRun(self._transcript, Compaction(), UsageMeter(meter), source.token, f"{order.name}.")
+        context = CallContext(me, root, source.token, lane, delegation.scope, self._watched)
+        own = UsageMeter(meter, order.run.used)
+        run = PromptRun(self._transcript, Compaction(), own, source.token, f"{order.run.name}.")
         self._driver = LoopDriver(services, context, source, run, self._emit, self._finished)
 
     def receive(self, message: object) -> None:
@@ -61,7 +60,8 @@ class LaneSession(Behavior):
         self._driver.close()
 
     def _emit(self, event: events.Event) -> None:
-        if self._watched or (isinstance(event, events.Notice) and event.level != "info"):
+        is_warning = isinstance(event, events.Notice) and event.level != "info"
+        if self._watched or is_warning or isinstance(event, events.CheckFinished):
             self._root.tell(LaneReported(self._lane, event))
 
     def _finished(self, result: events.Result) -> None:

@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from anvil.actors.blocking_job_actor import BlockingJob
 from anvil.actors.context import CallContext, SessionServices
 from anvil.actors.dispatcher_actor import Dispatcher
 from anvil.actors.messages import Crashed, Interrupted, ModelSpoke, Report, RunStep, Saved, StepFinished
-from anvil.actors.system import Address
+from anvil.actors.system import Address, BlockingJob
 from anvil.core import events, model
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.redaction import RedactedStream
 from anvil.core.values import Entry, ModelReply, Usage
 from anvil.engine.effects import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
-from anvil.engine.prompt_config import Review
 from anvil.engine.prompt_run import PromptRun
 
 
@@ -85,11 +83,7 @@ class LoopDriver:
                 self._resume(error)
             case StepFinished(outcomes=outcomes):
                 self._resume(outcomes)
-            case BlockingJobDone(ticket=ticket, value=value) if ticket is self._waiting:
-                if isinstance(value, Review) and (check := value.check):
-                    self._trace(
-                        "check", command=check.command, status=check.status, duration_ms=self._waited()
-                    )
+            case BlockingJobDone(ticket=ticket) if ticket is self._waiting:
                 self._resume(message)
             case Interrupted() if self.token.cancelled:
                 self._stop_waiting()
@@ -133,7 +127,6 @@ class LoopDriver:
                     self._dispatcher = services.actors.spawn(lambda me: Dispatcher(me, services, context))
                 self._dispatcher.tell(RunStep(calls))
             case Offload():
-                self._asked_at = services.actors.now()
                 job = services.actors.spawn(lambda _: BlockingJob(session))
                 job.tell(effect)
                 job.stop()

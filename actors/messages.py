@@ -12,9 +12,11 @@ from anvil.core.errors import UsageError
 from anvil.core.events import CallQueued, Event, Result
 from anvil.core.model import ModelEvent
 from anvil.core.prompt import Prompt
+from anvil.core.records import Record
 from anvil.core.tool import Label
-from anvil.core.values import Card, Diff, Outcome, Value
-from anvil.engine.prompt_config import Delegation, Landing
+from anvil.core.values import Card, CheckResult, DeniedCall, Diff, Outcome, Usage, Value
+from anvil.engine.delegation import Delegation, Proposal, Trial, Worktree
+from anvil.engine.lane_life import LaneLife
 from anvil.engine.step import Call
 from anvil.permissions.policy import AskUser, PermissionCheck, Verdict
 
@@ -105,12 +107,32 @@ class RunStep(Value, frozen=True):
 class RunCall(Value, frozen=True):
     index: int
     call: Call
-    landing: Landing | None = None
+
+
+class LandChange(Value, frozen=True):
+    """The change of this call has come up in the merge queue. ``behind`` are those that wait after it."""
+
+    index: int
+    call: Call
+    lane: LaneRun
+    behind: Sequence[Worktree]
+
+
+class RunTrials(Value, frozen=True):
+    """Answered with a ``TrialEnded`` for the first, unless there is none. All other trials are stopped."""
+
+    worker: Address
+    trials: Sequence[Trial]
+
+
+class TrialEnded(Value, frozen=True):
+    verdict: CheckResult | str
+    seconds: float = 0
 
 
 class CallReturned(Value, frozen=True):
     index: int
-    outcome: Outcome | Landing
+    outcome: Outcome | LaneRun
     started: float | None
 
 
@@ -169,19 +191,29 @@ class Release(Value, frozen=True):
 # Between the root session, its lanes, and the workers that hold their calls.
 
 
+class LaneRun(msgspec.Struct, eq=False):
+    """One lane of a ``task`` call, as it passes from one worker to the next. One thread has it at a time.
+
+    ``name`` starts the id of each of the lane's cards. ``note`` is added to the call's result.
+    """
+
+    id: str
+    name: str
+    delegation: Delegation
+    life: LaneLife
+    attempt: int | None = None
+    proposal: Proposal | None = None
+    denied: tuple[DeniedCall, ...] = ()
+    used: Usage = Usage()
+    seconds_left: float | None = None
+    note: Callable[[Outcome], str] = lambda outcome: ""
+
+
 class StartLane(Value, frozen=True):
     worker: Address
     card: Card
-    delegation: Delegation
-    attempt: int | None = None
-
-    @property
-    def name(self) -> str:
-        """It starts the id of each of the lane's cards."""
-        return self.card.id if self.attempt is None else f"{self.card.id}-{self.attempt}"
-
-    def lane(self, session_id: str) -> str:
-        return f"{session_id}.{self.name}"
+    run: LaneRun
+    opening: Sequence[Record]
 
 
 class Begin(Value, frozen=True):
@@ -203,3 +235,4 @@ class LaneEnded(Value, frozen=True):
     lane: str
     result: Result
     outcome: Outcome
+    seconds_left: float | None = None

@@ -176,9 +176,6 @@ class RootSession(Behavior):
             source.cancel()
 
     def _finished(self, result: events.Result) -> None:
-        self._services.trace(
-            "prompt_end", None, stop=result.stop_reason, usage=result.usage, error=result.error
-        )
         for card_id in list(self._consulting):
             self._end_consulting(card_id, False)
         self._emit(events.PromptFinished(result))
@@ -261,6 +258,10 @@ class RootSession(Behavior):
         if not isinstance(event, events.TextDelta | events.ThoughtDelta | events.CallFinished):
             event = self._services.redact.value(event)  # Those have lost their secrets where they arose.
         event = msgspec.structs.replace(event, session_id=self._services.session_id, lane=lane)
+        if traced := _traced(event):
+            self._services.trace(traced[0], lane, **traced[1])
+        if lane and isinstance(event, events.CheckFinished) and not self._services.watch_lanes:
+            return
         self._deliver(self._sink, event)
         self._deliver(self._prompts[0][0].listener, event)
 
@@ -270,3 +271,22 @@ class RootSession(Behavior):
                 listener(event)
         except BaseException as error:
             logger.warning("An event could not be delivered: %s", explain(error))
+
+
+def _traced(event: events.Event) -> tuple[str, dict[str, object]] | None:
+    """Return the kind and the fields of the trace's line for an event, if it has one."""
+    match event:
+        case events.PromptFinished(result=ended):
+            return "prompt_end", {"stop": ended.stop_reason, "usage": ended.usage, "error": ended.error}
+        case events.LaneStarted():
+            return "lane_start", {
+                name: getattr(event, name) for name in ("call_id", "agent", "description", "attempt")
+            }
+        case events.LaneFinished():
+            return "lane_end", {"stop": event.stop_reason, "usage": event.usage, "error": event.error}
+        case events.CheckFinished(check=check):
+            facts = {"command": check.command, "status": check.status, "duration_ms": event.duration_ms}
+            return "check", facts | ({"call_id": event.call_id} if event.call_id else {})
+        case events.ChangeSentBack():
+            return "returned", {"call_id": event.call_id, "repair": event.repair, "reason": event.reason}
+    return None

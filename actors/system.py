@@ -1,9 +1,12 @@
-"""What an actor is, apart from the threads that run it."""
+"""What an actor is, apart from the threads that run it, and the actor that does one slow job."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Protocol
+
+from anvil.core.errors import explain
+from anvil.engine.effects import BlockingJobDone, Offload
 
 
 class Address(Protocol):
@@ -40,3 +43,18 @@ class ActorSystem(Protocol):
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], object]:
         """Call back after a delay. Returns a function that calls it off."""
+
+
+class BlockingJob(Behavior):
+    """Runs one ``Offload``, and tells the session what came of it."""
+
+    def __init__(self, session: Address) -> None:
+        self._session = session
+
+    def receive(self, message: object) -> None:
+        assert isinstance(message, Offload)
+        try:
+            done = BlockingJobDone(message, message.work())
+        except BaseException as error:
+            done = BlockingJobDone(message, error=explain(error))
+        self._session.tell(done)

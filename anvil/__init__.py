@@ -32,6 +32,7 @@ if typing.TYPE_CHECKING:
         CallProgress,
         CallQueued,
         CallStarted,
+        ChangeSentBack,
         CheckFinished,
         Command,
         CommandsUpdated,
@@ -57,7 +58,16 @@ if typing.TYPE_CHECKING:
     )
     from anvil.core.prompt import Prompt
     from anvil.core.tool import PermissionMode
-    from anvil.core.values import CheckResult, DeniedCall, Diff, Image, Resource, StructuredOutput, Usage
+    from anvil.core.values import (
+        ChangeReport,
+        CheckResult,
+        DeniedCall,
+        Diff,
+        Image,
+        Resource,
+        StructuredOutput,
+        Usage,
+    )
     from anvil.listings import AgentListing
     from anvil.providers.registry import ModelListing
     from anvil.reply import Reply
@@ -70,7 +80,7 @@ else:
     # These load on first use, so that Anvil's child processes and lighter commands do without most of them.
     _MODULES = {
         **dict.fromkeys(("Answer", "Cancel"), "actors.messages"),
-        **dict.fromkeys(("CheckResult", "DeniedCall", "Diff", "Image"), "core.values"),
+        **dict.fromkeys(("ChangeReport", "CheckResult", "DeniedCall", "Diff", "Image"), "core.values"),
         **dict.fromkeys(("Resource", "StructuredOutput", "Usage"), "core.values"),
         **dict.fromkeys(("Tool", "tool"), "tools.host"),
         "Agent": "catalog.agent",
@@ -113,6 +123,8 @@ __all__ = [
     "Cancel",
     "CancelToken",
     "CancelledError",
+    "ChangeReport",
+    "ChangeSentBack",
     "CheckFinished",
     "CheckResult",
     "ClosedError",

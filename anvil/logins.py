@@ -10,8 +10,7 @@ from anvil.config.app_dirs import AppDirs
 from anvil.config.credentials import CredentialFile
 from anvil.config.settings import McpServer, Settings
 from anvil.core.errors import UsageError
-from anvil.providers.presets import Provider, find_providers, is_http
-from anvil.providers.saved_keys import key_slot
+from anvil.providers.presets import Provider, find_providers, is_http, key_slot
 
 
 class Logins:

@@ -19,9 +19,9 @@ from anvil.config.settings import RUNTIME_OPTIONS, StrPath
 from anvil.core.errors import BusyError, ClosedError, LimitError, UnknownSessionError, UsageError
 from anvil.core.redaction import Redactor
 from anvil.core.results import storable
+from anvil.providers.back_off import RequestMeter
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import ModelListing
-from anvil.providers.request_meter import RequestMeter
 from anvil.session import Session
 from anvil.sessions.opening import open_session
 from anvil.sessions.runtime_services import RuntimeServices
@@ -138,6 +138,7 @@ class Runtime:
                 make_room_to_delete(self._services.dirs.database, session_id)
                 self._services.store().query(lambda index: index.delete(session_id))
                 shutil.rmtree(self._services.dirs.snapshots(session_id), ignore_errors=True)
+            remove(self._services.dirs.changes(session_id))
             patches = self._services.dirs.patches(session_id)
             for path in list(patches.glob("*")):  # Release 0.1 moved files of the user's to blocked-*.
                 if not path.name.startswith("blocked-"):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import queue
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +17,7 @@ import msgspec
 
 import anvil
 from anvil.acp import requests, wire
-from anvil.acp.content import from_block
-from anvil.acp.elicitation import elicit
+from anvil.acp.requests import from_block
 from anvil.acp.rpc import Connection, Id
 from anvil.acp.updates import Lanes, Translator, commands_update, structured_output
 
@@ -98,7 +99,13 @@ class Channel:
             self._send(update for event in batch for update in translator.updates(event))
             if self._connection.writer.is_behind:
                 self._connection.writer.wait()
+        self.translator.ids.prompts = translator.ids.prompts
         self._announce_title()
+
+    def skip_replay(self) -> None:
+        """Go on with the ids of messages where a replay would have ended."""
+        for event in self.session.history():
+            self.translator.ids.follow(event)
 
     def announce(self, due: float) -> None:
         """Send the commands and the title at the time ``due``, unless a prompt has by then done so."""
@@ -139,3 +146,30 @@ def _response(result: anvil.Result) -> object:
     read, written = result.usage.input_tokens, result.usage.output_tokens
     usage = wire.Usage(read, written, read + written, result.usage.cached_tokens)
     return {"stopReason": result.stop_reason, "usage": usage, "_meta": {"anvil": meta}}
+
+
+def elicit(
+    connection: Connection, session_id: str, question: anvil.Elicitation, token: anvil.CancelToken
+) -> dict[str, Any] | None:
+    """Blocks until the client answers, or the question is withdrawn."""
+    params: dict[str, Any] = {"sessionId": session_id, "message": f"{question.server}: {question.message}"}
+    if question.url is None:
+        params |= {"mode": "form", "requestedSchema": question.schema}
+    else:
+        params |= {"mode": "url", "url": question.url, "elicitationId": str(uuid.uuid4())}
+    answers: queue.SimpleQueue[object] = queue.SimpleQueue()
+    request_id = connection.ask("elicitation/create", params, answers.put)
+
+    def withdraw() -> None:
+        connection.withdraw(request_id)
+        answers.put(None)
+
+    token.on_cancel(withdraw)
+    match answers.get():
+        case {"action": "accept", "content": dict(values)}:
+            return values
+        case {"action": "accept"}:
+            return {}
+        case {"action": "decline"}:
+            return None
+    raise anvil.CancelledError("The question was not answered.")

@@ -1,7 +1,8 @@
-"""What a client sends. Fields that Anvil does not use are left out, and ignored."""
+"""What a client sends: the parameters of its requests, and the content of its prompts."""
 
 from __future__ import annotations
 
+import binascii
 import os
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import msgspec
 import anvil
 
 _ELICITATION_MODES: tuple[Literal["form", "url"], ...] = ("form", "url")
+Content = str | anvil.Image | anvil.Resource
 
 
 class Params(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
@@ -193,3 +195,40 @@ def _member(capability: object, name: str) -> object:
 def _require_absolute(path: str) -> None:
     if not os.path.isabs(path):
         raise ValueError(f"{path!r:.200} must be an absolute path")
+
+
+def from_block(block: Block) -> Content:
+    match block:
+        case TextBlock():
+            return block.text
+        case ImageBlock():
+            return anvil.Image(block.mime_type, block.data)
+        case LinkBlock():
+            return anvil.Resource(block.uri, name=block.name)
+        case ResourceBlock():
+            return _from_embedded(block.resource)
+
+
+def to_block(content: Content) -> Block:
+    match content:
+        case str():
+            return TextBlock(text=content)
+        case anvil.Image():
+            return ImageBlock(data=content.data, mime_type=content.media_type)
+        case anvil.Resource(content=None):
+            return LinkBlock(uri=content.uri, name=content.name or content.uri)
+        case anvil.Resource():
+            return ResourceBlock(resource=Embedded(uri=content.uri, text=content.content))
+
+
+def _from_embedded(resource: Embedded) -> Content:
+    if resource.blob is None:
+        return anvil.Resource(resource.uri, resource.text)
+    if resource.mime_type and resource.mime_type.startswith("image/"):
+        return anvil.Image(resource.mime_type, resource.blob)
+    try:
+        return anvil.Resource(resource.uri, binascii.a2b_base64(resource.blob).decode())
+    except ValueError:
+        return anvil.Resource(
+            resource.uri, name=f"{resource.mime_type or 'binary'} attachment, not readable here"
+        )

@@ -1,17 +1,21 @@
-"""JSON-RPC 2.0, one message a line."""
+"""JSON-RPC over stdio, with the threads that write its frames and run its slow requests."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import re
+import select
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import msgspec
 
 from anvil.acp import wire
-from anvil.acp.background_writer import BackgroundWriter
 
+HIGH_WATER = 1024 * 1024
 MAX_LINE = 64 * 1024 * 1024
 MAX_UNREAD = 128 * 1024 * 1024  # A client that keeps asking but never reads is made to wait from here on.
 
@@ -106,3 +110,112 @@ def _decode(line: bytes) -> object:
         return msgspec.json.decode(
             re.sub(_SURROGATE, lambda match: rb"\ufffd" if match[1] else match[0], line)
         )
+
+
+class KeyedExecutor:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queues: dict[str, deque[Callable[[], object]]] = {}  # A topic has a thread while it is here.
+
+    def has(self, topic: str) -> bool:
+        return topic in self._queues
+
+    def add(self, topic: str, job: Callable[[], object]) -> bool:
+        """The job must not raise. Returns False, without taking it, if no thread can be started for it."""
+        with self._changed:
+            if topic not in self._queues:
+                try:
+                    threading.Thread(
+                        target=self._work, args=[topic], name="anvil-executor", daemon=True
+                    ).start()
+                except RuntimeError:
+                    return False
+            self._queues.setdefault(topic, deque()).append(job)
+        return True
+
+    def wait(self, timeout: float) -> None:
+        """Wait until no job is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queues, timeout)
+
+    def _work(self, topic: str) -> None:
+        while job := self._next(topic):
+            job()
+
+    def _next(self, topic: str) -> Callable[[], object] | None:
+        with self._changed:
+            if self._queues[topic]:
+                return self._queues[topic].popleft()
+            del self._queues[topic]
+            self._changed.notify_all()
+            return None
+
+
+class BackgroundWriter:
+    """It takes whatever it is given. Producers that can wait should do so while it ``is_behind``."""
+
+    def __init__(self, descriptor: int, on_broken: Callable[[], object] = lambda: None) -> None:
+        self._descriptor = descriptor
+        self._on_broken = on_broken
+        self._lock = threading.Lock()
+        self._filled = threading.Condition(self._lock)
+        self._drained = threading.Condition(self._lock)
+        self._pieces: list[bytes] = []
+        self._backlog = 0
+        self._broken = False
+        self._resumers: list[Callable[[], object]] = []
+        threading.Thread(target=self._pump, name="anvil-writer", daemon=True).start()
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            if not self._broken:
+                self._pieces.append(data)
+                self._backlog += len(data)
+                self._filled.notify()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._backlog > HIGH_WATER
+
+    def throttle(self, pause: Callable[[], object], resume: Callable[[], object]) -> None:
+        """If it is behind, call ``pause`` now and ``resume`` once it has caught up."""
+        with self._lock:
+            if self.is_behind and resume not in self._resumers:
+                pause()
+                self._resumers.append(resume)
+
+    def wait(self, backlog: int = HIGH_WATER, timeout: float | None = None) -> None:
+        """Block until at most this many bytes are unwritten."""
+        with self._lock:
+            self._drained.wait_for(lambda: self._backlog <= backlog, timeout)
+
+    def _pump(self) -> None:
+        while not self._broken:
+            with self._lock:
+                self._filled.wait_for(lambda: self._pieces)
+                data, self._pieces = b"".join(self._pieces), []
+            delivered = self._write_all(memoryview(data))
+            with self._lock:
+                self._broken = not delivered
+                self._backlog = self._backlog - len(data) if delivered else 0
+                while self._resumers and not self.is_behind:
+                    self._resumers.pop()()
+                self._drained.notify_all()
+        self._on_broken()
+
+    def _write_all(self, data: memoryview) -> bool:
+        while data:
+            try:
+                data = data[write_some(self._descriptor, data) :]
+            except OSError:
+                return False
+        return True
+
+
+def write_some(descriptor: int, data: bytes | memoryview) -> int:
+    """As ``os.write``, but it waits for room even on a non-blocking descriptor, such as Node.js hands out."""
+    while True:
+        try:
+            return os.write(descriptor, data)
+        except BlockingIOError:
+            select.select([], [descriptor], [])

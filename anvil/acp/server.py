@@ -20,10 +20,9 @@ import msgspec
 import anvil
 from anvil.acp import auth, options, requests, session_list, wire
 from anvil.acp.channel import Channel
-from anvil.acp.keyed_executor import KeyedExecutor
-from anvil.acp.rpc import Connection, Id, Request
+from anvil.acp.rpc import Connection, Id, KeyedExecutor, Request
 from anvil.acp.updates import Lanes
-from anvil.core.shortage import shortage
+from anvil.core.errors import shortage
 
 P = TypeVar("P", bound=requests.Params)
 
@@ -226,6 +225,8 @@ class Server:
         try:
             if replay:
                 channel.replay()
+            else:
+                channel.skip_replay()
         except BaseException:
             channel.session.close()
             raise

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import enum
+import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 import anvil
 from anvil.acp import wire
-from anvil.acp.cards import Cards, Lane
-from anvil.acp.content import to_block
-from anvil.acp.message_ids import MessageIds
-from anvil.acp.requests import ClientCapabilities, TextBlock
+from anvil.acp.cards import Cards
+from anvil.acp.requests import ClientCapabilities, TextBlock, to_block
+from anvil.open_calls import OpenCall, OpenCalls, OpenLane
 
 ASSUMED_WINDOW = 128_000  # usage_update must give a size, known or not.
 
@@ -33,6 +34,40 @@ class Lanes(enum.Enum):
     AS_SESSIONS = enum.auto()
 
 
+class MessageIds:
+    """Numbers the messages of each kind within their prompt, so that a replay gives each its old id.
+
+    What is not stored, such as a notice or the answer to a slash command, gets a random id.
+    """
+
+    def __init__(self) -> None:
+        self.prompts = 0
+        self._is_in_prompt = False
+        self._counts: Counter[tuple[str | None, str]] = Counter()
+        self._open: dict[str | None, dict[str, str]] = {}  # By lane, and then by kind of message.
+
+    def follow(self, event: anvil.Event) -> None:
+        if isinstance(event, anvil.PromptStarted) and event.lane is None:
+            self.prompts, self._is_in_prompt, self._counts = self.prompts + 1, True, Counter()
+        elif isinstance(event, anvil.PromptFinished | anvil.PromptUndone | anvil.PromptRedone):
+            self._is_in_prompt = False
+
+    def new(self, lane: str | None, kind: str) -> str:
+        if kind == "notice" or not self._is_in_prompt:
+            return os.urandom(8).hex()
+        self._counts[lane, kind] += 1
+        inner = f"-{lane.rpartition('.')[2]}" if lane else ""
+        return f"prompt-{self.prompts}{inner}-{kind}-{self._counts[lane, kind]}"
+
+    def of(self, lane: str | None, kind: str) -> str:
+        """Return the same id for every chunk until ``close``."""
+        messages = self._open.setdefault(lane, {})
+        return messages.get(kind) or messages.setdefault(kind, self.new(lane, kind))
+
+    def close(self, lane: str | None) -> None:
+        self._open.pop(lane, None)
+
+
 class Translator:
     """The updates for one session's events, in the forms that its client has said it can show."""
 
@@ -43,11 +78,12 @@ class Translator:
         self._client = client or ClientCapabilities()
         # A silent download would look like a hang, and an editor hides the warnings on stderr.
         self._notices_as_thoughts = ("progress", "warning") if client else ("progress",)
-        self._ids = MessageIds()
+        self.ids = MessageIds()
         self._compactions: dict[str | None, str] = {}  # Those in progress, by lane.
         self._replay = replay
-        self._cards = Cards(links_lanes=lanes is Lanes.AS_SESSIONS)
-        self._lanes: dict[str | None, Lane] = {}
+        self._open = OpenCalls()
+        self._cards = Cards(self._open, links_lanes=lanes is Lanes.AS_SESSIONS)
+        self._asking: set[str] = set()  # The lanes that wait for an answer.
 
     @property
     def shows_lane_text(self) -> bool:
@@ -55,49 +91,48 @@ class Translator:
 
     def is_child(self, session_id: str) -> bool:
         """Whether the client knows this id as a child session that is still at work."""
-        return self._show is Lanes.AS_SESSIONS and session_id in self._lanes
+        return self._show is Lanes.AS_SESSIONS and session_id in self._open.lanes
 
     def updates(self, event: anvil.Event) -> Iterator[wire.Notification]:
-        root = event.session_id
-        if isinstance(event, anvil.LaneStarted) and event.lane:
-            self._lanes[event.lane] = self._cards.add_lane(event.lane, event.call_id)
-        lane = self._lanes.get(event.lane)
+        root, call = event.session_id, self._open.fold(event)
+        lane = self._open.lanes.get(event.lane)
+        self.ids.follow(event)
         if lane is None or isinstance(event, anvil.Notice):
-            yield from (wire.Notification(root, update) for update in self._conversation(event))
+            yield from (wire.Notification(root, update) for update in self._conversation(event, call))
         elif self._show is Lanes.AS_SESSIONS:
             yield from (wire.Notification(root, update) for update in self._child_state(event, lane))
-            yield from (wire.Notification(lane.id, update) for update in self._conversation(event))
-        elif self._show is Lanes.ON_CARD and (card := self._cards.rolled(event, lane)):
-            yield wire.Notification(root, card)
+            yield from (wire.Notification(lane.id, update) for update in self._conversation(event, call))
+        elif self._show is Lanes.ON_CARD and isinstance(event, anvil.PromptStarted | anvil.CallStarted):
+            yield wire.Notification(root, self._cards.rolled(lane))
 
     def permission(self, event: anvil.PermissionRequested) -> wire.RequestPermission:
-        lane = self._lanes.get(event.lane)
+        lane = self._open.lanes.get(event.lane)
         session_id = lane.id if lane and self._show is Lanes.AS_SESSIONS else event.session_id
         options = [
             wire.PermissionOption(key, name, _OPTION_KINDS[key]) for key, name in event.options.items()
         ]
-        return wire.RequestPermission(session_id, self._cards.asking(event, lane), options)
+        return wire.RequestPermission(session_id, self._cards.asking(event), options)
 
-    def _conversation(self, event: anvil.Event) -> Iterator[wire.Update | wire.CardFields]:
+    def _conversation(
+        self, event: anvil.Event, call: OpenCall | None
+    ) -> Iterator[wire.Update | wire.CardFields]:
         if self._replay or isinstance(event, _BETWEEN_MESSAGES):  # In a replay, a message is one event.
-            self._ids.close(event.lane)
+            self.ids.close(event.lane)
         match event:
             case anvil.TextDelta(text=text):
-                yield wire.AgentMessageChunk(TextBlock(text=text), self._ids.of(event.lane, "text"))
+                yield wire.AgentMessageChunk(TextBlock(text=text), self.ids.of(event.lane, "text"))
             case anvil.ThoughtDelta(text=text):
-                yield wire.AgentThoughtChunk(TextBlock(text=text), self._ids.of(event.lane, "thought"))
-            case anvil.CallQueued():
-                yield self._cards.pending(event)
+                yield wire.AgentThoughtChunk(TextBlock(text=text), self.ids.of(event.lane, "thought"))
+            case anvil.CallQueued() if call:
+                yield self._cards.pending(call)
             case anvil.CallStarted():
-                yield self._cards.in_progress(event)
-            case anvil.CallProgress():
-                yield self._cards.printing(event)
-            case anvil.CallFinished():
-                if event.call_id in self._cards.lanes:  # A call with several attempts has had several.
-                    self._lanes = {
-                        key: each for key, each in self._lanes.items() if each.card_id != event.call_id
-                    }
-                yield self._cards.finished(event)
+                yield wire.ToolCallUpdate(event.call_id, "in_progress")
+            case anvil.CallProgress() if call:
+                yield self._cards.printing(call)
+            case anvil.ChangeSentBack() if call:
+                yield self._cards.sent_back(call)
+            case anvil.CallFinished() if call:
+                yield self._cards.finished(call, event)
             case anvil.PlanUpdated(steps=steps):
                 yield wire.Plan([wire.PlanEntry(step.step, step.status, "medium") for step in steps])
             case anvil.UsageUpdated(used=used, size=size, session_cost_usd=spent):
@@ -110,41 +145,45 @@ class Translator:
             case anvil.Notice(level=level, text=text) if self._client.shows_notices:
                 yield wire.Notice("warning" if level == "warning" else "info", text)
             case anvil.Notice(level=level, text=text) if level in self._notices_as_thoughts:
-                yield wire.AgentThoughtChunk(TextBlock(text=f"{text}\n"), self._ids.of(event.lane, "notice"))
+                yield wire.AgentThoughtChunk(TextBlock(text=f"{text}\n"), self.ids.of(event.lane, "notice"))
             case anvil.PromptStarted(content=content, lane=str(lane)):
                 yield wire.SessionMessage("prompt", event.session_id, lane, [*map(to_block, content)])
             case anvil.PromptUndone() if self._replay:
-                yield wire.UserMessageChunk(TextBlock(text="/undo"), self._ids.new())
-                yield wire.AgentMessageChunk(TextBlock(text="Undid the last prompt."), self._ids.new())
+                yield wire.UserMessageChunk(TextBlock(text="/undo"), self.ids.new(None, "notice"))
+                yield wire.AgentMessageChunk(
+                    TextBlock(text="Undid the last prompt."), self.ids.new(None, "notice")
+                )
             case anvil.PromptRedone() if self._replay:
-                yield wire.UserMessageChunk(TextBlock(text="/redo"), self._ids.new())
-                yield wire.AgentMessageChunk(TextBlock(text="Redid the last prompt."), self._ids.new())
+                yield wire.UserMessageChunk(TextBlock(text="/redo"), self.ids.new(None, "notice"))
+                yield wire.AgentMessageChunk(
+                    TextBlock(text="Redid the last prompt."), self.ids.new(None, "notice")
+                )
             case anvil.PromptSteered(text=text):
-                yield wire.UserMessageChunk(TextBlock(text=text), self._ids.new())
+                yield wire.UserMessageChunk(TextBlock(text=text), self.ids.new(event.lane, "user"))
             case anvil.PromptStarted(content=content) if self._replay:
-                message_id = self._ids.new()
+                message_id = f"prompt-{self.ids.prompts}"
                 yield from (wire.UserMessageChunk(to_block(part), message_id) for part in content)
 
     def _compaction(self, event: anvil.CompactionUpdated) -> wire.CompactionUpdate:
-        compaction_id = self._compactions.pop(event.lane, None) or self._ids.new()
+        compaction_id = self._compactions.pop(event.lane, None) or self.ids.new(event.lane, "summary")
         if event.status == "in_progress":
             self._compactions[event.lane] = compaction_id
         if event.status == "completed":
             return wire.CompactionUpdate(compaction_id, event.status, [TextBlock(text=event.text)])
         return wire.CompactionUpdate(compaction_id, event.status, error=event.text or None)
 
-    def _child_state(self, event: anvil.Event, lane: Lane) -> Iterator[wire.Update | wire.CardFields]:
+    def _child_state(self, event: anvil.Event, lane: OpenLane) -> Iterator[wire.Update | wire.CardFields]:
         match event:
             case anvil.LaneStarted(agent=agent, description=description, cwd=cwd):
                 update = wire.SubagentUpdate(lane.id, None, agent, description, cwd)
                 running = replace(update, state=wire.WorkState("running"), capabilities={"cancel": {}})
                 yield update if self._replay else running
-                yield self._cards.of_lane(lane, [])
+                yield self._cards.of_task(lane.task, [])
             case anvil.PermissionRequested():
-                lane.is_asking = True
+                self._asking.add(lane.id)
                 yield wire.SubagentUpdate(lane.id, wire.WorkState("requires_action"))
-            case anvil.CallStarted() | anvil.CallFinished() if lane.is_asking:
-                lane.is_asking = False
+            case anvil.CallStarted() | anvil.CallFinished() if lane.id in self._asking:
+                self._asking.remove(lane.id)
                 yield wire.SubagentUpdate(lane.id, wire.WorkState("running"))
             case anvil.LaneFinished(stop_reason=reason):
                 error = wire.Error(wire.INTERNAL_ERROR, event.error or "") if reason == "error" else None

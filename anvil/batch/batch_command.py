@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import sqlite3
 import threading
@@ -15,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 import anvil
-from anvil.batch.folders import OutFolder, flocked, machine_id
+from anvil.batch.folders import OutFolder, machine_id
 from anvil.batch.job_file import read_jobs
 from anvil.batch.ledger import Ledger
 from anvil.batch.messages import PoolInfo, Terms
 from anvil.batch.options import PoolOptions, number, pool_options
-from anvil.batch.processes import WorkerProcesses
+from anvil.batch.processes import WorkerProcesses, stop_on_signals
 from anvil.batch.progress import Progress, progress_for, summary
 from anvil.batch.results import Results
-from anvil.batch.signals import stop_on_signals
 from anvil.cli.schema_file import read_schema
 from anvil.cli.terminal import complain
 from anvil.config.settings import DEFAULTS, RUNTIME_OPTIONS
 from anvil.core.cancel_token import CancelSource
+from anvil.locks import file_lock
 from anvil.workspace.removal import remove
 
 if TYPE_CHECKING:
@@ -87,13 +86,13 @@ def _claim(out: OutFolder, held: contextlib.ExitStack) -> None:
         out.path.mkdir(0o700, parents=True, exist_ok=True)
         out.path.chmod(0o700)
         out.state.mkdir(0o700, exist_ok=True)
-        held.enter_context(flocked(out.batch_lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        held.enter_context(file_lock(out.batch_lock, wait=False))
         (out.state / ".gitignore").write_text("*\n")
     except BlockingIOError:
         raise anvil.UsageError(f"Another batch is running in {out.path}.") from None
     except OSError as error:
         raise anvil.UsageError(f"--out cannot be used: {error}") from None
-    with flocked(out.workers_lock, fcntl.LOCK_EX):  # The workers of a killed run are giving back their jobs.
+    with file_lock(out.workers_lock):  # The workers of a killed run are giving back their jobs.
         pass
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import anvil
 from anvil.batch.sources import GIT_SECS
+from anvil.changes.snapshots import Snapshotter, statuses
+from anvil.changes.store import ChangeStore
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.git import Git
 from anvil.workspace.removal import remove, remove_all_but_held
@@ -24,7 +26,10 @@ class Checkout:
     def __init__(self, tree: Path, runner: ProcessRunner, token: anvil.CancelToken) -> None:
         self.tree = tree
         self._runner, self._token = runner, token
-        self._start = tree.with_name(".start")  # The commit, and what setup left. Written last.
+        self._start = tree.with_name(".start")  # The commit, and a snapshot after setup. Written last.
+        self._store = ChangeStore(tree.with_name(".changes"), tree, runner.environ)
+        self._snapshots = Snapshotter(self._store, tree, runner)
+        self._changed: tuple[str, str, list[str]] = ("", "", [])  # The trees and the files of the last patch.
         self._index = tree.with_name(".index")
 
     @staticmethod
@@ -43,6 +48,7 @@ class Checkout:
         """``hide_later`` drops the refs that lead past the commit, where a benchmark's answer would be."""
         self._start.unlink(missing_ok=True)
         remove(self.tree)
+        remove(self._store.folder)
         shutil.copytree(source, self.tree / ".git", copy_function=_link_or_copy)
         self.tree.with_name(".gitignore").write_text("*\n")  # The batch's folder may lie in a repository.
         git = self._git()
@@ -52,23 +58,33 @@ class Checkout:
             git.run("update-ref", "--no-deref", "--stdin", stdin=later)
             remove(self.tree / ".git/logs")
 
-    def mark_ready(self, commit: str, *, was_set_up: bool) -> None:
-        start = self._snapshot(self._git(self._index), commit) if was_set_up else commit
-        self._start.write_text(f"{commit} {start} {self._work_in_submodules(commit)}")
+    def mark_ready(self, commit: str) -> None:
+        self._start.write_text(f"{commit} {self._snapshot(commit)} {self._work_in_submodules(commit)}")
 
     def patch(self) -> bytes:
-        """The files that the session changed, against the commit. One that only setup changed is left out."""
+        """Return what the session changed, against the commit. A file that only setup changed is left out."""
         commit, start, in_submodules = self._start.read_text().split()
         if self._work_in_submodules(commit) != in_submodules:
             raise anvil.ToolError("it cannot hold what was changed inside a submodule")
-        git = self._git(self._index)
-        end = self._snapshot(git, commit)
-        if start != commit:
-            changes = git.run("diff-tree", "-r", "-z", "--no-renames", start, end)
-            entries = re.findall(rb":\d+ (\d+) \w+ (\w+) \w\0([^\0]+)\0", changes)
-            git.run("read-tree", commit)
-            git.run("update-index", "-z", "--index-info", stdin=b"".join(b"%b %b\t%b\0" % e for e in entries))
-            end = git.run("write-tree").decode().strip()
+        end = self._snapshot(commit)
+        submodules = tuple(f"{os.fsdecode(name)}/" for name in self._submodules(commit))
+        names = [name for name in self._store.differing(start, end) if not f"{name}/".startswith(submodules)]
+        self._changed = start, end, names
+        if not names:
+            return b""
+        # The repository's own Git takes the files, so that the patch has the line ends that it would commit.
+        git, there = self._git(self._index), {name for name, _ in statuses(self.tree, names, self._token)}
+        self._index.with_name(".index.lock").unlink(missing_ok=True)  # A kill may have left one.
+        git.run("read-tree", commit)
+        for option, some in ("--force-remove", set(names) - there), ("--add", there):
+            git.run(
+                "update-index",
+                option,
+                "--replace",
+                "-z",
+                "--stdin",
+                stdin=b"".join(os.fsencode(f"{name}\0") for name in some),
+            )
         patch = bytearray()
 
         def keep(chunk: bytes) -> None:
@@ -76,62 +92,42 @@ class Checkout:
             if len(patch) > MAX_PATCH_BYTES:
                 raise anvil.ToolError(f"it is over the limit of {MAX_PATCH_BYTES >> 20} MiB")
 
-        git.run("diff-tree", "-r", "--patch", "--binary", "--no-renames", commit, end, sink=keep)
-        self._last_patch = commit, end
+        git.run("diff-index", "--cached", "--patch", "--binary", "--no-renames", commit, sink=keep)
         return bytes(patch)
 
     def files_that_gain(self, secrets: Sequence[bytes]) -> list[str]:
         """Name the files in which the last patch leaves one of these secrets more often than it was."""
-        git, names = self._git(), set[bytes]()
-        for secret in secrets:
-            search = (
-                "diff-tree",
-                "-r",
-                "-z",
-                "--name-only",
-                "--no-renames",
-                "--text",
-                f"-S{os.fsdecode(secret)}",
-            )
-            names.update(git.run(*search, *self._last_patch).split(b"\0")[:-1])
-        return sorted(map(os.fsdecode, names))
+        start, end, names = self._changed
+        sides = (
+            zip(names, self._store.read(start, names), self._store.read(end, names), strict=True)
+            if secrets
+            else ()
+        )
+        return [
+            name
+            for name, old, new in sides
+            if new and any(new.data.count(each) > (old.data.count(each) if old else 0) for each in secrets)
+        ]
 
     def discard(self) -> None:
         self._start.unlink(missing_ok=True)
         remove_all_but_held(self.tree.parent)
 
-    def _snapshot(self, git: Git, commit: str) -> str:
-        """The tree of all that is not ignored. It has an index of its own, as a kill may have left a lock."""
-        self._index.with_name(".index.lock").unlink(missing_ok=True)
-        shutil.copy2(self.tree / ".git/index", self._index)
-        self._distrust_index(git)
-        # Of a repository inside this one, Git adds no file, unless it believes that it has one from there.
-        entered = set[bytes]()
-        while nested := _nested_repositories(git) - entered:
-            entered |= nested
-            decoys = (b"100644 %b\t%b.anvil-decoy\0" % (commit.encode(), folder) for folder in nested)
-            git.run("update-index", "-z", "--index-info", stdin=b"".join(decoys))
-        git.run("add", "--all")
-        return git.run("write-tree").decode().strip()
+    def _snapshot(self, commit: str) -> str:
+        """The store borrows the checkout's objects, so it holds only what differs from those."""
+        self._store.create(self.tree / ".git/objects", "sha256" if len(commit) == 64 else "sha1")
+        return self._snapshots.take(self._token).tree
 
-    def _distrust_index(self, git: Git) -> None:
-        """Git does not look at a file marked assume-unchanged or skip-worktree. A new entry has no mark."""
-        listed = git.run("ls-files", "-z", "-v", "--stage")
-        marked = re.findall(rb"(?<![^\0])([a-zS]) ([^\t]+\t([^\0]+)\0)", listed)
-        entries = [
-            entry
-            for mark, entry, name in marked
-            if mark not in b"sS" or os.path.lexists(self.tree / os.fsdecode(name))  # Sparse is not deleted.
-        ]
-        if entries:
-            git.run("update-index", "-z", "--index-info", stdin=b"".join(entries))
+    def _submodules(self, commit: str) -> list[bytes]:
+        listed = (
+            self._git().run("ls-tree", "-r", "-z", commit) if (self.tree / ".gitmodules").exists() else b""
+        )
+        return re.findall(rb"(?<![^\0])160000 [^\t]+\t([^\0]+)", listed)
 
     def _work_in_submodules(self, commit: str) -> str:
         """A digest of what they hold that exists nowhere else. To fetch one is no work."""
         digest = hashlib.sha256()
-        has_any = (self.tree / ".gitmodules").exists()
-        listed = self._git().run("ls-tree", "-r", "-z", commit) if has_any else b""
-        for name in re.findall(rb"(?<![^\0])160000 [^\t]+\t([^\0]+)", listed):
+        for name in self._submodules(commit):
             folder = self.tree / os.fsdecode(name)
             if (folder / ".git").exists():
                 git = Git(folder, self._runner, self._token, timeout=GIT_SECS)
@@ -146,11 +142,6 @@ class Checkout:
         env = {"GIT_DIR": str(self.tree / ".git"), "GIT_WORK_TREE": str(self.tree)}
         env |= {"GIT_INDEX_FILE": str(index)} if index else {}
         return Git(self.tree, self._runner, self._token, env, timeout=GIT_SECS)
-
-
-def _nested_repositories(git: Git) -> set[bytes]:
-    untracked = git.run("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")
-    return {name for name in untracked if name.endswith(b"/")}
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -15,8 +15,8 @@ import anvil
 from anvil.batch.database import Database, DatabaseError
 from anvil.batch.folders import OutFolder, worker_scratch
 from anvil.batch.job_run import JobContext
+from anvil.batch.ledger import BatchMeter
 from anvil.batch.messages import Terms, WorkerSpec
-from anvil.batch.meter import BatchMeter
 from anvil.batch.sources import DownloadedSources, source_name
 from anvil.cli.launch import settings_of
 

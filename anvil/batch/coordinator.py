@@ -3,12 +3,15 @@
 Each pool of workers, the batch's own and each ``anvil worker``, has a queue, since DBOS limits the jobs in
 flight for a queue and not for a worker. A pool restarts its own processes, and DBOS then recovers their jobs.
 When a whole pool falls silent, its jobs are cancelled here and resumed on another queue.
+
+It fails each job at once, so it would be given nearly all of them.
 """
 
 from __future__ import annotations
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 
 import msgspec
@@ -17,11 +20,12 @@ import anvil
 from anvil.batch.database import SILENCE_SECS, Database
 from anvil.batch.ledger import Entry, Ledger
 from anvil.batch.messages import Assignment, Outcome, PoolInfo, without_a_result
-from anvil.batch.misfires import Misfires
 from anvil.batch.queues import Queues, session_of
 from anvil.batch.results import Results
 from anvil.batch.sources import Sources
 
+IN_A_ROW = 3
+REST_SECS = 60
 logger = logging.getLogger("anvil")
 
 SURVEY_SECS = 0.5
@@ -211,3 +215,24 @@ class Coordinator:
         session = self._ledger.send(entry.key, pool.machine)
         self._sent[session] = _Sent(entry.key, pool.queue)
         return [Assignment(self._ledger.id, session, job, commit)]
+
+
+class Misfires:
+    """Counts, for each queue, the jobs in a row that failed before the model had answered."""
+
+    def __init__(self) -> None:
+        self._streaks = Counter[str]()
+        self._resting_until: dict[str, float] = {}
+
+    def note(self, queue: str, outcome: Outcome) -> None:
+        if outcome.status == "pending":
+            return
+        report = outcome.report
+        is_misfire = report["stop_reason"] == "error" and not report["usage"]["input_tokens"]
+        self._streaks[queue] = self._streaks[queue] + 1 if is_misfire else 0
+        if self._streaks[queue] >= IN_A_ROW and not self.is_resting(queue):
+            self._resting_until[queue] = time.monotonic() + REST_SECS
+            logger.warning("A worker keeps failing jobs at their start. It gets none for %s s.", REST_SECS)
+
+    def is_resting(self, queue: str) -> bool:
+        return time.monotonic() < self._resting_until.get(queue, 0)

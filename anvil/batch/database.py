@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 import msgspec
 import sqlalchemy as sa
@@ -15,9 +18,9 @@ from dbos import DBOS
 from dbos import error as dbos_error
 
 import anvil
-from anvil.batch.database_url import without_password
 from anvil.batch.messages import PoolInfo, Terms
 
+_FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 T = TypeVar("T")
 
 SCHEMA = "anvil_batch"
@@ -181,3 +184,38 @@ def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = "IMMEDIATE"
     for pragma in ("busy_timeout=30000", "foreign_keys=ON", "journal_mode=WAL", "synchronous=NORMAL"):
         connection.execute(f"PRAGMA {pragma}")
+
+
+def checked_url(url: str) -> str:
+    """No error quotes the URL. ``PGPASSWORD`` moves into it, so that no job's command inherits that."""
+    scheme, _, rest = url.strip().partition("://")
+    if scheme.lower() not in ("postgresql", "postgres", "postgresql+psycopg"):
+        raise anvil.UsageError(f"--database takes a URL of the form {_FORM}.")
+    if not re.fullmatch(r"([^@/?]*@)?(\[[^]@]*\]|[^@/?:]*)(:\d{1,5})?(/[^@?]*)?(\?[^@]*)?", rest):
+        raise anvil.UsageError(
+            f"--database is not of the form {_FORM}. In a password, write @ as %40, / as %2F and ? as %3F."
+        )
+    url = f"postgresql+psycopg://{rest}"
+    if (password := os.environ.pop("PGPASSWORD", None)) and not _passwords(url):
+        url += f"{'&' if '?' in url else '?'}password={quote(password, safe='')}"
+    return url
+
+
+def without_password(text: str, url: str) -> str:
+    for password in _passwords(url):
+        text = text.replace(password, "***")
+    return text
+
+
+def environ_without(url: str) -> dict[str, str]:
+    """For workers and their commands: less any variable that holds the URL."""
+    secrets = [form for each in _passwords(url) for form in (f":{each}@", f"password={each}")]
+    return {
+        name: value for name, value in os.environ.items() if not any(secret in value for secret in secrets)
+    }
+
+
+def _passwords(url: str) -> list[str]:
+    """As written and as meant, the longest first."""
+    written = re.findall(r"://[^@/:]*:([^@]+)@", url) + re.findall(r"[?&]password=([^&]+)", url)
+    return sorted({*written, *map(unquote, written)}, key=len, reverse=True)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import os
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 
 from anvil.config.app_dirs import AppDirs
+from anvil.locks import file_lock
 
 
 class OutFolder:
@@ -28,14 +26,6 @@ class OutFolder:
         self.checkouts = path / "checkouts"  # Some test runners skip all that lies in a hidden folder.
 
 
-@contextlib.contextmanager
-def flocked(path: Path, mode: int) -> Iterator[None]:
-    """Hold a lock that ends with the process. With ``LOCK_NB``, raises ``BlockingIOError``."""
-    with open(path, "ab") as file:
-        fcntl.flock(file, mode)
-        yield
-
-
 def machine_folder() -> Path:
     """It lies beside the stored sessions."""
     folder = AppDirs.find(os.environ).data / "batch"
@@ -47,7 +37,7 @@ def machine_folder() -> Path:
 def machine_id() -> str:
     """Names the stored sessions that this process reaches. A container's host name would not last."""
     path = machine_folder() / "machine"
-    with flocked(path, fcntl.LOCK_EX):
+    with file_lock(path):
         if not path.stat().st_size:
             path.write_text(uuid.uuid4().hex)
         return path.read_text()

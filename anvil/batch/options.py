@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 import anvil
-from anvil.batch.database_url import checked_url
+from anvil.batch.database import checked_url
 from anvil.batch.messages import WorkerSpec
 from anvil.cli.launch import launch
 from anvil.config.settings import RUNTIME_OPTIONS, Settings

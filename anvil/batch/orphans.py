@@ -7,14 +7,14 @@ that nobody holds belongs to a worker that was killed.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from anvil.batch.folders import flocked, machine_folder
+from anvil.batch.folders import machine_folder
+from anvil.locks import file_lock, is_locked
 
 VARIABLE = "ANVIL_BATCH_WORKER"
 PATIENCE_SECS = 10
@@ -33,8 +33,8 @@ class Orphans:
         """Inside, this process is a worker. Leave only once its commands have ended."""
         path = self._folder / uuid.uuid4().hex
         with contextlib.ExitStack() as held:
-            with flocked(self._lock, fcntl.LOCK_EX):
-                held.enter_context(flocked(path, fcntl.LOCK_EX))
+            with file_lock(self._lock):
+                held.enter_context(file_lock(path))
             os.environ[VARIABLE] = path.name
             yield
             path.unlink()
@@ -42,7 +42,7 @@ class Orphans:
     def end(self) -> None:
         """Returns once they are gone, whoever began to end them."""
         if any(map(_is_dead, self._folder.iterdir())):
-            with flocked(self._lock, fcntl.LOCK_EX):
+            with file_lock(self._lock):
                 if dead := list(filter(_is_dead, self._folder.iterdir())):
                     _kill_marked({path.name for path in dead})
                 for path in dead:
@@ -50,12 +50,7 @@ class Orphans:
 
 
 def _is_dead(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    return True
+    return not is_locked(path) and path.exists()
 
 
 def _kill_marked(names: set[str]) -> None:

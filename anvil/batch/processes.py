@@ -6,6 +6,7 @@ import contextlib
 import io
 import logging
 import os
+import queue
 import signal
 import sys
 import threading
@@ -16,9 +17,10 @@ from typing import IO, cast
 
 import msgspec
 
-from anvil.batch.database_url import environ_without, without_password
+from anvil.batch.database import environ_without, without_password
 from anvil.batch.messages import WorkerSpec
 from anvil.batch.orphans import Orphans
+from anvil.cli import exits
 from anvil.processes.group import ProcessGroup
 
 logger = logging.getLogger("anvil")
@@ -134,3 +136,15 @@ class WorkerProcesses:
         if line not in self._said:
             self._said = {line, *self._said} if len(self._said) < MAX_REMEMBERED_LINES else {line}
             logger.warning("%s", without_password(line, self._spec.database_url))
+
+
+def stop_on_signals(stop: Callable[[], object]) -> None:
+    """``stop`` runs on a thread of its own, so it may take locks. A second signal ends the process."""
+    signals = queue.SimpleQueue[int]()
+
+    def wait() -> None:
+        signals.get()
+        stop()
+
+    threading.Thread(target=wait, name="anvil-signals", daemon=True).start()
+    exits.on_first_stop_signal(signals.put)

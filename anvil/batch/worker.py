@@ -7,7 +7,6 @@ line of its output means that it has started or that a job has ended. Any other 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import gc
 import os
 import sys
@@ -21,13 +20,14 @@ from dbos import DBOS, DBOSPortableJSONSerializer, WorkflowSerializationFormat
 from anvil.batch import queues
 from anvil.batch.contexts import Contexts
 from anvil.batch.database import SCHEMA, Database, DatabaseError
-from anvil.batch.folders import OutFolder, flocked
+from anvil.batch.folders import OutFolder
 from anvil.batch.job_run import JobRun
 from anvil.batch.messages import Assignment, Outcome, WorkerSpec
 from anvil.batch.orphans import Orphans
-from anvil.batch.signals import stop_on_signals
+from anvil.batch.processes import stop_on_signals
 from anvil.cli.exits import exit_now
 from anvil.cli.terminal import one_line, show_diagnostics
+from anvil.locks import file_lock
 
 TICK_SECS = 1
 REFILL_SECS = 0.05
@@ -186,7 +186,7 @@ def main() -> None:
     spec, orphans = msgspec.json.decode(line, type=WorkerSpec), Orphans()
     with contextlib.ExitStack() as held:
         if spec.out:
-            held.enter_context(flocked(OutFolder(Path(spec.out)).workers_lock, fcntl.LOCK_SH))
+            held.enter_context(file_lock(OutFolder(Path(spec.out)).workers_lock, shared=True))
         held.enter_context(orphans.marking())
         worker = Worker(spec, orphans)
         stop_on_signals(worker.stopping.set)

@@ -15,8 +15,7 @@ import anvil
 from anvil.batch.folders import machine_id, worker_scratch
 from anvil.batch.messages import PoolInfo
 from anvil.batch.options import pool_options
-from anvil.batch.processes import WorkerProcesses
-from anvil.batch.signals import stop_on_signals
+from anvil.batch.processes import WorkerProcesses, stop_on_signals
 from anvil.cli.terminal import complain
 from anvil.workspace.removal import remove
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from anvil.config.json_syntax import load_json
 from anvil.core.values import Value
 
 MAX_FILE_BYTES = 256 * 1024
@@ -147,3 +148,31 @@ def _read(path: str) -> str:
         return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text") from None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """Raises ValueError with the line. Two lists or objects under one key are joined, so no rule is lost."""
+    document = load_json(text, _joined) if text.strip() else {}
+    if not isinstance(document, dict):
+        raise ValueError("it must hold one JSON object, in { }")
+    return document
+
+
+def _joined(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    joined: dict[str, Any] = {}
+    for key, value in pairs:
+        key, value = encodable(key), _encodable(value)
+        old = joined.get(key)
+        if isinstance(old, list) and isinstance(value, list):
+            old += value
+        elif isinstance(old, dict) and isinstance(value, dict):
+            joined[key] = _joined([*old.items(), *value.items()])
+        else:
+            joined[key] = value
+    return joined
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_encodable(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value

@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from anvil.catalog.files import Files
-from anvil.catalog.json_file import parse_object
+from anvil.catalog.files import Files, parse_object
 from anvil.catalog.team_file import Owner
 from anvil.core.values import Value
 

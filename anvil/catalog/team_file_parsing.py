@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from anvil.catalog.files import parse_object
 from anvil.catalog.frontmatter import canonical
-from anvil.catalog.json_file import parse_object
 from anvil.catalog.team_file import Contents, Hook, line_of
 from anvil.config.loading import tidy_server
 from anvil.config.settings import McpServer, OAuthSettings, Seconds

@@ -44,7 +44,7 @@ COMMANDS = {
         "talk in the terminal", "anvil.cli.chat.command:run_chat", flags=("resume", "continue")
     ),
     "doctor": CliCommand(
-        "show what is in force here, and what is ignored", "anvil.cli.doctor:show_findings", flags=("json",)
+        "show what is in force here, and what is ignored", "anvil.cli.trust:show_findings", flags=("json",)
     ),
     "login": CliCommand("save a provider's API key", "anvil.cli.login:login", ("[PROVIDER]",)),
     "logout": CliCommand("remove a saved key", "anvil.cli.login:logout", ("PROVIDER",)),

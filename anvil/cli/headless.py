@@ -17,11 +17,10 @@ import anvil
 from anvil.acp.updates import Lanes, Translator
 from anvil.cli import exits
 from anvil.cli.attachments import attachments
-from anvil.cli.launch import launch
+from anvil.cli.launch import launch, open_session
 from anvil.cli.progress import Progress
-from anvil.cli.result_json import error_of, json_line, result_json
+from anvil.cli.result_json import error_of, json_line, kept_changes, result_json
 from anvil.cli.schema_file import read_schema
-from anvil.cli.sessions import open_session
 from anvil.cli.terminal import complain, inert
 from anvil.config.settings import Settings
 
@@ -51,6 +50,8 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
         error = f"{run.cancelled_because} Output that nobody read was dropped."
     if error:
         complain(error)
+    for line in kept_changes(result):
+        complain(line)
     return 130 if run.interrupted else 1 if error else 0
 
 

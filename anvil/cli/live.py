@@ -14,8 +14,7 @@ from rich.text import Text
 import anvil
 from anvil.cli.permission_question import ask_permission
 from anvil.cli.progress import Progress
-from anvil.cli.terminal import inert, one_line, show_diagnostics
-from anvil.cli.wording import spinner
+from anvil.cli.terminal import inert, one_line, show_diagnostics, spinner
 
 MAX_ROWS = 20
 OUTPUT_ROWS = 5
@@ -29,8 +28,6 @@ class LiveProgress(Progress):
     def __init__(self, is_cancelled: Callable[[], bool]) -> None:
         super().__init__()
         self._is_cancelled = is_cancelled
-        self._started: dict[str, float] = {}
-        self._output: dict[str, list[str]] = {}
         self._diagnostics: deque[str] = deque(maxlen=1000)
         self._waiting_since, self._drawn_at = time.monotonic(), 0.0
         self._console = Console(stderr=True)
@@ -38,15 +35,8 @@ class LiveProgress(Progress):
         show_diagnostics(self._diagnostics.append)
 
     def show(self, event: anvil.Event) -> None:
-        match event:
-            case anvil.CallStarted(call_id=call_id):
-                self._started[call_id] = time.monotonic()
-            case anvil.CallProgress(call_id=call_id, text=text):
-                self._output[call_id] = text.rstrip().split("\n")[-OUTPUT_ROWS:]
-            case anvil.CallFinished(call_id=call_id):
-                self._started.pop(call_id, None)
-                self._output.pop(call_id, None)
-                self._waiting_since = time.monotonic()
+        if isinstance(event, anvil.CallFinished):
+            self._waiting_since = time.monotonic()
         super().show(event)
 
     def refresh(self) -> None:
@@ -62,7 +52,7 @@ class LiveProgress(Progress):
         if not sys.stdin.isatty():
             return super().ask(request)
         self._live.stop()
-        title = self._titles.title(request.call, request.lane)
+        title = self._title(request.call, request.lane)
         answer = ask_permission(self._console, request, title, self._is_cancelled)
         self._live = self._start_live()
         return answer
@@ -78,17 +68,19 @@ class LiveProgress(Progress):
         return live
 
     def _rows(self, now: float) -> Iterator[tuple[str, str]]:
-        for call_id, since in self._started.items():
-            call = self._calls[call_id]
-            yield f"{spinner(now)} {now - since:4.0f}s {self._titles.title(call, call.lane)}", "cyan"
-            for line in self._output.get(call_id, ())[-max(OUTPUT_ROWS // len(self._started), 1) :]:
+        calls = self._open.calls.values()
+        started = sorted((call for call in calls if call.since), key=lambda call: call.since or 0)
+        for call in started:
+            title = self._title(call.queued, call.queued.lane)
+            yield f"{spinner(now)} {now - (call.since or 0):4.0f}s {title}", "cyan"
+            for line in call.output.rstrip().splitlines()[-max(OUTPUT_ROWS // len(started), 1) :]:
                 yield f"        {inert(line.rstrip()[:500]).expandtabs(4)}", "dim"
-        if self._started:  # Or else the first call is about to start, or to ask in full.
-            waiting = (call for call in self._calls.values() if call.call_id not in self._started)
-            yield from ((f"queued  {self._titles.title(call, call.lane)}", "dim") for call in waiting)
+        if started:  # Or else the first call is about to start, or to ask in full.
+            waiting = (call.queued for call in calls if not call.since)
+            yield from ((f"queued  {self._title(call, call.lane)}", "dim") for call in waiting)
         else:
             tail = one_line("".join(self._message[-50:]))[-max(self._console.width - 10, 10) :]
-            doing = "Working" if self._calls else tail or "Waiting for the model"
+            doing = "Working" if calls else tail or "Waiting for the model"
             yield f"{spinner(now)} {now - self._waiting_since:4.0f}s {doing}", "dim"
 
     def _write(self, text: str, style: str) -> None:

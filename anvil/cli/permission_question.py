@@ -9,8 +9,7 @@ from rich.text import Text
 
 import anvil
 from anvil.cli import question
-from anvil.cli.diff_lines import diff_lines
-from anvil.cli.terminal import inert, one_line
+from anvil.cli.terminal import diff_lines, inert, one_line
 
 _KEYS = {"allow": ("y", "yes"), "allow_exact": ("e", "exact"), "allow_always": ("a", "always")}
 

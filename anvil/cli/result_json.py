@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 
@@ -28,6 +29,19 @@ def error_of(result: anvil.Result, cancelled_because: str | None = None) -> str 
     if (output := result.structured_output) and output.errors:
         return f"validation_error: the answer does not fit the schema. {'; '.join(output.errors)}"
     return None
+
+
+def kept_changes(result: anvil.Result) -> Iterator[str]:
+    """Yield a line on each change of a lane that has not landed."""
+    for lane in result.lanes:
+        if (change := lane.change) and change.status == "kept":
+            yield f"A change by {lane.agent} is {fate(change)}"
+
+
+def fate(change: anvil.ChangeReport) -> str:
+    more = len(change.files) - 5
+    files = ", ".join(change.files[:5]) + f" and {more} more" * (more > 0)
+    return f"{change.status} ({files})" + (f". Its patch is {change.patch}" if change.patch else "")
 
 
 def result_json(result: anvil.Result, session_id: str | None, error: str | None) -> dict[str, object]:

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import anvil
 from anvil.cli import flags, start_up
 from anvil.cli.exits import exit_now
-from anvil.cli.streams import prepare_streams
+from anvil.cli.start_up import prepare_streams
 from anvil.cli.terminal import complain, show_diagnostics
-from anvil.core.shortage import shortage
+from anvil.core.errors import shortage
 
 
 def run_and_exit() -> NoReturn:

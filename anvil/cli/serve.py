@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import anvil
-from anvil.acp.background_writer import BackgroundWriter
-from anvil.acp.rpc import Connection
+from anvil.acp.rpc import BackgroundWriter, Connection
 from anvil.acp.server import Server, Setup
 from anvil.cli import exits
 from anvil.cli.launch import launch

@@ -1,4 +1,4 @@
-"""Keeps text from a model, a file or a server from acting on the user's terminal."""
+"""Text for the terminal: the words and diffs that several commands print, made safe to show."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ import logging
 import re
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import anvil
+from anvil.workspace.diffs import hunks
+
+PLAN_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 # Control characters other than newline and tab, the marks that reverse text, and lone surrogates.
 _ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _logged_early: deque[str] = deque(maxlen=100)
+_STYLES = {"+": "green", "-": "red", "@": "cyan", "\\": "dim"}
 
 
 def inert(text: str) -> str:
@@ -55,3 +62,33 @@ class _Diagnostics(logging.Handler):
 
 def show_diagnostics(write: Callable[[str], object] = complain) -> None:
     logging.basicConfig(handlers=[_Diagnostics(write)], force=True)
+
+
+def cost(usage: anvil.Usage) -> str:
+    if usage.cost_usd is None and usage != anvil.Usage():
+        return "cost unknown"
+    dollars = usage.cost_usd or 0
+    return f"${dollars:,.4f}" if 0 < dollars < 1 else f"${dollars:,.2f}"
+
+
+def spent(usage: anvil.Usage) -> str:
+    tokens = f"{usage.input_tokens:,} tokens in ({usage.cached_tokens:,} cached), {usage.output_tokens:,} out"
+    return f"{tokens}, {cost(usage)}"
+
+
+def attached(part: anvil.Image | anvil.Resource) -> str:
+    return f"[attached: {part.media_type if isinstance(part, anvil.Image) else part.name or part.uri}]"
+
+
+def spinner(now: float) -> str:
+    return _SPINNER[int(now * 10) % len(_SPINNER)]
+
+
+def diff_lines(diff: anvil.Diff) -> Iterator[tuple[str, str]]:
+    """Each line, made inert, with the name of its colour. Hunks are numbered as in the file."""
+    ends_differ = diff.old is not None and ("\r\n" in diff.old) != ("\r\n" in diff.new)
+    yield f"--- {'/dev/null' if diff.old is None else inert(diff.path)}", "bold"
+    yield f"+++ {inert(diff.path)}", "bold"
+    for line in hunks(diff):
+        text = inert(line.removesuffix("\n")) if ends_differ else inert(line).removesuffix("\n")
+        yield text, _STYLES.get(line[0], "")

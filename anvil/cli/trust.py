@@ -1,4 +1,4 @@
-"""``anvil trust``."""
+"""``anvil doctor`` and ``anvil trust``, which inspect a project's set-up."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from anvil.cli.launch import launch_as
 from anvil.cli.question import confirm
-from anvil.cli.terminal import complain
+from anvil.cli.terminal import complain, one_line
 from anvil.doctor.inspector import Inspector
-from anvil.permissions.grant import Grant
+from anvil.permissions.team_setup import Grant
 
 _QUESTION = "Trust these? Hooks and servers run as you, with no sandbox."
 
@@ -57,3 +59,18 @@ def _visible(text: str) -> str:
     """Line breaks and long blanks are spelt out, so that no item can pose as another or hide one."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     return re.sub(" {40,}", lambda blanks: f" [{len(blanks[0])} spaces] ", shown)
+
+
+def show_findings(flags: Mapping[str, Any]) -> int:
+    runtime, settings = launch_as(Inspector, flags)
+    with runtime:
+        report = runtime.examine(settings.cwd or ".")
+    if flags.get("json"):
+        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+        return 0
+    for title, findings in report.items():
+        print(title.replace("_", " ").capitalize() + ("" if findings else ": none"))
+        for each in findings:
+            source, note = f" ({each.source})" if each.source else "", f": {each.note}" if each.note else ""
+            print(f"  {one_line(each.name + source + note)}")
+    return 0

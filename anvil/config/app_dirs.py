@@ -15,7 +15,7 @@ class AppDirs(msgspec.Struct, frozen=True):
     """The three folders that are Anvil's own."""
 
     config: Path  # config.yaml
-    data: Path  # Stored sessions, remembered approvals, and the patches of worktree lanes.
+    data: Path  # Stored sessions, remembered approvals, and the changes of worktree lanes.
     cache: Path  # What can be made again: the starter model, Bifrost's index, worktrees.
 
     @classmethod
@@ -64,6 +64,14 @@ class AppDirs(msgspec.Struct, frozen=True):
 
     def snapshots(self, session_id: str) -> Path:
         return self.data / "snapshots" / file_name_of(session_id)
+
+    def changes(self, session_id: str) -> Path:
+        return self.data / "changes" / file_name_of(session_id)
+
+    @property
+    def landings(self) -> Path:
+        """Holds a note on each landing that is under way, or that a kill cut short."""
+        return self.data / "landings"
 
     def patches(self, session_id: str) -> Path:
         return self.data / "patches" / file_name_of(session_id)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from anvil.core.errors import ConfigError
+from anvil.locks import file_lock
 
 
 class ServerLogin(msgspec.Struct, omit_defaults=True):
@@ -63,16 +63,12 @@ class CredentialFile:
             return
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder = os.open(self._path.parent, os.O_RDONLY)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
+            with file_lock(self._path.parent):
                 credentials = self._load()
                 before = msgspec.json.encode(credentials)
                 yield credentials
                 if (after := msgspec.json.encode(credentials)) != before:
                     _replace(self._path, msgspec.json.format(after))
-            finally:
-                os.close(folder)
         except OSError as error:
             raise ConfigError(f"{self._path} cannot be written: {error.strerror}.") from None
         self.read()

@@ -196,6 +196,13 @@ class Settings(Section, frozen=True, kw_only=True):
         str | None, Setting("sandbox and checks", "work is done only once this passes", "COMMAND")
     ] = None
     check_timeout_secs: Annotated[Seconds, Setting("sandbox and checks", "then it fails (default 600)")] = 600
+    check_retries: Annotated[Count, Setting("sandbox and checks", "run a failed check again (default 0)")] = 0
+    max_checks: Annotated[
+        Count, Setting("sandbox and checks", "checks that run at once (default 0: up to --max-parallel)")
+    ] = 0
+    repairs: Annotated[
+        Count, Setting("sandbox and checks", "times that a change goes back to its lane (default 3)")
+    ] = 3
     attempts: Annotated[
         int,
         msgspec.Meta(ge=1, le=MAX_ATTEMPTS),
@@ -229,6 +236,10 @@ class Settings(Section, frozen=True, kw_only=True):
     timeout_secs: Annotated[
         TimeLimit, Setting(ONE_PROMPT, "cancel the prompt after this long", cli_only=True)
     ] = 0
+
+    @property
+    def resumes_lanes(self) -> bool:
+        return self.worktree_lanes or self.lane_controls
 
 
 SETTINGS = {

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from anvil.core.values import (
+    ChangeReport,
     CheckResult,
     DeniedCall,
     Diff,
@@ -29,6 +30,7 @@ class LaneReport(msgspec.Struct, frozen=True):
     agent: str
     status: Literal["completed", "failed"]
     error: str | None = None
+    change: ChangeReport | None = None
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -93,6 +95,15 @@ class CheckFinished(Event, frozen=True):
 
     check: CheckResult
     call_id: str | None = None
+    duration_ms: float = 0
+
+
+class ChangeSentBack(Event, frozen=True):
+    """The change of the ``task`` call ``call_id`` goes back to its lane, for the ``repair``-th time."""
+
+    call_id: str
+    repair: int
+    reason: str
 
 
 class UndoRefused(Event, frozen=True):
@@ -123,6 +134,7 @@ class CallQueued(Event, frozen=True):
     kind: ToolKind
     locations: tuple[str, ...]
     arguments: dict[str, Any]
+    lane_number: int | None = None  # Of the lane that it starts or resumes, counted from 1 over the session.
 
 
 class CallStarted(Event, frozen=True):
@@ -147,6 +159,7 @@ class CallFinished(Event, frozen=True):
     diffs: tuple[Diff, ...] = ()
     cause: str | None = None
     images: tuple[Image, ...] = ()
+    change: ChangeReport | None = None
 
 
 class PlanUpdated(Event, frozen=True):
@@ -215,6 +228,7 @@ class LaneStarted(Event, frozen=True):
     agent: str
     description: str
     cwd: str
+    attempt: int | None = None
 
 
 class LaneFinished(Event, frozen=True):
@@ -222,3 +236,4 @@ class LaneFinished(Event, frozen=True):
 
     stop_reason: StopReason
     error: str | None = None
+    usage: Usage = Usage()

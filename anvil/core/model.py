@@ -42,7 +42,7 @@ class ModelRequest(Value, frozen=True):
     allow_calls: bool = True  # False keeps the tools in the request but forbids calling them.
     schema: OutputSchema | None = None  # Use the provider's own schema mode.
     shown: bool = True  # Whether its text reaches the user, after which it must not be retried.
-    dollars_left: Callable[[], float] | None = None  # No attempt starts once the earlier ones cost as much.
+    dollars_left: Callable[[], float] | None = None  # No try starts once the earlier ones cost as much.
 
 
 class TextArrived(Value, frozen=True):
@@ -54,13 +54,13 @@ class ThoughtArrived(Value, frozen=True):
 
 
 class UsageSoFar(Value, frozen=True):
-    """What the provider has counted for an attempt that may yet break off."""
+    """What the provider has counted for a try that may yet break off."""
 
     usage: Usage
 
 
 class Retrying(Value, frozen=True):
-    """An attempt failed. What it delivered is void, and the next starts after ``delay`` seconds."""
+    """A try failed. What it delivered is void, and the next starts after ``delay`` seconds."""
 
     attempt: int
     delay: float

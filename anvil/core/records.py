@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from anvil.core.values import (
     Card,
+    ChangeReport,
     CheckResult,
     ModelReply,
     Outcome,
@@ -77,7 +78,7 @@ class CallBegan(Value, frozen=True, tag="began"):
 
 
 class ReviewBegan(Value, frozen=True, tag="review_began"):
-    """A check or a Stop hook is watched as a call is. No card shows it: the id only names its snapshot."""
+    """A check, a Stop hook or a landing is watched as a call is. The id only names its snapshot."""
 
     card_id: str
 
@@ -105,9 +106,48 @@ class Redone(Value, frozen=True, tag="redone"):
 
 
 class Checked(Value, frozen=True, tag="checked"):
-    """A check ran at the end of a prompt or a lane."""
+    """A check ran at the end of a prompt or a lane or, with ``card_id``, on that call's change as merged."""
 
     check: CheckResult
+    card_id: str | None = None
+    duration_ms: float = 0
+
+
+class ChangeProposed(Value, frozen=True, tag="proposed"):
+    """The lane ``lane`` has ended, and its change is ``commit`` in the store.
+
+    ``answer`` is its last message.
+    """
+
+    card_id: str
+    lane: str
+    commit: str
+    change: ChangeReport
+    answer: str
+
+
+class ChangeReturned(Value, frozen=True, tag="returned"):
+    """A change conflicted or failed as merged, and goes back to its lane for the ``repair``-th time."""
+
+    card_id: str
+    repair: int
+    reason: str
+
+
+class LandingBegan(Value, frozen=True, tag="landing"):
+    """The merged change ``commit`` is about to be written into the workspace."""
+
+    card_id: str
+    commit: str
+    watched: bool = True
+
+
+class ChangeLanded(Value, frozen=True, tag="landed"):
+    card_id: str
+
+
+class ChangeKept(Value, frozen=True, tag="kept"):
+    card_id: str
 
 
 class Stopped(Value, frozen=True, tag="stopped"):
@@ -166,7 +206,7 @@ class Environment(Value, frozen=True, tag="environment"):
 
 
 class LaneOpened(Value, frozen=True, tag="lane_opened"):
-    """The first record of a lane."""
+    """A lane starts, or goes on for a repair or for a call that resumes it."""
 
     card_id: str
     agent: str
@@ -199,6 +239,11 @@ Record = (
     | Undone
     | Redone
     | Checked
+    | ChangeProposed
+    | ChangeReturned
+    | LandingBegan
+    | ChangeLanded
+    | ChangeKept
     | Stopped
     | CallEnded
     | Summarized

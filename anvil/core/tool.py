@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import enum
+import threading
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import ToolSpec
-from anvil.core.progress_feed import ProgressFeed
 from anvil.core.values import Diff, Outcome, ToolKind, Value
 
+INTERVAL_SECS = 0.25
+MAX_CHARACTERS = 4000
+
+Later = Callable[[float, Callable[[], object]], Callable[[], object]]
 MAX_RESULT_BYTES = 50_000
 
 Arguments = dict[str, Any]
@@ -48,6 +52,7 @@ class Label(Value, frozen=True):
     locations: tuple[str, ...] = ()
     agent: str | None = None
     lanes: int = 1
+    resumes: int | None = None  # The number of the lane that it goes on with.
 
 
 # Asks the user a yes-or-no question outside any call, in every mode, and blocks until it is answered.
@@ -107,3 +112,44 @@ class Tool(Protocol):
 
     def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
         """Check the call and work out its intent, changing nothing. Top-level nulls are already removed."""
+
+
+class ProgressFeed:
+    """The latest state of one running call. A tool puts it in its ``Action``, and any thread may report.
+
+    A report is shown one interval later, unless a newer one has replaced it or the call has ended. So a quick
+    call shows nothing, and the last words of one that falls silent are still shown.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watcher: tuple[Callable[[str], object], Later] | None = None
+        self._latest: str | Callable[[], str] = ""
+        self._shown = ""
+        self._call_off: Callable[[], object] | None = None
+
+    def report(self, latest: str | Callable[[], str]) -> None:
+        """Replace what is shown. A function is called only when its turn comes, and must be quick."""
+        with self._lock:
+            self._latest = latest
+            if self._watcher and not self._call_off:
+                self._call_off = self._watcher[1](INTERVAL_SECS, self._show)
+
+    def open(self, show: Callable[[str], object], later: Later) -> None:
+        self._watcher = show, later
+
+    def close(self) -> None:
+        """Once this returns, nothing more is shown."""
+        with self._lock:
+            self._watcher = None
+            if self._call_off:
+                self._call_off()
+
+    def _show(self) -> None:
+        with self._lock:
+            self._call_off = None
+            if self._watcher:
+                text = self._latest if isinstance(self._latest, str) else self._latest()
+                if text != self._shown:
+                    self._shown = text
+                    self._watcher[0](text)

@@ -155,17 +155,33 @@ class DeniedCall(Value, frozen=True):
     title: str
 
 
-class CheckResult(msgspec.Struct, frozen=True):
-    """How the command that defines "done" ended. ``output`` holds both of its streams."""
+class CheckResult(Value, frozen=True):
+    """How the command that defines "done" ended. ``output`` holds both of its streams.
+
+    A ``flaky`` one passed only when it was run again.
+    """
 
     command: str
     status: Literal["passed", "failed"]
     output: str
+    flaky: bool = False
 
     @property
     def report(self) -> str:
         """The result as a model reads it."""
         return f"The check `{self.command}` {self.status}:\n{self.output.rstrip() or '(no output)'}"
+
+
+class ChangeReport(Value, frozen=True):
+    """What became of a worktree lane's change. ``files`` are relative to the session's directory.
+
+    ``patch`` is the path of a kept change's patch, and ``bundles`` are those of the lane's own commits.
+    """
+
+    status: Literal["landed", "kept"]
+    files: tuple[str, ...]
+    patch: str | None = None
+    bundles: tuple[str, ...] = ()
 
 
 class FileSeen(Value, frozen=True):
@@ -196,6 +212,7 @@ class Outcome(Value, frozen=True):
     denied: tuple[DeniedCall, ...] = ()
     check: CheckResult | None = None  # The last one that its lane was held to.
     seen: FileSeen | None = None
+    change: ChangeReport | None = None
 
     @property
     def labelled_text(self) -> str:
@@ -216,7 +233,7 @@ class ToolResult(Value, frozen=True):
 class Card(Value, frozen=True):
     """A tool call as the user sees it. ``id`` is unique in the session; ``locations`` are absolute paths.
 
-    ``agent`` is set for a call that is meant to start a lane.
+    ``agent`` is set for a call that is meant to start or resume a lane, and so is that lane's number.
     """
 
     id: str
@@ -225,6 +242,7 @@ class Card(Value, frozen=True):
     kind: ToolKind = "other"
     locations: tuple[str, ...] = ()
     agent: str | None = None
+    lane_number: int | None = None
 
 
 class StructuredOutput(msgspec.Struct, frozen=True):

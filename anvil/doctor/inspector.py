@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from anvil.arguments import checked_directory
 from anvil.config.settings import McpServer, StrPath
-from anvil.doctor.finding import Finding
 from anvil.doctor.report import examine
-from anvil.permissions.grant import Grant
+from anvil.doctor.team_sections import Finding
+from anvil.permissions.team_setup import Grant
 from anvil.runtime import Runtime
 from anvil.sessions import team_trust
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelSource
-from anvil.core.errors import AnvilError
-from anvil.doctor.finding import Finding
-from anvil.doctor.sandbox import sandbox
-from anvil.doctor.team_sections import TeamSections
+from anvil.core.errors import AnvilError, ConfigError
+from anvil.doctor.team_sections import Finding, TeamSections
+from anvil.file_names import escape
 from anvil.sessions.runtime_services import RuntimeServices
+from anvil.sessions.session_sandbox import open_sandbox
+from anvil.workspace.workspace import Workspace
 
 Section = Callable[[RuntimeServices, Path], Iterable[Finding]]
 
@@ -40,6 +41,31 @@ def _model(runtime: RuntimeServices, cwd: Path) -> Iterator[Finding]:
     else:
         found = runtime.providers.choose(CancelSource().token)
         yield Finding(found, note="no model is set and no provider has a key, and this one was found here")
+
+
+def sandbox(runtime: RuntimeServices, cwd: Path) -> Iterator[Finding]:
+    settings = runtime.settings
+    state = "on" if settings.sandbox else "off"
+    try:
+        tried = open_sandbox(
+            runtime, Workspace(cwd, environ=runtime.environ, private=runtime.dirs.private), lambda *_: False
+        )
+    except ConfigError as error:
+        yield Finding(state, note=str(error))
+    else:
+        yield Finding(
+            state, escape(tried.bwrap), "it starts here" + ", with --sandbox" * (not settings.sandbox)
+        )
+    if settings.sandbox:
+        yield from (
+            Finding(escape(path), "sandbox_write", "commands may write it") for path in settings.sandbox_write
+        )
+        yield from (
+            Finding(escape(path), "sandbox_hide", "commands may not read it")
+            for path in settings.sandbox_hide
+        )
+    if settings.check:
+        yield Finding(settings.check, "check", "work is done only once it passes")
 
 
 SECTIONS: dict[str, Section] = {

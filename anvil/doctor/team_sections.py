@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from anvil.catalog.files import encodable
 from anvil.catalog.tool_names import KnownTool
 from anvil.config.settings import McpServer
-from anvil.doctor.finding import Finding
 from anvil.listings import list_agents
 from anvil.permissions.team_setup import describe_hook
 from anvil.prompts import slash_commands
@@ -112,3 +113,11 @@ def _address(server: McpServer) -> str:
         return encodable(server.command or urlsplit(server.url or "").hostname or "")
     except ValueError:
         return ""
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """Something that is in force or is ignored: what it is, where it comes from, and what else to know."""
+
+    name: str
+    source: str = ""
+    note: str = ""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from anvil.core.model import Model, ModelRequest
 from anvil.core.records import Shortened
 from anvil.core.results import clip
-from anvil.core.values import Entry, Image, Text, Turn, UserMessage, Value
+from anvil.core.values import Entry, Hint, Image, Text, Turn, UserMessage, Value
 from anvil.engine.transcript import Transcript, size_of
 
 FULL = 0.8  # The share of the window at which to summarize.
@@ -162,3 +162,32 @@ def _render(entries: Sequence[Entry], limit: int) -> str:
                 f"Call: {call.name} {clip(call.arguments, limit)}\nResult: {clip(result.text, limit)}"
             )
     return "\n\n".join(lines)
+
+
+def carried(transcript: Transcript, cut: Cut, *, keep_request: bool) -> str:
+    """A skill that would take too much of the room that the summary makes is only pointed to."""
+    kept = transcript.entries[len(transcript.entries) - cut.keep :]
+    if keep_request and (request := transcript.request_index) is not None:
+        kept.append(transcript.entries[request])
+    still_there, room, sections = set(_texts(kept)), cut.budget // 2, []
+    for skill in reversed(transcript.skills.values()):  # The newest has the first claim.
+        if skill.instructions in still_there:
+            continue
+        if (size := len(skill.instructions.encode())) <= room:
+            room -= size
+            sections.append(skill.instructions)
+        else:
+            sections.append(f"The skill {skill.name} is still in force. It is in {skill.folder}/SKILL.md.")
+    sections.reverse()
+    if transcript.plan:
+        steps = "\n".join(f"- [{step.status}] {step.step}" for step in transcript.plan)
+        sections.append(f"Your plan, as you last gave it:\n{clip(steps, cut.budget // 4)}")
+    return "\n\n".join(sections)
+
+
+def _texts(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        if isinstance(entry, Turn):
+            yield from (result.text for result in entry.results)
+        else:
+            yield from (part.text for part in entry.parts if isinstance(part, Hint))

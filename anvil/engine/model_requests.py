@@ -13,17 +13,15 @@ from anvil.core.errors import AnvilError, CancelledError
 from anvil.core.model import Model, ModelFailure, ModelRequest
 from anvil.core.records import ModelRequested, Replied, Stopped, Summarized, Withheld
 from anvil.core.values import ModelReply, Purpose, Turn
-from anvil.engine.carried import carried
-from anvil.engine.compaction import Compaction, Cut, summary_requests
+from anvil.engine.compaction import Compaction, Cut, carried, summary_requests
 from anvil.engine.effects import Ask, Exchange, Flow, StopError
 from anvil.engine.images import images_of, ways_to_drop, without_images
 from anvil.engine.prompt_config import PromptConfig
 from anvil.engine.recorder import Recorder
-from anvil.engine.transcript import Transcript
+from anvil.engine.transcript import Transcript, without_leftovers
 from anvil.engine.usage import UsageMeter
-from anvil.engine.withholding import without_leftovers
 
-OVERFLOW_ATTEMPTS = 8
+OVERFLOW_TRIES = 8
 _STOPPED = (
     "The provider stopped this conversation for review, so it is never sent again. Start a new session."
 )
@@ -159,7 +157,7 @@ class ModelRequests:
 
     def _shrink(self, model: Model, error: ModelError, earlier_overflows: int) -> Flow[bool]:
         """Returns whether the history is now smaller."""
-        if earlier_overflows == OVERFLOW_ATTEMPTS:
+        if earlier_overflows == OVERFLOW_TRIES:
             return False
         if not earlier_overflows and error.kind == "overflow":
             self.compaction.note_overflow(self._transcript, model, self.overhead)

@@ -42,11 +42,9 @@ class PromptProgress:
                     if card.agent is not None:
                         self._lanes[card.id] = LaneReport(card.agent, "failed", "It did not finish.")
             case CallEnded(card_id=card_id, outcome=outcome) if card_id in self._lanes:
-                agent = self._lanes[card_id].agent
-                self._lanes[card_id] = (
-                    LaneReport(agent, "failed", outcome.text)
-                    if outcome.failed
-                    else LaneReport(agent, "completed")
+                agent, error = self._lanes[card_id].agent, outcome.text if outcome.failed else None
+                self._lanes[card_id] = LaneReport(
+                    agent, "failed" if error else "completed", error, outcome.change
                 )
             case PromptEnded() if self.ending is None:
                 self.ending, self.usage = record, record.usage

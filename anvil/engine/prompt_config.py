@@ -10,11 +10,10 @@ from anvil.core.model import Model, ToolSpec
 from anvil.core.prompt import Prompt
 from anvil.core.records import Environment, OutputSchema, Record, Redone, Undone
 from anvil.core.seen_files import SeenFiles
-from anvil.core.tool import Action, Arguments, Handoff, Label, Tool
+from anvil.core.tool import Arguments, Tool
 from anvil.core.values import (
     Card,
     CheckResult,
-    DeniedCall,
     Entry,
     ModelReply,
     Outcome,
@@ -26,7 +25,7 @@ from anvil.core.values import (
 )
 from anvil.engine.progress import PromptProgress
 from anvil.engine.transcript import Transcript
-from anvil.permissions.policy import Advice, Scope
+from anvil.permissions.policy import Advice
 from anvil.permissions.rule_set import NO_RULES, Rules
 
 
@@ -70,7 +69,7 @@ class Review(Value, frozen=True):
 
     send_back: str | None = None
     records: Sequence[Record] = ()
-    check: CheckResult | None = None  # If it ran one.
+    check: CheckResult | None = None  # If it judged by one.
 
 
 class AnswerReviewer(Protocol):
@@ -110,7 +109,6 @@ class PromptConfig(Value, frozen=True):
     max_repeats: int = 0
     environment: Environment | None = None  # The root's, to be recorded if it is new.
     revise: Callable[[ModelReply, Sequence[Entry]], ModelReply] | None = None  # Before a reply is recorded.
-    history: Sequence[Entry] = ()  # What a lane knows before its opening.
     attempts: Callable[[Sequence[Entry]], Tool] | None = None  # Is called in the model's place.
     retooling: Retooling | None = None
     out_of_scope: Collection[str] = ()  # The tools that a lane's mode keeps from it. A call to one is denied.
@@ -121,42 +119,6 @@ class PromptConfig(Value, frozen=True):
         if self.described is None:
             return list(shown.values())
         return [spec for name, spec in self.described.items() if name in shown]
-
-
-OnCheck = Callable[[CheckResult, float], object]  # Is told of each check, and how many seconds it took.
-
-
-class Landing(Value, frozen=True):
-    """A change that a lane made in private. It is applied after the batch, as one gated edit."""
-
-    label: Label
-    prepare: Callable[[OnCheck], Action]  # It may try the change first.
-    conclude: Callable[[Outcome], Outcome]  # From the edit's outcome to the call's.
-    denied: tuple[DeniedCall, ...] = ()  # The lane's calls, which the worker notes here until it lands.
-
-
-class Delegation(Handoff, frozen=True):
-    """A lane that is ready to start. ``finish`` is called exactly once, on a worker, however it ends."""
-
-    agent: str
-    description: str
-    cwd: str
-    config: PromptConfig
-    scope: Scope
-    finish: Callable[[Outcome], Outcome | Landing]
-    timeout: float = 0
-    seen: SeenFiles | None = None  # What its tools show it, for its transcript to share.
-
-
-class Attempts(Handoff, frozen=True):
-    """Lanes that all do one job, numbered from 1. One passes unless its ``finish`` gives a failure.
-
-    ``conclude`` is given what came of each that was begun, and the number of the winner.
-    """
-
-    count: int
-    begin: Callable[[int], Delegation]
-    conclude: Callable[[Mapping[int, Outcome | Landing], int | None], Outcome | Landing]
 
 
 class SessionState(Value, frozen=True):

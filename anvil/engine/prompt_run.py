@@ -39,9 +39,8 @@ from anvil.engine.prompt_config import (
     UndoNow,
     UndoResult,
 )
-from anvil.engine.recorder import Recorder
+from anvil.engine.recorder import Recorder, Steering
 from anvil.engine.replay import events_of
-from anvil.engine.steering import Steering
 from anvil.engine.step import single_call
 from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
@@ -107,7 +106,9 @@ class PromptRun:
         except Exception as raised:
             stop, error = "error", storable(explain(raised))
         repairs = self._transcript.repair(WHY_NOT_RUN.get(stop, "the prompt failed"))
-        ending = PromptEnded(stop, self.meter.usage, error, self._loop.output, check=self._loop.check)
+        ending = PromptEnded(
+            stop, self.meter.usage, error, self._loop.answer.output, check=self._loop.answer.check
+        )
         self._steering.close()
         for message in self._steering.waiting:  # No request came after them, so the next prompt's takes them.
             self._transcript.add(message)

@@ -1,4 +1,4 @@
-"""Adds records to a conversation.
+"""Adds records to a conversation, among them what a user says to a prompt while it runs.
 
 A record is saved before its events are shown and before anything is built on it. What the user has seen
 finish therefore survives a kill.
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from anvil.core.errors import AnvilError
 from anvil.core.records import Record
+from anvil.core.values import Text, UserMessage
 from anvil.engine.effects import Flow, Save
 from anvil.engine.replay import events_of
 from anvil.engine.transcript import Transcript
@@ -42,3 +43,20 @@ class Recorder:
         """The transcript already has ``more``."""
         records, self._unsaved = [*self._unsaved, *more], []
         return Save(records)
+
+
+class Steering:
+    """The messages that wait for a prompt's next request."""
+
+    def __init__(self) -> None:
+        self.waiting: list[UserMessage] = []  # Taken, but not yet recorded.
+        self._is_open = True
+
+    def take(self, text: str) -> bool:
+        if self._is_open:
+            self.waiting.append(UserMessage((Text(text),), steers=True))
+        return self._is_open
+
+    def close(self) -> None:
+        """The prompt will make no request that could carry another."""
+        self._is_open = False

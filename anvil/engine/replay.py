@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -10,6 +10,7 @@ from anvil.core import events
 from anvil.core.records import (
     CalledFirst,
     CallEnded,
+    ChangeReturned,
     Checked,
     LaneOpened,
     PromptEnded,
@@ -39,8 +40,10 @@ def events_of(record: Record) -> Iterator[events.Event]:
             yield events.PromptUndone(files, caveats)
         case Redone(files=files):
             yield events.PromptRedone(files)
-        case Checked(check=check):
-            yield events.CheckFinished(check)
+        case Checked():
+            yield events.CheckFinished(record.check, record.card_id, record.duration_ms)
+        case ChangeReturned():
+            yield events.ChangeSentBack(record.card_id, record.repair, record.reason)
         case Replied(reply=reply):
             for card, position in zip(record.cards, record.order, strict=True):
                 yield announcement(card, msgspec.json.decode(reply.calls[position].arguments, type=Arguments))
@@ -51,7 +54,13 @@ def events_of(record: Record) -> Iterator[events.Event]:
                 yield events.PlanUpdated(outcome.plan)
             cause = (outcome.cause or outcome.text) if outcome.failed else None
             yield events.CallFinished(
-                card_id, outcome.failed, outcome.labelled_text, outcome.diffs, cause, outcome.images
+                card_id,
+                outcome.failed,
+                outcome.labelled_text,
+                outcome.diffs,
+                cause,
+                outcome.images,
+                outcome.change,
             )
         case Summarized(text=text):
             yield events.CompactionUpdated("completed", text)
@@ -64,19 +73,25 @@ def replay(
 
     With ``endings``, each prompt that ended has its ``PromptFinished``.
     """
-    by_lane: dict[str | None, list[Record]] = {None: []}
-    lanes_of_card: dict[str, list[str | None]] = {}
+    of_root: list[Record] = []
+    runs: dict[
+        str, list[tuple[str, list[Record]]]
+    ] = {}  # By card: each time that a lane ran, and its records.
+    latest: dict[str, list[Record]] = {}
     for each in stored:
-        lane, record = each.lane, each.record
-        by_lane.setdefault(lane, []).append(record)
-        if isinstance(record, LaneOpened):
-            lanes_of_card.setdefault(record.card_id, []).append(lane)
+        if each.lane is None:
+            of_root.append(each.record)
+            continue
+        if isinstance(each.record, LaneOpened):
+            latest[each.lane] = []
+            runs.setdefault(each.record.card_id, []).append((each.lane, latest[each.lane]))
+        latest.get(each.lane, []).append(each.record)
 
-    def conversation(lane: str | None) -> Iterator[events.Event]:
+    def conversation(lane: str | None, records: Sequence[Record]) -> Iterator[events.Event]:
         progress = None
-        for record in repaired(by_lane[lane]):
-            for inner in lanes_of_card.pop(record.card_id, ()) if isinstance(record, CallEnded) else ():
-                yield from conversation(inner)
+        for record in repaired(records):
+            for inner in runs.pop(record.card_id, ()) if isinstance(record, CallEnded) else ():
+                yield from conversation(*inner)
             for event in (*_only_in_replay(record, lane), *events_of(record)):
                 yield msgspec.structs.replace(event, session_id=session_id, lane=lane)
             if endings and lane is None and isinstance(record, UserMessage) and record.is_request:
@@ -86,12 +101,12 @@ def replay(
                 if isinstance(record, PromptEnded):
                     yield events.PromptFinished(progress.result(record), session_id=session_id)
 
-    return conversation(None)
+    return conversation(None, of_root)
 
 
 def _only_in_replay(record: Record, lane: str | None) -> Iterator[events.Event]:
     if isinstance(record, PromptEnded) and lane is not None:
-        yield events.LaneFinished(record.stop_reason, record.error)
+        yield events.LaneFinished(record.stop_reason, record.error, record.usage)
     if isinstance(record, LaneOpened):
         yield events.LaneStarted(record.card_id, record.agent, record.description, record.cwd)
     if isinstance(record, Replied) and record.reply.reasoning:

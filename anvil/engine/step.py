@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.events import CallQueued
 from anvil.core.model import legal_name
 from anvil.core.records import Replied
-from anvil.core.results import storable
+from anvil.core.results import listed, storable
 from anvil.core.tool import Access, Arguments, Label, Tool
 from anvil.core.values import Card, ModelReply, ToolCall, Value
 from anvil.engine.mending import mend, tool_name
 from anvil.engine.prompt_config import CallFirst, CallHooks, PromptConfig
 from anvil.engine.step_order import dispatch_order
 from anvil.engine.tool_index import ToolIndex
+from anvil.engine.transcript import Transcript
 from anvil.permissions.policy import Advice
 
 
@@ -35,6 +37,7 @@ class Call(Value, frozen=True):
     advice: Advice = Advice.NONE
     ignored: Sequence[str] = ()  # The arguments that its tool does not take.
     lanes: int = 1  # How many it may run side by side.
+    resumes: int | None = None
     is_denied: bool = False  # Its problem is that it may not run.
 
     @property
@@ -46,7 +49,7 @@ class Call(Value, frozen=True):
 def build_step(
     reply: ModelReply,
     config: PromptConfig,
-    taken_ids: set[str],
+    transcript: Transcript,
     card_ids: Iterator[str],
     asking: Collection[int] = (),
 ) -> tuple[Replied, list[Call]]:
@@ -58,12 +61,17 @@ def build_step(
     for written in reply.calls:
         call = _forwarded(written, config)
         arguments, problem = _parse(call)
-        found.append(resolved := _resolve(call.name, arguments, problem, config))
+        resolved = _resolve(call.name, arguments, problem, config)
+        if resolved.resumes in transcript.lanes:
+            inherited = transcript.lanes[resolved.resumes] | resolved.arguments
+            resolved = _resolve(call.name, arguments := inherited, problem, config)
+            call = replace(call, arguments=msgspec.json.encode(inherited).decode())
+        found.append(resolved)
         if resolved.arguments != _without_nulls(arguments):  # A stored session shows what ran.
             call = msgspec.structs.replace(call, arguments=msgspec.json.encode(resolved.arguments).decode())
         mended.append(
             ToolCall(
-                _unique(call.id, ids, taken_ids),
+                _unique(call.id, ids, transcript.provider_call_ids),
                 legal_name(resolved.card.tool),
                 call.arguments if arguments else "{}",
                 call.provider_data,
@@ -72,9 +80,30 @@ def build_step(
     for position in asking:
         found[position] = msgspec.structs.replace(found[position], may_ask=True)
     order = dispatch_order([call.safe for call in found])
-    calls = [_numbered(found[position], next(card_ids)) for position in order]
+    calls = list(_with_lanes((_numbered(found[position], next(card_ids)) for position in order), transcript))
     reply = msgspec.structs.replace(reply, calls=tuple(mended))
     return Replied(reply, tuple(call.card for call in calls), tuple(order)), calls
+
+
+def _with_lanes(calls: Iterable[Call], transcript: Transcript) -> Iterator[Call]:
+    """Give each new lane its number. A lane can be resumed only if it has ended before this step."""
+    count, busy = transcript.lane_count, set[int]()
+    for call in calls:
+        if call.card.agent is not None:
+            number, problem = call.resumes, call.problem
+            if number is None or number in busy or number not in transcript.lanes:
+                if number is not None:
+                    known = listed(list(map(str, transcript.lanes)), 50) or "none"
+                    why = (
+                        "is running in this step"
+                        if number in busy
+                        else f"does not exist. Earlier lanes: {known}"
+                    )
+                    problem = problem or f"Lane {number} {why}."
+                number = count = count + 1
+            busy.add(number)
+            call = replace(call, card=replace(call.card, lane_number=number), problem=problem)
+        yield call
 
 
 def reads_that_ask(reply: ModelReply, config: PromptConfig, token: CancelToken) -> list[int]:
@@ -99,11 +128,13 @@ def single_call(first: CallFirst) -> Call:
 
 def labelled(card: Card, label: Label) -> Card:
     locations = tuple(map(storable, label.locations))
-    return Card(card.id, card.tool, storable(label.title), label.kind, locations, label.agent)
+    return Card(
+        card.id, card.tool, storable(label.title), label.kind, locations, label.agent, card.lane_number
+    )
 
 
 def announcement(card: Card, arguments: Arguments) -> CallQueued:
-    return CallQueued(card.id, card.tool, card.title, card.kind, card.locations, arguments)
+    return CallQueued(card.id, card.tool, card.title, card.kind, card.locations, arguments, card.lane_number)
 
 
 def _forwarded(call: ToolCall, config: PromptConfig) -> ToolCall:
@@ -144,6 +175,7 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, config: Promp
             may_ask,
             ignored=ignored,
             lanes=label.lanes,
+            resumes=label.resumes,
         )
     offered = ", ".join(spec.name for spec in config.specs) or "none"
     problem = f"The tool {name!r:.100} is not available here. Your tools: {offered}."

@@ -60,6 +60,11 @@ class Schedule:
         self.running.remove(index)
         heapq.heappush(self._landings, index)
 
+    @property
+    def queued(self) -> list[int]:
+        """The calls whose changes wait to land, in the order that they will."""
+        return sorted(self._landings)
+
     def halt(self) -> None:
         """Start no more calls. Landings are still taken, so that each can say what became of its change."""
         self._end = self._next

@@ -1,4 +1,8 @@
-"""The conversation as the model sees it, folded from the journal's records."""
+"""The conversation as the model sees it, folded from the journal's records.
+
+A provider does not say which part it refused. All before the last reply it has taken once, so the suspects
+are that reply, its results, and the messages since. Pure.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ from anvil.core.records import (
 )
 from anvil.core.results import ASK_FOR_LESS, clip
 from anvil.core.seen_files import SeenFiles
+from anvil.core.tool import Arguments
 from anvil.core.values import (
     Entry,
     Hint,
@@ -29,17 +34,21 @@ from anvil.core.values import (
     ModelReply,
     PlanStep,
     SkillActivated,
+    ToolResult,
     Turn,
     UserMessage,
     Value,
 )
-from anvil.engine import withholding
 from anvil.engine.images import images_of, without_images
 from anvil.engine.open_step import OpenStep
 from anvil.engine.progress import PromptProgress
 
+LEFT_OUT = "[This was left out, because the model's provider refused it. Do not ask for it again.]"
+_PART_LEFT_OUT = "[A refused part of the conversation was left out here.]"
+_CALLS_LEFT_OUT = "[A refused part of the conversation was left out here. Its calls may have changed files.]"
 BYTES_PER_TOKEN = 4  # In English prose. Most other text takes more tokens.
 IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
+_INHERITED = ("subagent_type", "description", "permission_mode", "tools", "check")
 SUMMARY_HEADING = "Earlier parts of this conversation were replaced by this summary:\n\n"
 
 
@@ -60,6 +69,10 @@ class Transcript:
         self.entries: list[Entry] = []
         self.provider_call_ids: set[str] = set()
         self.cards = 0  # How many there have ever been.
+        self.lane_count = 0  # The same for lanes.
+        self.lanes: dict[
+            int, Arguments
+        ] = {}  # By number: the arguments that a call which resumes one inherits.
         self.progress: PromptProgress | None = None  # Of the latest request.
         self.skills: dict[str, SkillActivated] = {}  # Those in force, by name.
         self.plan: tuple[PlanStep, ...] = ()
@@ -125,7 +138,7 @@ class Transcript:
             case Stopped():
                 self.stopped = record
             case Withheld(part=part):
-                without = withholding.without_latest if part == "latest" else withholding.without_leftovers
+                without = without_latest if part == "latest" else without_leftovers
                 self._replace(without(self.entries, self.request_index or 0))
             case PromptEnded(stop_reason=stop) if self._earlier and stop not in ("cancelled", "error"):
                 if stop == "refusal":
@@ -164,6 +177,11 @@ class Transcript:
     def _open_step(self, step: Replied) -> None:
         self._step = OpenStep(step)
         self.cards += len(step.cards)
+        for card, position in zip(step.cards, step.order, strict=True):
+            if card.agent is not None:
+                self.lane_count = max(self.lane_count, number := card.lane_number or self.lane_count + 1)
+                given = msgspec.json.decode(step.reply.calls[position].arguments, type=Arguments)
+                self.lanes.setdefault(number, {name: given[name] for name in _INHERITED if name in given})
         self.provider_call_ids.update(call.id for call in step.reply.calls)
         if (usage := step.reply.usage).input_tokens:
             size = size_of(Turn(step.reply))
@@ -187,7 +205,7 @@ class Transcript:
     def _take_back(self, earlier: _Earlier) -> None:
         """A refused prompt is left out with all that came of it, as ACP has it."""
         refused = self.entries[self.request_index or 0 :]
-        note = [withholding.note_on(refused)] if withholding.has_calls(refused) else []
+        note = [note_on(refused)] if has_calls(refused) else []
         self._replace([*earlier.entries[: earlier.count], *note])
         self.skills, self.plan = earlier.skills, earlier.plan
 
@@ -227,3 +245,31 @@ def _shortened(entry: Entry, limit: int) -> Entry:
         return entry
     results = (msgspec.structs.replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
     return Turn(entry.reply, tuple(results))
+
+
+def without_latest(entries: Sequence[Entry], request: int) -> list[Entry]:
+    """Without the results and messages that followed the last reply to the request at this index."""
+    last = max(_last_turn(entries), request)
+    kept = list(entries[: last + 1])
+    if isinstance(turn := kept[-1], Turn) and turn.results:
+        results = (ToolResult(result.provider_call_id, LEFT_OUT, failed=True) for result in turn.results)
+        return [*kept[:-1], Turn(turn.reply, tuple(results))]
+    return [*kept, note_on(entries[last + 1 :])]
+
+
+def without_leftovers(entries: Sequence[Entry], request: int) -> list[Entry]:
+    """Without the end of the prompts before the request at this index, from their last reply on."""
+    start = max(_last_turn(entries[:request]), 0)
+    return [*entries[:start], note_on(entries[start:request]), *entries[request:]]
+
+
+def note_on(left_out: Sequence[Entry]) -> UserMessage:
+    return UserMessage((Hint(_CALLS_LEFT_OUT if has_calls(left_out) else _PART_LEFT_OUT),))
+
+
+def has_calls(entries: Sequence[Entry]) -> bool:
+    return any(isinstance(entry, Turn) and entry.results for entry in entries)
+
+
+def _last_turn(entries: Sequence[Entry]) -> int:
+    return next((i for i in reversed(range(len(entries))) if isinstance(entries[i], Turn)), -1)

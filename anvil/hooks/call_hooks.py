@@ -1,9 +1,9 @@
-"""``PreToolUse`` and ``PostToolUse``."""
+"""The hooks around a tool call, and those that run when a model wants to stop."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -11,13 +11,15 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError, DeniedError
 from anvil.core.tool import Access, Arguments, Intent
 from anvil.core.values import Card, Outcome
-from anvil.engine.prompt_config import Screened, StepNotes
+from anvil.engine.prompt_config import Review, Screened, StepNotes
 from anvil.hooks.claude_tools import arguments_from, names_of, tool_input, tool_response
 from anvil.hooks.hook_reply import HookReply
 from anvil.hooks.hook_runner import HookRunner
 from anvil.permissions.policy import Advice, AskUser, PermissionCheck, Policy
 from anvil.permissions.rule_set import Rules
 from anvil.permissions.team_setup import ActiveHook
+
+MAX_SEND_BACKS = 8
 
 
 class CommandCallHooks:
@@ -108,3 +110,33 @@ class CommandCallHooks:
             card.id, card.tool, Access.EDIT if card.kind == "edit" else Access.READ, intent
         )
         return isinstance(Policy("bypassPermissions", rules=self._condition(hook)).judge(check), AskUser)
+
+
+class StopHooks:
+    """Implements ``AnswerReviewer``: a hook that blocks sends the model back with its reason."""
+
+    def __init__(
+        self, runner: HookRunner, event: str, subjects: Sequence[str] | None, fields: Mapping[str, str]
+    ) -> None:
+        self._runner = runner
+        self._event = event
+        self._subjects = subjects
+        self._fields = fields
+        self._sent_back = 0
+
+    def review(self, answer: str, token: CancelToken) -> Review:
+        fields = {**self._fields, "stop_hook_active": self._sent_back > 0, "last_assistant_message": answer}
+        replies = list(self._runner.fire(self._event, self._subjects, fields, token))
+        if halts := [reply.halt for reply in replies if reply.halt is not None]:
+            if halts[0]:
+                self._runner.tell_user(halts[0])
+            return Review()
+        if not (reasons := [text for reply in replies for text in (reply.block, reply.context) if text]):
+            return Review()
+        if self._sent_back == MAX_SEND_BACKS:
+            self._runner.tell_user(
+                f"A {self._event} hook still objects after {MAX_SEND_BACKS} tries: {reasons[0]}"
+            )
+            return Review()
+        self._sent_back += 1
+        return Review("A hook says that you are not done:\n" + "\n".join(reasons))

@@ -1,1 +1,1 @@
-"""Subagents: the ``task`` tool that starts a lane, and the private copies that worktree lanes edit."""
+"""Subagents: the ``task`` tool, the private copies of worktree lanes, their checks and their landings."""

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import functools
-from typing import Annotated, Any
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.catalog import tool_names
-from anvil.catalog.agent import Agent, tool_list
-from anvil.catalog.listing import describe
-from anvil.config.settings import MAX_ATTEMPTS
+from anvil.catalog.agent import Agent, describe, tool_list
+from anvil.config.settings import MAX_ATTEMPTS, Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
 from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
-from anvil.lanes.attempts import attempts_at
+from anvil.core.values import Entry, UserMessage, Value
+from anvil.engine.delegation import Attempts, Delegation
+from anvil.engine.history import StoredLane, stored_lane
 from anvil.lanes.lane_builder import LaneBuilder, LaneJob
+from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
-from anvil.tools.base import BuiltinTool, shown
+from anvil.tools.base import BuiltinTool, Param, schema_of, shown
 from anvil.tools.registry import TASK
-from anvil.tools.schema import Param, schema_of
 from anvil.tools.shell import RunShellCommand
 
+if TYPE_CHECKING:
+    pass
+
+
+_AGENT = Agent(
+    "attempt", "One attempt at the whole prompt.", "Do what the user asks.", project_instructions=True
+)
 LISTING_BYTES = 16_000
 MAX_ENUM = 20  # Beyond this many agents, naming each twice costs more than it helps.
 
@@ -43,6 +54,9 @@ class TaskCall(msgspec.Struct, frozen=True):
     attempts: Annotated[
         int, msgspec.Meta(ge=1, le=MAX_ATTEMPTS), Param(f"With a check: up to {MAX_ATTEMPTS} tries at once")
     ] = 1
+    resume: Annotated[
+        Count, Param("The number of an earlier lane. It gets prompt as its next message, and keeps its work")
+    ] = 0
 
 
 class TaskTool(BuiltinTool[TaskCall]):
@@ -69,7 +83,17 @@ class TaskTool(BuiltinTool[TaskCall]):
         agent = found.agent.name if found else name
         asked = shown(arguments, "attempts")
         lanes = next((n for n in range(2, MAX_ATTEMPTS + 1) if asked in (f"{n}", f"{n}.0")), 1)
-        return Label(f"{agent}: {shown(arguments, 'description')}", "other", agent=agent, lanes=lanes)
+        return Label(
+            f"{agent}: {shown(arguments, 'description')}",
+            "other",
+            agent=agent,
+            lanes=lanes,
+            resumes=self._resumes(arguments),
+        )
+
+    def _resumes(self, arguments: Arguments) -> int | None:
+        number = re.fullmatch(r"([1-9]\d{0,8})(\.0)?", shown(arguments, "resume"))
+        return int(number[1]) if number and self._settings.resumes_lanes else None
 
     def action(self, call: TaskCall, token: CancelToken) -> Action:
         agent = self._checked_agent(call)
@@ -80,13 +104,36 @@ class TaskTool(BuiltinTool[TaskCall]):
             self._require_a_shell(call, agent, names)
         if check:
             intent = Intent(check, (str(self.workspace.cwd),), agent=agent.name)
-        job = LaneJob(agent, call.description, call.prompt, _scope(call, agent), names, check)
+        job = LaneJob(
+            agent,
+            call.description,
+            call.prompt,
+            _scope(call, agent),
+            names,
+            check,
+            self._earlier(call, agent),
+        )
         start = functools.partial(self._lanes.build, job, token)
         if call.attempts == 1:
-            return Action(lambda: start()[0], intent)
-        if not (check or self._lanes.check):
+            return Action(start, intent)
+        if not (check or self._lanes.checks):
             raise ToolError("attempts needs a check, to choose among them.")
-        return Action(lambda: attempts_at(call.attempts, start, notes=True), intent)
+        return Action(lambda: Attempts(call.attempts, start), intent)
+
+    def _earlier(self, call: TaskCall, agent: Agent) -> StoredLane | None:
+        """Find the lane that a call resumes."""
+        if not call.resume:
+            return None
+        if not self._settings.resumes_lanes:
+            raise ToolError("resume needs --worktree-lanes or --lane-controls. Start a new lane.")
+        if call.attempts > 1:
+            raise ToolError("A lane that is resumed makes one attempt. Leave attempts out.")
+        journal = self._lanes.journal
+        if (lane := stored_lane(journal.records_of_lanes(), call.resume, journal.session)) is None:
+            raise ToolError(f"Lane {call.resume} never started, so it cannot be resumed. Start a new one.")
+        if lane.agent != agent.name:
+            raise ToolError(f"Lane {call.resume} is a lane of {lane.agent}. Give that as subagent_type.")
+        return lane
 
     def _require_a_tool(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
         """An agent that was meant to have tools and has none could only guess."""
@@ -142,9 +189,14 @@ class TaskTool(BuiltinTool[TaskCall]):
         has_shell = "worktree" in self._modes and self.context.sandbox is not None
         if has_shell:
             about += ", or to worktree for parallel work in private copies, with a shell, merged in order"
-            about += " if the project's check passes" * bool(self._lanes.check)
         elif "worktree" in self._modes:
             about += ", or to worktree for parallel edits in private copies, with no shell, merged in order"
+        if "worktree" in self._modes:
+            about += " if the project's check passes" * bool(self._lanes.checks)
+            about += (
+                ". Split such work by files, so that each part passes alone, and leave a file that all need, "
+                "such as a changelog, to one lane or to yourself"
+            )
         agents = [(found.agent.name, found.agent.description) for found in self._catalog.agents]
         schema = schema_of(TaskCall)
         properties = dict(schema["properties"])
@@ -153,6 +205,8 @@ class TaskTool(BuiltinTool[TaskCall]):
             properties["subagent_type"] = properties["subagent_type"] | {"enum": self._names}
         if not self._settings.lane_controls:
             del properties["tools"]
+        if not self._settings.resumes_lanes:
+            del properties["resume"]
         if not has_shell:
             del properties["check"], properties["attempts"]
         about += ". Agents:\n"
@@ -162,3 +216,42 @@ class TaskTool(BuiltinTool[TaskCall]):
 
 def _scope(call: TaskCall, agent: Agent) -> Scope:
     return Scope.READ_ONLY if agent.read_only else _MODES[call.permission_mode][1]
+
+
+class PromptAttempts(Value, frozen=True):
+    """Implements ``Tool``. Each attempt has the root's system prompt, turn limit and conversation."""
+
+    lanes: LaneBuilder
+    count: int
+    system: str
+    max_turns: int
+    entries: Sequence[Entry]
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(TASK, "", {})  # No model is sent it.
+
+    def access(self, arguments: Arguments) -> Access:
+        return Access.ISOLATED
+
+    def label(self, arguments: Arguments) -> Label:
+        return Label(f"{self.count} attempts at the prompt", agent=_AGENT.name, lanes=self.count)
+
+    def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
+        return Action(lambda: Attempts(self.count, lambda: self._start(token), notes=False))
+
+    def _start(self, token: CancelToken) -> Delegation:
+        every_tool = [tool.name for tool in self.lanes.toolbox.known]
+        job = LaneJob(_AGENT, "the prompt", "", Scope.ISOLATED, every_tool)
+        lane = self.lanes.build(job, token, notes=False)
+        asked = [
+            n for n, entry in enumerate(self.entries) if isinstance(entry, UserMessage) and entry.is_request
+        ]
+        start = asked[-1] if asked else 0
+        # Whatever else follows the request is an earlier round of attempts, which a kill cut short.
+        opening = [entry for entry in self.entries[start:] if isinstance(entry, UserMessage)]
+        system = with_server_instructions(self.system, lane.config.tools.values())
+        lane.transcript.inherit(self.entries[:start])
+        return replace(
+            lane, config=replace(lane.config, system=system, max_turns=self.max_turns, opening=opening)
+        )

@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import anyio
@@ -17,19 +18,20 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from anvil.core.cancel_token import Flag
-from anvil.core.errors import AnvilError, explain
+from anvil.core.cancel_token import CancelSource, Flag
+from anvil.core.elicitation import Elicitation
+from anvil.core.errors import AnvilError, CancelledError, explain
 from anvil.core.results import storable
 from anvil.mcp.context import RunningCall, ServerContext
-from anvil.mcp.errors import ForgottenError, NotRunError, first_cause
 from anvil.mcp.http import BadRequestError
 from anvil.mcp.listing import ENDLESS, MAX_INSTRUCTIONS_LENGTH, Listing, read_tools
+from anvil.mcp.message_filter import MessageFilter
 from anvil.mcp.oauth import explain_oauth
-from anvil.mcp.questions import Questions
-from anvil.mcp.screen import Screen
-from anvil.mcp.transport import Transport
+from anvil.mcp.transport import ForgottenError, NotRunError, Transport, first_cause
 from anvil.version import VERSION
 
+# Since the revision 2026-07-28 a question is part of a call's result, and is asked in that call's own task.
+_CALL: ContextVar[RunningCall | None] = ContextVar("call", default=None)
 CLIENT = wire.Implementation(name="anvil", version=VERSION)
 PROBE_SECS = 1.5
 START_SECS = 300  # A package may have to be downloaded first.
@@ -141,7 +143,7 @@ class Connection:
         return result.model_dump(by_alias=True, exclude_none=True)
 
     def _new_client(self, mode: str) -> Client:
-        self._screen, self._changed = Screen(self._transport), anyio.Event()
+        self._screen, self._changed = MessageFilter(self._transport), anyio.Event()
         self._loss: AnvilError | None = None
         modes = self._context.elicitation_modes
         return Client(
@@ -249,3 +251,53 @@ class Connection:
                 where = ".".join(map(str, fault["loc"]))
                 return AnvilError(f"its answer is malformed: {where}: {fault['msg']}")
         return AnvilError(explain(error))
+
+
+class Questions:
+    """The calls that are running on one connection, any of which may lead to a question."""
+
+    def __init__(self, server: str) -> None:
+        self.calls: list[RunningCall] = []
+        self._server = server
+
+    @contextlib.contextmanager
+    def during(self, call: RunningCall) -> Iterator[None]:
+        _CALL.set(call)
+        self.calls.append(call)
+        try:
+            yield
+        finally:
+            self.calls.remove(call)
+
+    async def ask(
+        self, context: ClientRequestContext, params: wire.ElicitRequestParams
+    ) -> wire.ElicitResult | wire.ErrorData:
+        call = _CALL.get() or self._only_candidate()
+        if call is None or (handler := call.caller.on_elicitation) is None:
+            return wire.ErrorData(code=wire.INVALID_REQUEST, message="Anvil cannot tell which user to ask.")
+        if isinstance(params, wire.ElicitRequestURLParams):
+            if not params.url.lower().startswith(("http://", "https://")):
+                return wire.ErrorData(code=wire.INVALID_PARAMS, message="The URL must be that of a web page.")
+            question = Elicitation(self._server, params.message, url=params.url)
+        else:
+            question = Elicitation(self._server, params.message, params.requested_schema)
+        withdrawn = CancelSource(call.over.token)
+        call.open_questions += 1
+        try:
+            values = await anyio.to_thread.run_sync(
+                handler, question, withdrawn.token, abandon_on_cancel=True
+            )
+        except CancelledError:
+            return wire.ElicitResult(action="cancel")
+        finally:
+            call.restart_clock()
+            call.open_questions -= 1
+            withdrawn.cancel()
+        if values is None:
+            return wire.ElicitResult(action="decline")
+        return wire.ElicitResult(action="accept", content=None if question.url else dict(values))
+
+    def _only_candidate(self) -> RunningCall | None:
+        """In older revisions a question names no call. One session's must never reach another."""
+        calls = [call for call in self.calls if not call.open_questions] or self.calls
+        return calls[-1] if len({id(call.caller.session) for call in calls}) == 1 else None

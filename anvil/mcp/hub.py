@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
 from collections import Counter
@@ -18,12 +19,12 @@ from anvil.config.settings import McpServer, Settings
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import ClosedError, ConfigError
 from anvil.mcp.attachment import Attachment
-from anvil.mcp.bifrost_install import find_executable
 from anvil.mcp.context import ServerContext
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
     from anvil.mcp.server import Server
+
 
 logger = logging.getLogger("anvil")
 
@@ -125,3 +126,13 @@ class McpHub:
 
 def _has_one_address(config: McpServer) -> bool:
     return bool(config.command) != bool(config.url)
+
+
+def find_executable() -> Path | None:
+    """Read the distribution's own record. Importing ``importlib.metadata`` would slow every start."""
+    for folder in filter(Path.is_absolute, map(Path, sys.path)):
+        for record in folder.glob("brokk_bifrost-*.dist-info/RECORD"):
+            for line in record.read_text("utf-8").splitlines():
+                if (path := Path(line.rsplit(",", 2)[0])).name == "bifrost":
+                    return (folder / path).resolve()
+    return None

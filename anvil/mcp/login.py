@@ -23,9 +23,9 @@ from anvil.core.errors import AnvilError, ConfigError
 from anvil.event_loop import EventLoopThread
 from anvil.mcp.connection import Connection
 from anvil.mcp.context import ServerContext
-from anvil.mcp.errors import LoginNeededError, describe, first_cause
 from anvil.mcp.http import HttpTransport, takes_tokens
 from anvil.mcp.oauth import USER, SavedTokens, explain_oauth, user_auth, with_tokens
+from anvil.mcp.transport import LoginNeededError, describe, first_cause
 
 ANSWER_SECS = 30
 LOGIN_SECS = 600

@@ -27,7 +27,7 @@ from mcp.client.oauth import (
 from anvil.config.credentials import CredentialFile, ServerLogin
 from anvil.config.settings import McpServer, OAuthSettings
 from anvil.core.errors import AnvilError
-from anvil.mcp.errors import LoginNeededError
+from anvil.mcp.transport import LoginNeededError
 
 USER = "local"
 # The package's default path names the issuer. An issuer that the config fixes needs no such guard.

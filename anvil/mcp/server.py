@@ -17,8 +17,8 @@ from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.errors import CancelledError, ConfigError, ToolError
 from anvil.core.tool import Arguments
 from anvil.mcp.context import Caller, RunningCall, ServerContext
-from anvil.mcp.errors import ForgottenError, LoginNeededError, NotRunError, describe, first_cause
 from anvil.mcp.listing import Listing
+from anvil.mcp.transport import ForgottenError, LoginNeededError, NotRunError, describe, first_cause
 
 if TYPE_CHECKING:
     from anvil.mcp.connection import Connection

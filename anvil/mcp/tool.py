@@ -1,21 +1,24 @@
-"""One tool of an MCP server, as the engine sees it."""
+"""One tool of an MCP server, as the engine sees it.
+
+Only those that the user lists in ``safe_tools``, and those of Bifrost that Anvil lists. What a server says of
+its own tools, ``readOnlyHint`` included, is never read: nothing holds the server to it.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import ToolSpec
-from anvil.core.progress_feed import ProgressFeed
-from anvil.core.tool import Access, Action, Arguments, Label, Tool
+from anvil.core.tool import Access, Action, Arguments, Label, ProgressFeed, Tool
 from anvil.core.values import Outcome
 from anvil.mcp.results import outcome
-from anvil.mcp.safe_or_serial import access_of
 
 if TYPE_CHECKING:
     from anvil.mcp.server import Server
+
 
 MAX_TITLE_LENGTH = 200
 
@@ -60,3 +63,7 @@ def with_server_instructions(system: str, tools: Iterable[Tool]) -> str:
     said = {tool.server: tool.instructions for tool in tools if isinstance(tool, McpTool)}
     notes = (f"The MCP server {name!r} says of its tools:\n{text}" for name, text in said.items() if text)
     return "\n\n".join((system, *notes))
+
+
+def access_of(tool: str, vouched_for: Collection[str]) -> Access:
+    return Access.READ if tool in vouched_for else Access.EXTERNAL

@@ -1,4 +1,4 @@
-"""What the transports share: their port, and the bounds on what a server may send."""
+"""What the transports share: their port, their failures, and the bounds on what a server may send."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Any, Protocol
 
 import anyio
 
+from anvil.core.errors import AnvilError, explain, printable_line
+
+MAX_CAUSE_LENGTH = 2000
 Streams = tuple[Any, Any]  # Messages in and out. The package has no public name for their types.
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -39,3 +42,30 @@ async def paced(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
             if worked > BURST_SECS:
                 await anyio.sleep(worked * REST_FACTOR)
                 worked = 0
+
+
+class NotRunError(AnvilError):
+    """The connection was lost before the call could run, so it may be sent on the next one."""
+
+
+class ForgottenError(NotRunError):
+    """The server no longer knows the connection, and turned the call away."""
+
+
+class LoginNeededError(AnvilError):
+    """The server wants a login, or one with more scopes. ``challenge`` holds what it demanded."""
+
+    def __init__(self, message: str, challenge: dict[str, str]) -> None:
+        super().__init__(message)
+        self.challenge = challenge
+
+
+def first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """The cause on one printable line, since part of it is the server's own text."""
+    return printable_line(explain(first_cause(error))[:MAX_CAUSE_LENGTH])

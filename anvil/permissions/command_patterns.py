@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Iterable, Sequence
 
 from anvil.core.values import Value
+from anvil.permissions.rules import fits
 from anvil.permissions.shell_words import Part, program
-from anvil.permissions.wildcards import fits
 
 
 class CommandPattern(Value, frozen=True):
     """``text`` with stars in it, which any arguments may follow if it is ``open_ended``.
 
-    A star stands for any text, unless the pattern is ``literal``.
+    A star stands for any text, unless a backslash comes before it.
     """
 
     rule: str
     text: str
     open_ended: bool = False
-    literal: bool = False
+
+    @property
+    def pieces(self) -> list[str]:
+        """The plain texts between its stars."""
+        return _pieces(self.text)
 
     def covers(self, command: str) -> bool:
-        pieces = [self.text] if self.literal else self.text.split("*")
+        pieces = self.pieces
         return fits(pieces, command) or (
             self.open_ended and fits([*pieces[:-1], f"{pieces[-1]} ", ""], command)
         )
@@ -35,7 +41,7 @@ class CommandPatterns:
         self._by_program: dict[str, list[tuple[str, CommandPattern]]] = {}
         for pattern in self.patterns:
             first = pattern.text.partition(" ")[0]
-            entry = pattern.text.partition("*")[0], pattern
+            entry = pattern.pieces[0], pattern
             self._by_program.setdefault("" if "*" in first else first, []).append(entry)
 
     def __bool__(self) -> bool:
@@ -59,7 +65,7 @@ class CommandPatterns:
             known = next((index for index, each in enumerate(call) if index and not each.known), 0)
             for text in _spellings(call[:known]) if known else ():
                 for start, pattern in self._by_program.get(text.partition(" ")[0], ()):
-                    if start.startswith(f"{text} ") or ("*" in pattern.text and f"{text} ".startswith(start)):
+                    if start.startswith(f"{text} ") or (pattern.pieces[1:] and f"{text} ".startswith(start)):
                         return True
         return False
 
@@ -70,6 +76,11 @@ class CommandPatterns:
 
     def _candidates(self, command: str) -> Sequence[tuple[str, CommandPattern]]:
         return [*self._by_program.get(command.partition(" ")[0], ()), *self._by_program.get("", ())]
+
+
+@functools.lru_cache(4096)
+def _pieces(text: str) -> list[str]:
+    return [piece.replace("\\*", "*") for piece in re.split(r"(?<!\\)\*", text)]
 
 
 def _spellings(call: Part) -> set[str]:

@@ -73,12 +73,13 @@ def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
 
 
 def _command(rule: WrittenRule) -> CommandPattern:
-    """What narrows ignores quotes, and what widens does not. In Anvil's ``allow`` a star is the shell's."""
+    """Deny and ask rules ignore quotes, and allow rules do not."""
     text, is_open = command_and_end(rule.value)
     words = plain_words(text)
     if rule.effect == "allow":
-        return CommandPattern(str(rule), " ".join(words) or text, is_open, literal=not rule.origin.top)
-    return CommandPattern(str(rule), " ".join([word(each).value for each in words] or text.split()), is_open)
+        return CommandPattern(str(rule), " ".join(words) or text, is_open)
+    plain = [word(each.replace("\\*", "\0")).value.replace("\0", "\\*") for each in words]
+    return CommandPattern(str(rule), " ".join(plain or text.split()), is_open)
 
 
 def _paths(rule: WrittenRule, places: Places) -> Iterator[PathPattern]:

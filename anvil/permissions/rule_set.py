@@ -10,7 +10,7 @@ from anvil.core.tool import Arguments, Label
 from anvil.core.values import Value
 from anvil.permissions.command_patterns import CommandPatterns
 from anvil.permissions.path_patterns import PathPatterns
-from anvil.permissions.wildcards import fits, fits_host, plain_host
+from anvil.permissions.rules import fits, fits_host, plain_host
 
 if TYPE_CHECKING:
     from anvil.permissions.written_rules import WrittenRule

@@ -16,7 +16,6 @@ from anvil.catalog.team_file import Hook, Owner, TeamFile, line_of
 from anvil.config.settings import McpServer, OAuthSettings
 from anvil.core.tool import RuleEffect
 from anvil.core.values import Value
-from anvil.permissions.grant import Grant
 from anvil.permissions.written_rules import Origin, WrittenRule, parse_rules
 
 _VARIABLE = r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}"
@@ -221,3 +220,15 @@ def describe_server(server: McpServer) -> str:
 def _oauth_of(server: McpServer) -> dict[str, str]:
     keys = msgspec.structs.asdict(server.oauth) if server.oauth else {}
     return {name: text for name, text in keys.items() if text}
+
+
+class Grant(msgspec.Struct, frozen=True):
+    """The allow rules, hooks and servers of the file at ``path``, one in each of ``items``.
+
+    ``digest`` stands for exactly that content, and for the scripts that it runs.
+    """
+
+    path: str
+    items: tuple[str, ...]
+    digest: str
+    trusted: bool

@@ -11,8 +11,8 @@ from anvil.core.errors import ToolError
 from anvil.core.globs import alternatives
 from anvil.core.tool import RuleEffect
 from anvil.core.values import Value
+from anvil.permissions.rules import plain_host
 from anvil.permissions.shell_words import plain_words
-from anvil.permissions.wildcards import plain_host
 
 MAX_RULE_LENGTH = 10_000
 
@@ -81,8 +81,7 @@ def command_and_end(value: str) -> tuple[str, bool]:
 
 def _meaning(effect: RuleEffect, text: str) -> tuple[Kind, str]:
     name, parenthesis, value = (piece.strip() for piece in text.partition("("))
-    # A server may have any name. An allowed name that is no tool's does no harm, so it only gets a warning.
-    if not parenthesis and (effect == "allow" or name.casefold().startswith("mcp__")):
+    if not parenthesis and name.casefold().startswith("mcp__"):  # A server may have any name.
         return "tool", name
     if not re.fullmatch(r"[\w*. -]+", name) or (parenthesis and not value.endswith(")")):
         raise ValueError(f"{text!r} is no rule. Give a tool's name, or a rule as in Bash(pytest:*)")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.shortage import DESCRIPTORS, THREADS, shortage
+from anvil.core.errors import DESCRIPTORS, THREADS, shortage
 
 T = TypeVar("T")
 

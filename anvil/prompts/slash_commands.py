@@ -11,7 +11,7 @@ from anvil.core.events import Command
 from anvil.core.prompt import first_text
 from anvil.core.values import Part, Usage
 from anvil.engine.prompt_config import SessionState
-from anvil.permissions.session_permissions import SessionPermissions
+from anvil.permissions.remembered import SessionPermissions
 
 BUILT_IN = (
     Command("agents", "List the agents in force, and the files that were skipped"),

@@ -17,7 +17,7 @@ from anvil.engine.prompt_config import PromptConfig
 from anvil.engine.tool_index import ToolIndex
 from anvil.mcp.tool import McpTool
 from anvil.tools.base import BuiltinTool
-from anvil.tools.plan import UpdatePlan
+from anvil.tools.registry import UpdatePlan
 
 # What follows a tool's own description, for a capable model.
 _ADVICE = {

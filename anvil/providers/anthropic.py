@@ -8,8 +8,7 @@ import msgspec
 
 from anvil.core.model import ModelRequest
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
-from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text
-from anvil.providers.blocks import Block, lay_out, layout_of
+from anvil.providers.api import Api, Block, Json, Reader, Show, Target, arguments_text, lay_out, layout_of
 from anvil.providers.failures import reported
 
 _CACHE = {"type": "ephemeral"}

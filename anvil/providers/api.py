@@ -1,10 +1,14 @@
-"""What the model APIs have in common: how a request is written and how a reply is read."""
+"""What the model APIs have in common: how a request is written and how a reply is read.
+
+A ``ModelReply`` holds the text and the calls, and the engine may repair the calls. So its provider data is
+only a layout: the order of the blocks, and the fields of each that nobody but the provider understands.
+"""
 
 from __future__ import annotations
 
 import abc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -16,8 +20,8 @@ from anvil.core.values import Image, ModelReply, ToolCall, Turn, Usage, UserMess
 from anvil.providers.failures import RequestError
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import ModelProfile, nearest_effort
-from anvil.providers.think_tags import ThinkTags
 
+_OPEN, _CLOSE = "<think>", "</think>"
 MAX_REPLY_CHARACTERS = 16 * 1024 * 1024
 
 Json = dict[str, Any]
@@ -171,3 +175,76 @@ def arguments_text(arguments: object) -> str:
     if arguments is None:
         return ""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+class ThinkTags:
+    """Splits streamed text into thought and answer. A tag anywhere but at the start is just text."""
+
+    def __init__(self) -> None:
+        self._place: Literal["start", "thought", "gap", "answer"] = "start"
+        self._held = ""  # It may turn out to be part of a tag.
+
+    def add(self, text: str) -> tuple[str, str]:
+        """The thought and then the answer that this text makes certain."""
+        if self._place == "answer":
+            return "", text
+        thought, text, self._held = "", self._held + text, ""
+        if self._place == "start":
+            opening = text.lstrip()
+            if opening.startswith(_OPEN):
+                self._place, text = "thought", opening.removeprefix(_OPEN)
+            elif _OPEN.startswith(opening) and len(text) < 100:
+                self._held, text = text, ""
+            else:
+                self._place = "answer"
+        if self._place == "thought":
+            thought, closed, text = text.partition(_CLOSE)
+            if closed:
+                self._place = "gap"
+            elif (start := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[start:]):
+                thought, self._held = thought[:start], thought[start:]
+        if self._place == "gap" and (text := text.lstrip()):
+            self._place = "answer"
+        return thought, text
+
+    def end(self) -> tuple[str, str]:
+        held, self._held = self._held, ""
+        return (held, "") if self._place == "thought" else ("", held)
+
+
+class Block(msgspec.Struct):
+    """A block that is arriving. ``pieces`` are its text, its arguments or its thoughts."""
+
+    kind: Literal["text", "call", "provider_data"]
+    fields: Json
+    pieces: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+def layout_of(blocks: Iterable[Block]) -> list[Json]:
+    return [
+        {"kind": block.kind, "fields": block.fields}
+        | ({"length": len(block.content)} if block.kind == "text" else {})
+        for block in blocks
+    ]
+
+
+def lay_out(reply: ModelReply, key: str) -> Iterator[tuple[str | ToolCall | None, Json]]:
+    """Each block's text or call, None for an opaque one, and its fields. ``key`` names the layout."""
+    text, calls = reply.text, iter(reply.calls)
+    for slot in (reply.provider_data or {}).get(key, ()):
+        if slot["kind"] == "provider_data":
+            yield None, slot["fields"]
+        elif slot["kind"] == "text":
+            part, text = text[: slot["length"]], text[slot["length"] :]
+            if part.strip():
+                yield part, slot["fields"]
+        elif call := next(calls, None):
+            yield call, slot["fields"]
+    if text.strip():
+        yield text, {}
+    for call in calls:
+        yield call, {}

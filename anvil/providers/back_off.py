@@ -1,10 +1,13 @@
-"""When a request that failed is sent again."""
+"""When a model request may be sent: the waits after a failure, and the limits that a host sets."""
 
 from __future__ import annotations
 
 import time
+from typing import Protocol
 
 import msgspec
+
+from anvil.core.values import Usage
 
 RATE_LIMIT_PATIENCE = 300
 
@@ -49,3 +52,16 @@ def _up_to(seconds: float) -> float:
     import random
 
     return random.SystemRandom().uniform(0, seconds)
+
+
+class RequestMeter(Protocol):
+    """Hears of every request of every session, those of lanes and summaries too."""
+
+    def admit(self, model: str, is_priced: bool, /) -> float:
+        """The seconds to wait before a try. It may block, and an exception fails the request."""
+
+    def confirm(self) -> None:
+        """Called after such a wait, in which a limit may have been reached. It too may block or raise."""
+
+    def add(self, usage: Usage, /) -> None:
+        """What a try used, however it ended, before its session can ask again. It must not block."""

@@ -1,9 +1,10 @@
-"""A conversation's line to a model: one connection, and the attempts at each request."""
+"""A conversation's line to a model: one connection, and the tries of each request."""
 
 from __future__ import annotations
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,7 +21,7 @@ from anvil.core.values import ModelReply, Usage, Value
 from anvil.event_loop import wait_for
 from anvil.providers.anthropic import Messages
 from anvil.providers.api import Api, Target
-from anvil.providers.back_off import RATE_LIMIT_PATIENCE, RateLimit, SessionMemory, retry_delay
+from anvil.providers.back_off import RATE_LIMIT_PATIENCE, RateLimit, RequestMeter, SessionMemory, retry_delay
 from anvil.providers.body import BodyWriter
 from anvil.providers.chat import ChatCompletions
 from anvil.providers.failures import (
@@ -31,15 +32,27 @@ from anvil.providers.failures import (
 )
 from anvil.providers.network import Network, request_to, url_of
 from anvil.providers.ollama import OllamaChat
+from anvil.providers.presets import Provider
 from anvil.providers.profiles import ModelProfile
-from anvil.providers.request_meter import RequestMeter
 from anvil.providers.responses import Responses
-from anvil.providers.timed_attempt import Attempt
-from anvil.providers.workarounds import work_around
+from anvil.providers.timed_stream import TimedStream
 
 if TYPE_CHECKING:
     from anvil.providers.local.servers import LocalServers
 
+
+SAFE_MAX_OUTPUT = 8192
+
+# Each sets a field one way only, so a server cannot keep a request going round.
+_CHANGES: dict[str, dict[str, object]] = {
+    r"reasoning\.summary|reasoning summaries": {"summarizes_reasoning": False},
+    r"eager_input_streaming|logprobs": {"streams_calls": False},
+    r"thinking\.type\.adaptive": {"adaptive": True},
+    r"unexpected message role|role.{0,40}developer|developer.{0,20}role": {"has_developer_role": False},
+    r"(must|should) alternate|unexpected role .?user.? after role|successive user": {
+        "alternates_roles": True
+    },
+}
 _SMALLEST_WINDOW = 2048
 _BYTES_PER_TOKEN = 4
 
@@ -67,7 +80,7 @@ class _Retries(msgspec.Struct):
     made: int = 0
     counted: int = 0  # Against ``llm_retries``, as those after a rate limit are not.
     give_up_at: float | None = None
-    cost_usd: float = 0  # Of the attempts that failed.
+    cost_usd: float = 0  # Of the tries that failed.
 
     def patience_left(self) -> float:
         """For a rate limit, in seconds. It begins to run out when it is first asked for."""
@@ -151,22 +164,22 @@ class ModelClient:
             self._warn_of_effort(stream)
             provider, body = self._target.provider, self._writer.write(request)
             transport = self._transport = self._transport or self._network.connect(provider)
-            attempt = Attempt(self._api, self._settings, stream)
+            sending = TimedStream(self._api, self._settings, stream)
             reused, self._kept_alive = self._kept_alive, False
             try:
-                reply = await attempt.run(transport, request_to(provider, self._url, body, self._api.headers))
+                reply = await sending.run(transport, request_to(provider, self._url, body, self._api.headers))
             except asyncio.CancelledError:
-                self._count(attempt.usage)
+                self._count(sending.usage)
                 raise
             except RequestError as error:
-                self._count(attempt.usage)
-                retries.cost_usd += attempt.usage.cost_usd or 0
+                self._count(sending.usage)
+                retries.cost_usd += sending.usage.cost_usd or 0
                 error.find_images(body)
                 if reused and isinstance(error, StaleConnectionError):
                     continue
-                if request.shown and attempt.relay.has_text:
+                if request.shown and sending.relay.has_text:
                     raise
-                if attempt.relay.has_text or not self._mend(error):
+                if sending.relay.has_text or not self._mend(error):
                     await self._back_off(retries, error, stream)
             else:
                 self._kept_alive = True
@@ -175,7 +188,7 @@ class ModelClient:
                 return self._finished(reply, len(body))
 
     async def _ready(self, stream: Stream) -> None:
-        """Wait for what an attempt needs. The clocks have not started yet."""
+        """Wait for what a try needs. The clocks have not started yet."""
         await wait_for(stream.unpaused)
         meter = self._services.meter
         if meter and (wait := await asyncio.to_thread(meter.admit, self.name, self.traits.is_priced)):
@@ -277,3 +290,27 @@ class LocalModel(ModelClient):
         if provider != self._target.provider:
             self._aim_at(replace(self._target, provider=provider))
         await super()._ready(stream)
+
+
+def work_around(error: RequestError, profile: ModelProfile, provider: Provider) -> ModelProfile:
+    """The profile to try next, which is the same if nothing is known to help."""
+    if (
+        profile.api != provider.api == "openai"
+        and provider.name == "openai"
+        and error.status in (404, 405, 501)
+    ):
+        return _on_chat_completions(profile) if provider.has_own_url else profile
+    if error.status not in (400, 422, 500):  # llama.cpp reports what a chat template raises with a 500.
+        return profile
+    if profile.api == "anthropic" and profile.max_output is None and "max_tokens" in error.quoted:
+        return replace(profile, max_output=SAFE_MAX_OUTPUT)
+    for pattern, changes in _CHANGES.items():
+        if re.search(pattern, error.quoted, re.IGNORECASE):
+            profile = replace(profile, **changes)
+    return profile
+
+
+def _on_chat_completions(profile: ModelProfile) -> ModelProfile:
+    """For a proxy that has no Responses API. Behind it, tools work only with reasoning turned off."""
+    efforts = ("none",) if "none" in (profile.efforts or ()) else profile.efforts
+    return replace(profile, api="openai", efforts=efforts)

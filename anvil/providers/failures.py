@@ -89,7 +89,7 @@ _ADVICE: dict[Advice | None, str] = {
 
 
 class RequestError(Exception):
-    """One attempt failed. ``quoted`` is the server's own wording, which may hold anything."""
+    """One try failed. ``quoted`` is the server's own wording, which may hold anything."""
 
     def __init__(
         self,

@@ -21,17 +21,16 @@ from anvil.core.redaction import Redactor, secrets_in
 from anvil.core.values import Value
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.local import names as local_names
-from anvil.providers.presets import Provider, find_providers, key_variables
+from anvil.providers.presets import Provider, find_providers, key_variables, with_saved_keys
 from anvil.providers.prices import Price, own_prices
 from anvil.providers.profiles import ModelProfile, checked_effort, profile_of
-from anvil.providers.saved_keys import with_saved_keys
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
+    from anvil.providers.back_off import RequestMeter
     from anvil.providers.listing import Served, ServedModel
     from anvil.providers.local.servers import LocalServers
     from anvil.providers.network import Network
-    from anvil.providers.request_meter import RequestMeter
     from anvil.providers.served_models import ServedModels
 
 logger = logging.getLogger("anvil")

@@ -10,8 +10,19 @@ import msgspec
 
 from anvil.core.model import ModelRequest
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
-from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text, data_url, named_schema
-from anvil.providers.blocks import Block, lay_out, layout_of
+from anvil.providers.api import (
+    Api,
+    Block,
+    Json,
+    Reader,
+    Show,
+    Target,
+    arguments_text,
+    data_url,
+    lay_out,
+    layout_of,
+    named_schema,
+)
 from anvil.providers.failures import reported
 
 

@@ -7,23 +7,48 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from anvil.config.app_dirs import home_folder
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.held import is_held, unheld
+from anvil.core.redaction import looks_secret
+from anvil.locks import acquired
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.sandbox.guards import Ban, GuardFinder, Guards, guard_at
 from anvil.sandbox.planted import learn_secrets
-from anvil.sandbox.secrets import secret_places
-from anvil.workspace.git import Git
-from anvil.workspace.ignored import wholly_ignored
-from anvil.workspace.protected import PATHS, is_protected_name
-from anvil.workspace.workspace import Workspace
+from anvil.workspace.git import Git, wholly_ignored
+from anvil.workspace.workspace import PATHS, Workspace, is_protected_name
 
+_IN_HOME = """
+    .ssh .gnupg .netrc .git-credentials .pgpass .my.cnf .password-store .pki .vault-token
+    .aws .azure .kube .docker .oci .terraform.d/credentials.tfrc.json .s3cfg .boto
+    .npmrc .pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml
+    .gradle/gradle.properties .huggingface/token .kaggle .claude.json .claude/.credentials.json .codex .gemini
+    .mozilla .thunderbird
+"""
+_IN_XDG_FOLDERS = {
+    ("XDG_CONFIG_HOME", ".config"): """
+        gh hub glab-cli git/credentials gcloud doctl rclone sops op github-copilot containers/auth.json
+        pypoetry/auth.toml google-chrome chromium BraveSoftware microsoft-edge
+    """,
+    ("XDG_DATA_HOME", ".local/share"): "keyrings kwalletd python_keyring uv/credentials",
+    ("XDG_CACHE_HOME", ".cache"): "huggingface/token huggingface/stored_tokens",
+}
+_OF_THE_SYSTEM = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private"
+_NAMING_A_FILE = """
+    GOOGLE_APPLICATION_CREDENTIALS AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE KUBECONFIG
+    GNUPGHOME DOCKER_CONFIG GH_CONFIG_DIR NETRC PGPASSFILE HF_TOKEN_PATH
+"""
+
+# They lead to what the sandbox does not have: the desktop, the network, and the host's temporary folders.
+_USELESS = re.compile(
+    r"DISPLAY|WAYLAND_DISPLAY|DBUS_\w+|XDG_RUNTIME_DIR|TMP|TEMP|TMPDIR|(HTTPS?|ALL)_PROXY", re.IGNORECASE
+)
 _NONE, _BOTH = Ban(0), Ban.READ | Ban.WRITE
 
 
@@ -44,9 +69,7 @@ class Bans:
 
     def current(self, token: CancelToken) -> Guards:
         """Every banned path that exists. Raises ``CancelledError``."""
-        while not self._lock.acquire(timeout=0.05):
-            token.raise_if_cancelled()
-        try:
+        with acquired(self._lock, token):
             found = self._finder_for_the_rules(token).refresh(token)
             if self._reads:  # Git's history may still show such a file.
                 news = (path for path, guard in found.items() if self._learned.get(path) != guard)
@@ -56,8 +79,6 @@ class Bans:
             scripts = {os.path.realpath(path): Ban.WRITE for path in self._workspace.scripts}
             bans = {path: ban for path, ban in scripts.items() if path not in found} | self._fixed
             fixed = {path: guard for path, ban in bans.items() if (guard := guard_at(path, ban))}
-        finally:
-            self._lock.release()
         guards = found | fixed
         for path, guard in list(guards.items()):  # A mount goes on what a symlink leads to.
             if guard.link is not None and (target := guard_at(real := os.path.realpath(path), guard.ban)):
@@ -117,3 +138,28 @@ class Bans:
             with contextlib.suppress(ToolError):  # Without Git's help, every folder is watched.
                 return wholly_ignored(Git(root, self._workspace.runner, token), inside)
         return []
+
+
+def xdg_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path:
+    return Path(environ.get(variable) or Path(environ.get("HOME") or home_folder() or "/", usual))
+
+
+def secret_places(environ: Mapping[str, str]) -> list[Path]:
+    """They need not exist."""
+    places = [Path(environ.get("HOME") or home_folder() or "/", name) for name in _IN_HOME.split()]
+    for folder, names in _IN_XDG_FOLDERS.items():
+        places += [xdg_folder(environ, *folder) / name for name in names.split()]
+    named = (name for variable in _NAMING_A_FILE.split() for name in environ.get(variable, "").split(":"))
+    return places + [Path(name) for name in (*_OF_THE_SYSTEM.split(), *named) if name.startswith("/")]
+
+
+def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in environ.items()
+        if not (_USELESS.fullmatch(name) or looks_secret(name, value))
+    }
+    for name in environ.keys() - kept.keys():
+        if name.startswith("GIT_CONFIG_VALUE_"):  # Git fails on a gap in these.
+            kept[name] = ""
+    return kept

@@ -10,7 +10,7 @@ from typing import Literal
 
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
-from anvil.workspace.file_names import escape
+from anvil.file_names import escape
 
 MAX_MOUNTS = 1000
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from anvil.core.held import held_name, is_held
 from anvil.core.redaction import Redactor, secrets_in
 from anvil.core.results import listed
+from anvil.file_names import escape
 from anvil.sandbox.guards import Ban, Guards
-from anvil.workspace.file_names import escape
 
 MAX_NAMED = 20
 MAX_LEARNED_BYTES = 1 << 16

@@ -16,15 +16,14 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
 from anvil.core.results import listed
 from anvil.core.tool import Confirm, Label
-from anvil.sandbox.bans import Bans
+from anvil.file_names import escape
+from anvil.sandbox.bans import Bans, without_secrets
 from anvil.sandbox.bubblewrap import Container, cannot_start, find_bwrap
 from anvil.sandbox.guards import Ban, Guards
 from anvil.sandbox.job import Job
 from anvil.sandbox.mounts import Mount, discarding, in_place
 from anvil.sandbox.planted import exposed, hold_planted
-from anvil.sandbox.secrets import without_secrets
-from anvil.sandbox.views import Copy, copy_view, read_only_view, session_view
-from anvil.workspace.file_names import escape
+from anvil.sandbox.views import CopyMounts, copy_view, read_only_view, session_view
 from anvil.workspace.git import Git
 from anvil.workspace.workspace import Workspace
 
@@ -65,11 +64,13 @@ class Sandbox(abc.ABC):
         self._guarding: Guards = {}
         self._passing: set[Container] = set()
         self._is_stopped = False
+        self.commands = 0  # Counts those whose writes are kept.
 
     @contextlib.contextmanager
     def command(self, token: CancelToken, *, read_only: bool = False) -> Iterator[Confinement]:
         """Raises ``ToolError`` if the sandbox cannot start, and ``CancelledError``."""
         guards = self.bans.current(token)
+        self.commands += not read_only
         with (self._thrown_away if read_only else self._kept)(guards, token) as confinement:
             try:
                 yield confinement
@@ -102,6 +103,11 @@ class Sandbox(abc.ABC):
         self.stop()
         if self._lasting:
             self._lasting.close()
+
+    def restart(self) -> None:
+        """Take commands again after ``stop``."""
+        self.close()
+        self._lasting, self._is_stopped = None, False
 
     @abc.abstractmethod
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]: ...
@@ -185,7 +191,7 @@ class SessionSandbox(Sandbox):
                 Container(self.bwrap, [Mount("overlay", empty, (empty,))], CancelToken()).close()
             _proven.add(self.bwrap)
 
-    def for_copy(self, copy: Copy, tmp: Path) -> Sandbox:
+    def for_copy(self, copy: CopyMounts, tmp: Path) -> Sandbox:
         """The sandbox of a worktree lane. Its owner closes it."""
         view = functools.partial(copy_view, self._workspace, self._write, copy, tmp)
         return _CopySandbox(

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anvil.core.values import Value
+from anvil.sandbox.bans import xdg_folder
 from anvil.sandbox.guards import Ban, Guards
 from anvil.sandbox.mounts import Mount, holds_a_mount, in_place, mount_points
-from anvil.sandbox.secrets import xdg_folder
 from anvil.workspace.workspace import Workspace
 
 
-class Copy(Value, frozen=True):
+class CopyMounts(Value, frozen=True):
     """A private copy of the session's directory, and what is mounted on it: ``.git``, and ignored folders."""
 
     folder: Path
@@ -44,7 +44,7 @@ def read_only_view(
 
 
 def copy_view(
-    workspace: Workspace, write: Sequence[Path], copy: Copy, tmp: Path, guards: Guards
+    workspace: Workspace, write: Sequence[Path], copy: CopyMounts, tmp: Path, guards: Guards
 ) -> list[Mount]:
     """Nothing here reaches the host but the copy, which stands at the real path."""
     cwd, points = workspace.cwd, mount_points()
@@ -80,6 +80,9 @@ def _common(
     cache = Path(os.path.realpath(xdg_folder(workspace.environ, "XDG_CACHE_HOME", ".cache")))
     if cache.is_dir() and not _is_in(cache, writable):  # Tools stay warm, and the host stays unchanged.
         mounts.append(overlay_or_read(cache, mount_points()))
+    if workspace.patches and workspace.patches.is_dir():
+        mounts.append(in_place("read", workspace.patches))
+        mounts += [Mount("hidden", path) for path in workspace.patches.glob("*/")]  # Release 0.1 made these.
     return mounts
 
 

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anvil.actors.context import SessionServices, Tracer
 from anvil.actors.messages import Report
@@ -15,15 +16,19 @@ from anvil.actors.system import Address
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_directory
 from anvil.catalog.team_file import TeamFile
-from anvil.core.cancel_token import Flag
+from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.errors import ConfigError, UsageError
+from anvil.core.events import Event
+from anvil.core.prompt import Prompt
 from anvil.core.records import StoredRecord
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
-from anvil.engine.history import History, restore
-from anvil.permissions.session_permissions import SessionPermissions
+from anvil.engine.history import History, open_changes, restore
+from anvil.engine.progress import PromptProgress
+from anvil.engine.prompt_config import Prepared, PromptConfig, PromptPreparer, SessionState
+from anvil.permissions.remembered import SessionPermissions
 from anvil.providers.model_selection import ModelSelection
-from anvil.sessions.lazy_preparer import LazyPreparer
+from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.resources import Questions, SessionResources
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.spec import SessionSpec
@@ -33,6 +38,10 @@ from anvil.store.session_journal import SessionJournal, StoredJournal
 from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.kept_outputs import KeptOutputs
 from anvil.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from anvil.lanes.session_changes import SessionChanges
+    from anvil.sandbox.sandbox import SessionSandbox
 
 
 def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionResources, SupervisedActor]:
@@ -52,11 +61,17 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             outputs=KeptOutputs(runtime.dirs.outputs(spec.id)),
             redact=runtime.providers.redact,
         )
+        workspace.patches = Path(os.path.realpath(runtime.dirs.patches(spec.id)))
+        stored = _recovered(runtime, workspace, journal, stored)
         sandbox, questions = None, Questions()
         if runtime.settings.sandbox:
             from anvil.sessions.session_sandbox import open_sandbox
 
             sandbox = open_sandbox(runtime, workspace, questions.confirm)
+            if runtime.settings.worktree_lanes or spec.attempts > 1:  # A mount needs its folder to exist.
+                with contextlib.suppress(OSError):
+                    workspace.patches.mkdir(0o700, parents=True, exist_ok=True)
+        snapshots = _snapshots(runtime, workspace, journal) if spec.undo else None
         workspace.runner.background.outlives = runtime.settings.keep_background and sandbox is None
         history = restore(stored)
         team_files = runtime.discovery.team_files(cwd)
@@ -70,7 +85,11 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
                 _mode(runtime, spec, journal.choices), runtime.remembered(workspace.root)
             ),
             models=_models(runtime, spec, journal.choices),
-            snapshots=_snapshots(runtime, workspace, journal) if spec.undo else None,
+            snapshots=snapshots,
+            changes=OnDemand(
+                lambda: _changes(runtime, workspace, sandbox, snapshots, spec.id),
+                lambda changes: changes.close(keeps_changes=runtime.stores),
+            ),
             questions=questions,
             meter=history.meter,
             unpaused=Flag(),
@@ -96,7 +115,10 @@ _Opened = tuple[SessionJournal, Path, Sequence[StoredRecord]]
 
 
 def _create(runtime: RuntimeServices, spec: SessionSpec, on_failure: _Undo) -> _Opened:
-    cwd, journal = spec.cwd or Path.cwd(), SessionJournal(spec.id)
+    cwd, journal = (
+        spec.cwd or Path.cwd(),
+        SessionJournal(spec.id, resumes_lanes=runtime.settings.resumes_lanes),
+    )
     if runtime.stores:
         runtime.store().query(lambda index: index.create(spec.id, *_location(spec, cwd)))
         journal = StoredJournal(runtime.store(), spec.id, redact=runtime.providers.redact)
@@ -117,6 +139,34 @@ def _load(runtime: RuntimeServices, spec: SessionSpec, on_failure: _Undo) -> _Op
     stored = journal.load(info)
     store.query(lambda index: index.relocate(spec.id, *_location(spec, cwd)))
     return journal, cwd, stored
+
+
+def _recovered(
+    runtime: RuntimeServices, workspace: Workspace, journal: SessionJournal, stored: Sequence[StoredRecord]
+) -> Sequence[StoredRecord]:
+    """Settle the changes that a kill left open, and return the records with those that say so."""
+    landings = runtime.dirs.landings
+    if not (open_changes(stored) or (os.path.isdir(landings) and os.listdir(landings))):
+        return stored
+    from anvil.lanes.landing import recover
+
+    if records := recover(workspace, runtime.dirs, journal.session, stored):
+        journal.write(None, records)
+    return [*stored, *(StoredRecord(len(stored) + n, None, None, each) for n, each in enumerate(records, 1))]
+
+
+def _changes(
+    runtime: RuntimeServices,
+    workspace: Workspace,
+    sandbox: SessionSandbox | None,
+    undo: SessionSnapshots | None,
+    session_id: str,
+) -> SessionChanges:
+    from anvil.lanes.session_changes import SessionChanges
+
+    return SessionChanges(
+        workspace, sandbox, undo, runtime.dirs, session_id, runtime.scratch, runtime.settings.max_parallel
+    )
 
 
 def _location(spec: SessionSpec, cwd: Path) -> tuple[str, list[str]]:
@@ -171,6 +221,7 @@ def _root(
         snapshots=resources.snapshots,
         live_text=spec.live_text,
         before_change=resources.mcp_servers.note_change,
+        before_own_change=resources.workspace.note_mutation,
         redact=runtime.providers.redact,
         screens_prompts=preparer.screens_prompts,
     )
@@ -179,3 +230,32 @@ def _root(
 
 def _no_trace(kind: str, lane: str | None, /, **fields: object) -> None:
     pass
+
+
+class LazyPreparer:
+    """Implements ``PromptPreparer``, by making the real one when the first prompt comes."""
+
+    def __init__(
+        self, session: SessionResources, emit: Callable[[Event], object], team_files: Sequence[TeamFile]
+    ) -> None:
+        def make() -> PromptPreparer:
+            from anvil.sessions.prompt_preparer import SessionPromptPreparer
+
+            return SessionPromptPreparer(session, emit, self._note)
+
+        self._real = OnDemand(make)
+        self._team_files = team_files
+
+    def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared:
+        return self._real().prepare(prompt, state, token)
+
+    def resume(self, progress: PromptProgress, state: SessionState, token: CancelToken) -> PromptConfig:
+        return self._real().resume(progress, state, token)
+
+    def screens_prompts(self) -> bool:
+        """Whether the files had a hook for prompts when last read. A cancel cannot wait to read them anew."""
+        hooks = (hook for file in self._team_files for hook in file.contents.hooks)
+        return any(hook.event == "UserPromptSubmit" for hook in hooks)
+
+    def _note(self, team_files: Sequence[TeamFile]) -> None:
+        self._team_files = team_files

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,7 +17,7 @@ from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Tool
-from anvil.core.values import CheckResult, Hint, SkillActivated, UserMessage
+from anvil.core.values import Hint, SkillActivated, UserMessage
 from anvil.engine import hints
 from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import (
@@ -32,15 +30,13 @@ from anvil.engine.prompt_config import (
     SessionState,
     UndoNow,
 )
-from anvil.permissions.pinned_scripts import script_digest
+from anvil.lanes.checks import CheckReviewer
 from anvil.prompts import slash_commands
-from anvil.prompts.check import CheckReviewer, Checks
 from anvil.prompts.environment import start_describing, today
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.root_tools import RootTools
 from anvil.sessions.session_team import SessionTeam
 from anvil.tools.base import ToolContext
-from anvil.tools.commands import Shell
 from anvil.tools.skills import activation, open_files
 from anvil.tools.toolbox import Toolbox
 
@@ -156,14 +152,14 @@ class SessionPromptPreparer:
         token: CancelToken,
         command: CommandFile | None = None,
     ) -> PromptConfig:
-        """All but the opening."""
+        """Build the config of a prompt, except for its opening."""
         session, runtime, workspace = self._session, self._runtime, self._session.workspace
         active = {(skill.name, skill.folder) for skill in skills}
         for skill in catalog.skills:  # A record alone opens no folder: the skill must still be there.
             if (skill.name, storable(skill.folder)) in active:
                 open_files(skill, workspace)
         toolbox, choice = self._toolbox(catalog, token, command), session.models.choose(token)
-        self._pin_check_scripts()
+        workspace.mutations += 1  # The user may have changed anything since the last prompt.
         output = None
         if schema:
             from anvil.prompts.structured_output import SchemaCheck
@@ -181,7 +177,7 @@ class SessionPromptPreparer:
             max_turns=session.max_turns,
             output=output,
             attempts=root.attempts(toolbox) if session.attempts > 1 else None,
-            reviewers=self._checking(),
+            reviewers=self._checking(token),
             max_cost_usd=session.max_cost_usd,
             max_repeats=runtime.settings.max_repeats,
             environment=self._environment,
@@ -192,42 +188,18 @@ class SessionPromptPreparer:
         )
         return self._team.equip_root(root.given_to(config, toolbox))
 
-    def _pin_check_scripts(self) -> None:
-        """Protect the scripts that the user's check names, unless an allow rule spells one out."""
-        if check := self._session.check:
-            from anvil.permissions.pinned_scripts import pinned_scripts
-
-            workspace = self._session.workspace
-            variables = {"HOME": "~", **workspace.environ, "PWD": str(workspace.cwd)}
-            tops = (workspace.root, *workspace.additional)
-            named = (
-                path for top in tops for path in pinned_scripts(check, variables, variables["PWD"], str(top))
-            )
-            guarded = {
-                os.path.realpath(path) for path in named if not workspace.rules.allow.edits.names(path)
-            }
-            workspace.check_scripts = {path: script_digest(path) for path in guarded}
-            workspace.scripts |= guarded
-
-    def _checking(self) -> list[AnswerReviewer]:
-        """It goes after all other reviewers."""
+    def _checking(self, token: CancelToken) -> list[AnswerReviewer]:
+        """Return the reviewer that runs the check, if there is one. It goes after all others."""
         session = self._session
         if not session.check:
             return []
-        checks = Checks((session.check,), self._runtime.settings.check_timeout_secs)
+        from anvil.lanes.prompt_check import PromptWork
 
-        def run(token: CancelToken) -> CheckResult:
-            self._emit(Notice("progress", f"Running the check: {storable(checks.commands[0])}"))
-            for path, digest in session.workspace.check_scripts.items():
-                if script_digest(path) != digest:
-                    why = "It was not run, since its script has changed. " + session.workspace.caution(
-                        [Path(path)]
-                    )
-                    return CheckResult(storable(checks.commands[0]), "failed", why)
-            read_only = session.permissions.mode == "readOnly"
-            return checks.run(Shell(session.workspace, session.sandbox, read_only), token)
-
-        return [CheckReviewer(run)]
+        return [
+            CheckReviewer(
+                PromptWork(session.changes(), session.checks, session.permissions, self._emit, token)
+            )
+        ]
 
 
 def _command_file(catalog: Catalog, name: str) -> CommandFile | None:

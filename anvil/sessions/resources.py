@@ -15,8 +15,9 @@ from anvil.core.tool import Label
 from anvil.core.values import Value
 from anvil.engine.usage import UsageMeter
 from anvil.mcp.attachment import Attachment
-from anvil.permissions.session_permissions import SessionPermissions
+from anvil.permissions.remembered import SessionPermissions
 from anvil.providers.model_selection import ModelSelection
+from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.store.session_journal import SessionJournal
 from anvil.undo.session_snapshots import SessionSnapshots
@@ -24,6 +25,11 @@ from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from anvil.sandbox.sandbox import SessionSandbox
+
+
+if TYPE_CHECKING:
+    from anvil.lanes.checks import Checks
+    from anvil.lanes.session_changes import SessionChanges
 
 
 class Questions:
@@ -60,17 +66,27 @@ class SessionResources(Value, frozen=True, kw_only=True):
     check: str | None
     attempts: int
     sandbox: SessionSandbox | None
+    changes: OnDemand[SessionChanges]
     on_close: contextlib.ExitStack[None] = msgspec.field(default_factory=contextlib.ExitStack)
+
+    @property
+    def checks(self) -> Checks:
+        from anvil.lanes.checks import Checks
+
+        return Checks((self.check,) if self.check else (), self.runtime.settings, self.runtime.check_slots)
 
     def close(self) -> None:
         """Call it once the session's actor has stopped."""
         self.on_close.close()
         self.mcp_servers.close()
+        self.changes.close()
         if self.snapshots:
             self.snapshots.close()
         self.workspace.close()
         if self.sandbox:
             self.sandbox.close()
+        with contextlib.suppress(OSError):
+            self.runtime.dirs.patches(self.journal.session).rmdir()
         if self.workspace.outputs and not self.runtime.stores:
             self.workspace.outputs.remove()
         self.journal.close()

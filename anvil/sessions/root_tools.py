@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from anvil.catalog.agent import Agent
 from anvil.catalog.agent_discovery import Catalog
-from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Model
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Tool
@@ -21,9 +20,8 @@ from anvil.engine.prompt_config import (
 from anvil.lanes.lane_builder import LaneBuilder
 from anvil.lanes.task_tool import TaskTool
 from anvil.mcp.tool import with_server_instructions
-from anvil.prompts.check import Checks
+from anvil.prompts.environment import root_prompt
 from anvil.prompts.read_first import reviser_for
-from anvil.prompts.system_prompt import root_prompt
 from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index
 from anvil.providers.model_selection import ModelChoice
 from anvil.sessions.resources import SessionResources
@@ -32,7 +30,7 @@ from anvil.tools.registry import TASK
 from anvil.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
-    from anvil.lanes.worktrees.worktree import Worktree
+    pass
 
 
 class RootTools(Value, frozen=True):
@@ -66,7 +64,7 @@ class RootTools(Value, frozen=True):
         return with_bifrost_index(config)
 
     def attempts(self, toolbox: Toolbox) -> Callable[[Sequence[Entry]], Tool]:
-        from anvil.lanes.prompt_attempts import PromptAttempts
+        from anvil.lanes.task_tool import PromptAttempts
 
         session = self.session
         lanes = self._lanes(toolbox, lambda _: session.models.for_lane(self.choice, None, None))
@@ -76,21 +74,19 @@ class RootTools(Value, frozen=True):
 
     def _system(self, *, can_delegate: bool) -> str:
         traits, workspace = self.model.traits, self.session.workspace
-        return root_prompt(traits, workspace, self.environment, self.instructions, can_delegate=can_delegate)
+        system = root_prompt(
+            traits, workspace, self.environment, self.instructions, can_delegate=can_delegate
+        )
+        return f"{system}\n\n{self.session.checks.notice}" if self.session.checks else system
 
     def _lanes(self, toolbox: Toolbox, open_model: Callable[[Agent], Model]) -> LaneBuilder:
         return LaneBuilder(
             self.catalog,
             toolbox,
             open_model,
-            self._open_worktree,
+            self.session.changes,
+            self.session.journal,
             self.environment,
-            self.session.check,
+            self.session.checks,
             self.team.equip_lane,
         )
-
-    def _open_worktree(self, checks: Checks, token: CancelToken) -> Worktree:
-        session, pool = self.session, self.session.runtime.worktrees()
-        if session.sandbox is None:
-            return pool.open(session.workspace, session.journal.session, token)
-        return pool.open_confined(session.workspace, session.journal.session, session.sandbox, checks, token)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from anvil.actors.threads import ThreadedActorSystem
 from anvil.arguments import from_an_argument
@@ -17,22 +21,23 @@ from anvil.catalog.agent_discovery import Catalog, Diagnostic, Discovery
 from anvil.config.app_dirs import AppDirs, home_folder
 from anvil.config.credentials import CredentialFile
 from anvil.config.settings import McpServer, Settings
-from anvil.core.errors import UsageError
+from anvil.core.errors import ConfigError, UsageError
+from anvil.core.redaction import Redactor
 from anvil.mcp.hub import McpHub
 from anvil.permissions.remembered import RememberedApprovals
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import Providers
 from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.session_rules import configured_rules
-from anvil.sessions.trace_file import TraceFile
 from anvil.store.session_journal import NO_STORE
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
-    from anvil.lanes.worktrees.pool import Worktrees
+    from anvil.lanes.scratch import Scratch
     from anvil.sessions.tool_choice import ToolChoice
     from anvil.store.store import Store
     from anvil.undo.watching import Baselines
+
 
 logger = logging.getLogger("anvil")
 
@@ -64,7 +69,8 @@ class RuntimeServices:
         self.dirs = dirs
         self.event_loop = OnDemand(_start_event_loop, lambda event_loop: event_loop.close(CLOSE_SECONDS))
         self.store = OnDemand(self._open_store, lambda store: store.close(CLOSE_SECONDS))
-        self.worktrees = OnDemand(self._open_worktrees, lambda worktrees: worktrees.close())
+        self.scratch = OnDemand(self._open_scratch, lambda scratch: scratch.close())
+        self.check_slots = threading.Semaphore(settings.max_checks) if settings.max_checks else None
         self.baselines = OnDemand(self._open_baselines)
         self.actors = ThreadedActorSystem(
             lambda seconds, callback: self.event_loop().later(seconds, callback)
@@ -90,7 +96,7 @@ class RuntimeServices:
         self._reported: set[Diagnostic] = set()
         self._lock = threading.Lock()
         if os.path.isdir(dirs.worktrees):
-            self.worktrees()  # It clears away what a crash left.
+            self.scratch()  # It clears away what a crash left.
         self.trace = TraceFile(settings.trace_jsonl, self.providers.redact) if settings.trace_jsonl else None
         logger.addFilter(self._redact_log)
 
@@ -136,7 +142,7 @@ class RuntimeServices:
         self.store.close()
         if self.trace:
             self.trace.close()
-        self.worktrees.close()  # It can be slow, and the next start finishes what an exit cuts short.
+        self.scratch.close()  # It can be slow, and the next start finishes what an exit cuts short.
         logger.removeFilter(self._redact_log)
 
     def _open_store(self) -> Store:
@@ -146,15 +152,15 @@ class RuntimeServices:
             raise UsageError(NO_STORE)
         return Store(self.dirs.database)
 
+    def _open_scratch(self) -> Scratch:
+        from anvil.lanes.scratch import Scratch
+
+        return Scratch(self.dirs.worktrees)
+
     def _open_baselines(self) -> Baselines:
         from anvil.undo.watching import Baselines
 
         return Baselines(self.dirs.data)
-
-    def _open_worktrees(self) -> Worktrees:
-        from anvil.lanes.worktrees.pool import Worktrees
-
-        return Worktrees(self.dirs)
 
 
 def _choose_tools(
@@ -172,3 +178,42 @@ def _start_event_loop() -> EventLoopThread:
     from anvil.event_loop import EventLoopThread
 
     return EventLoopThread()
+
+
+class TraceFile:
+    def __init__(self, path: str, redact: Redactor) -> None:
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+            if os.path.isfile(path):
+                os.fchmod(self._descriptor, 0o600)
+        except OSError as error:
+            raise ConfigError(
+                f"The trace (--trace-jsonl, ANVIL_TRACE_JSONL) cannot be written: {error}"
+            ) from None
+        self._path = path
+        self._redact = redact
+        self._records: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._write_all, name="anvil-trace", daemon=True)
+        self._thread.start()
+
+    def add(self, session_id: str, kind: str, lane: str | None, /, **fields: object) -> None:
+        self._records.put(
+            {"type": kind, "timestamp": time.time(), "session_id": session_id, "lane": lane, **fields}
+        )
+
+    def close(self) -> None:
+        self._records.put(None)
+        self._thread.join()
+        os.close(self._descriptor)
+
+    def _write_all(self) -> None:
+        warned = False
+        for record in iter(self._records.get, None):
+            clean = self._redact.value(record)
+            try:
+                # One write for each line keeps lines whole when several processes share the file.
+                os.write(self._descriptor, msgspec.json.encode(clean) + b"\n")
+            except (OSError, UnicodeError) as error:
+                if not warned:
+                    logger.warning("%s: the trace is incomplete: %s", self._path, error)
+                warned = True

@@ -15,9 +15,8 @@ from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.events import Event, Notice
 from anvil.core.results import storable
 from anvil.engine.prompt_config import AnswerReviewer, CallHooks
-from anvil.hooks.call_hooks import CommandCallHooks
+from anvil.hooks.call_hooks import CommandCallHooks, StopHooks
 from anvil.hooks.hook_runner import HookRunner
-from anvil.hooks.stop_hooks import StopHooks
 from anvil.hooks.transcript_file import TranscriptFile
 from anvil.permissions.rule_set import Rules
 from anvil.permissions.team_setup import ActiveHook, origin_of

@@ -11,7 +11,7 @@ from anvil.workspace.workspace import Workspace
 
 def open_sandbox(runtime: RuntimeServices, workspace: Workspace, confirm: Confirm) -> SessionSandbox:
     """Raises ``ConfigError``, so that no model is paid before its first command fails."""
-    scratch = runtime.worktrees().for_sessions.folder
+    scratch = runtime.scratch().folder
     try:
         sandbox = SessionSandbox(workspace, runtime.settings, scratch, runtime.dirs.data, confirm)
         sandbox.prove()

@@ -16,13 +16,13 @@ from anvil.core.events import Event, Notice
 from anvil.core.results import storable
 from anvil.core.values import Hint, Part, Text
 from anvil.engine.prompt_config import AnswerReviewer, DirectAnswer, Prepared, PromptConfig
-from anvil.permissions.grant import Grant
+from anvil.permissions.team_setup import Grant
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_instructions import PromptInstructions
 from anvil.sessions.session_rules import rules_for
 from anvil.sessions.team_trust import team_setup
 from anvil.tools.toolbox import Toolbox
-from anvil.undo.watched_reviewer import WatchedReviewer
+from anvil.undo.session_snapshots import WatchedReviewer
 from anvil.workspace.disk_view import DiskView
 from anvil.workspace.workspace import Workspace
 

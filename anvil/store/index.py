@@ -15,11 +15,10 @@ from pathlib import Path
 import msgspec
 
 from anvil.core.errors import BusyError, StoreError, UnknownSessionError, UsageError
+from anvil.locks import Owner
 from anvil.store import schema
-from anvil.store.failures import explained
-from anvil.store.info import Choices, SessionInfo, unknown
+from anvil.store.info import Choices, SessionInfo, explained, unknown
 from anvil.store.journal_file import journal_path
-from anvil.store.owners import Owner
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)

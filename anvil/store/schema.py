@@ -54,6 +54,7 @@ MIGRATIONS: Sequence[Sequence[Step]] = (
         "CREATE INDEX records_by_session ON records (session)",
     ),
     (_move_records, "DROP TABLE records"),
+    (),  # Format 3 adds kinds of record, which an earlier release could not read.
 )
 
 

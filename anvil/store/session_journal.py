@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from anvil.core.errors import AnvilError, StoreError, UsageError
-from anvil.core.records import PromptEnded, Record, StoredRecord
+from anvil.core.records import ChangeLanded, ChangeProposed, PromptEnded, Record, Replied, StoredRecord
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import PermissionMode
 from anvil.core.values import Text, UserMessage
@@ -27,9 +27,10 @@ TITLE_LENGTH = 80
 
 
 class SessionJournal:
-    """Implements ``Journal`` for a session that is not stored, and so keeps nothing."""
+    """Implements ``Journal`` for a session that is not stored. It keeps only what ``resumes_lanes`` needs."""
 
-    def __init__(self, session: str, choices: Choices | None = None) -> None:
+    def __init__(self, session: str, choices: Choices | None = None, *, resumes_lanes: bool = False) -> None:
+        self._of_lanes: list[StoredRecord] | None = [] if resumes_lanes else None
         self.session = session
         self.choices = choices or Choices()
         self.title: str | None = None
@@ -39,11 +40,19 @@ class SessionJournal:
         self, lane: str | None, records: Sequence[Record], then: Callable[[str | None], object] | None = None
     ) -> None:
         self._note(lane, records)
+        if self._of_lanes is not None:
+            self._of_lanes += [
+                StoredRecord(0, None, lane, each) for each in records if lane or _tells_of_lanes(each)
+            ]
         if then:
             then(None)
 
     def read(self) -> list[StoredRecord]:
         raise UsageError(NO_STORE)
+
+    def records_of_lanes(self) -> Sequence[StoredRecord]:
+        """Return records among which are all that a lane can be resumed from."""
+        return self.read() if self._of_lanes is None else self._of_lanes.copy()
 
     def choose(self, **changes: object) -> None:
         self.choices = msgspec.structs.replace(self.choices, **changes)
@@ -143,6 +152,12 @@ class StoredJournal(SessionJournal):
                 f"A record of the session {self.session} in {self._file.path} is damaged: {error}. "
                 "It was left as it is. Other sessions do not depend on it."
             ) from None
+
+
+def _tells_of_lanes(record: Record) -> bool:
+    if isinstance(record, Replied):
+        return any(card.agent is not None for card in record.cards)
+    return isinstance(record, ChangeProposed | ChangeLanded)
 
 
 def _title(records: Iterable[Record]) -> str | None:

@@ -39,6 +39,13 @@ class _Prompt:
         if self._batch and self._running:
             self._batch.end = now
         match record:
+            case r.Returned():
+                for row in self._lanes.get(record.call_id, {}).values():
+                    row.spans.append(Span("retry", row.end, now, "returned", record.reason))
+            case r.LaneStart(lane=str(lane)) if lane in self._all:  # It goes on, for a repair or resumed.
+                self._all[lane].ended = False
+                self._lanes.setdefault(record.call_id, {1: self._all[lane].row})
+                self._wait_for(lane, now)
             case r.LaneStart(lane=str(lane)):
                 self._open(lane, record)
             case r.ToolTiming(lane=None, call_id=call) if call in self._delegated:
@@ -67,9 +74,12 @@ class _Prompt:
         self._lanes.setdefault(record.call_id, {})[record.attempt or 1] = opened.row
         if self.root.step_start is not None:
             opened.draw("queued", self.root.step_start, now)
+        self._delegated.add(record.call_id)
+        self._wait_for(lane, now)
+
+    def _wait_for(self, lane: str, now: float) -> None:
         if not self._running:
             self._batch = self.root.draw("lanes", now, now, "lanes")
-        self._delegated.add(record.call_id)
         self._running.add(lane)
 
     def _crown(self, attempts: dict[int, Row], winner: int) -> None:

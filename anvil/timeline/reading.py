@@ -83,6 +83,11 @@ class Check(_Record, frozen=True, tag="check"):
     duration_ms: Milliseconds = 0
 
 
+class Returned(_Record, frozen=True, tag="returned"):
+    call_id: str = ""
+    reason: str = ""
+
+
 class Attempts(_Record, frozen=True, tag="attempts"):
     call_id: str = ""
     winner: int | None = None
@@ -100,6 +105,7 @@ Record = (
     | ToolTiming
     | Step
     | Check
+    | Returned
     | Attempts
 )
 

@@ -1,13 +1,28 @@
-"""What the built-in tools share: a context, checked arguments, and a spec made from their struct."""
+"""What the built-in tools share: a context, checked arguments, and a spec made from their struct.
+
+msgspec's own schemas have titles, defaults and references, and every request would pay for those bytes.
+"""
 
 from __future__ import annotations
 
 import abc
 import functools
 import os
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
 import msgspec
 
@@ -19,15 +34,18 @@ from anvil.core.model import ModelTraits, ToolSpec
 from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
 from anvil.core.values import Outcome, ToolKind, Value
+from anvil.file_names import escape
 from anvil.permissions.policy import Scope
 from anvil.processes.admission import patiently
-from anvil.tools.schema import schema_of
-from anvil.workspace.file_names import escape
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from anvil.sandbox.sandbox import Sandbox
 
+
+Schema = dict[str, Any]
+
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 A = TypeVar("A", bound=msgspec.Struct)
 
 
@@ -104,3 +122,38 @@ class BuiltinTool(abc.ABC, Generic[A]):
             return Outcome(result) if isinstance(result, str) else result
 
         return Action(run, Intent(paths=self.workspace.spellings(path, real)))
+
+
+class Param(msgspec.Struct, frozen=True):
+    """What a model is told of an argument, as in ``Annotated[int, Param("Lines to skip")]``."""
+
+    description: str = ""
+    listed: bool = True  # One that is not is still taken. Its tool may list it where it applies.
+    required: bool = False  # Ask for it, although the struct can do without.
+    shown_as: Any = None  # A narrower type than the one that is taken.
+
+
+@functools.cache
+def schema_of(struct: type[msgspec.Struct]) -> Schema:
+    """The result is shared, so copy what you change."""
+    properties, required = {}, []
+    for field in msgspec.structs.fields(struct):
+        notes = getattr(field.type, "__metadata__", ())
+        param = next((note for note in notes if isinstance(note, Param)), Param())
+        if param.listed:
+            schema = _schema(param.shown_as or field.type)
+            described = {"description": param.description} if param.description else {}
+            properties[field.name] = {"type": schema["type"], **described, **schema}
+            required += [field.name] * (field.required or param.required)
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _schema(hint: Any) -> Schema:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Annotated, Union, types.UnionType):  # The only unions are those with None.
+        return _schema(arguments[0])
+    if origin is Literal:
+        return {"type": "string", "enum": list(arguments)}
+    if origin is tuple:
+        return {"type": "array", "items": _schema(arguments[0])}
+    return {"type": _JSON_TYPES[hint]} if hint in _JSON_TYPES else schema_of(hint)

@@ -7,11 +7,11 @@ import logging
 import os
 from typing import BinaryIO
 
-from anvil.core.progress_feed import ProgressFeed
-from anvil.core.shortage import shortage
-from anvil.processes.screen import Screen
+from anvil.core.errors import shortage
+from anvil.core.tool import ProgressFeed
+from anvil.file_names import escape
+from anvil.processes.redrawing import Redrawing
 from anvil.tools.paging import PAGE_BYTES
-from anvil.workspace.file_names import escape
 from anvil.workspace.kept_outputs import MAX_OUTPUT_BYTES
 from anvil.workspace.workspace import Workspace
 
@@ -27,7 +27,7 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
         self._limit, self._half = limit, limit // 2
         self._outputs = workspace.outputs
         self._progress = progress
-        self._screen = Screen(self._take, workspace.redact.data)
+        self._screen = Redrawing(self._take, workspace.redact.data)
         self._ends = bytearray()  # All of it, or its start and its end.
         self._size = 0
         self._file: BinaryIO | None = None
@@ -43,7 +43,7 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
 
     def withhold(self) -> None:
         """Forget all that was printed."""
-        self._screen, self._ends, self._size = Screen(self._take), bytearray(), 0
+        self._screen, self._ends, self._size = Redrawing(self._take), bytearray(), 0
         self._discard_file()
 
     def text(self) -> str:

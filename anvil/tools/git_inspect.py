@@ -19,10 +19,9 @@ from anvil.config.settings import Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.tool import Action, Arguments, Label
-from anvil.tools.base import BuiltinTool, shown
+from anvil.file_names import escape
+from anvil.tools.base import BuiltinTool, Param, shown
 from anvil.tools.paging import Continuation, Page
-from anvil.tools.schema import Param
-from anvil.workspace.file_names import escape
 from anvil.workspace.git import Git
 from anvil.workspace.workspace import Workspace
 

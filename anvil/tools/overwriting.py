@@ -12,7 +12,7 @@ from anvil.core.errors import ToolError
 from anvil.core.redaction import MARK, Redactor
 from anvil.core.seen_files import spans
 from anvil.core.values import FileSeen
-from anvil.workspace.overlap import shared_ends
+from anvil.workspace.diffs import shared_ends
 from anvil.workspace.text_edit import is_utf8
 
 _REPLACEMENT = "\ufffd".encode()

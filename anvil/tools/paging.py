@@ -13,7 +13,7 @@ from anvil.core.errors import ToolError
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.processes.runner import EnoughError
-from anvil.tools.schema import Param
+from anvil.tools.base import Param
 
 PAGE_BYTES = MAX_RESULT_BYTES - 2000  # The rest is for notes.
 

@@ -19,12 +19,11 @@ from anvil.core.errors import ToolError
 from anvil.core.seen_files import spans
 from anvil.core.tool import Action, Arguments, Label
 from anvil.core.values import FileSeen, Image, Outcome
-from anvil.tools.base import BuiltinTool, shown
+from anvil.file_names import escape
+from anvil.tools.base import BuiltinTool, Param, shown
 from anvil.tools.overwriting import new_hash
 from anvil.tools.paging import Continuation, Page
-from anvil.tools.schema import Param
-from anvil.workspace.file_errors import file_errors
-from anvil.workspace.file_names import escape
+from anvil.workspace.atomic_write import file_errors
 from anvil.workspace.images import MAX_IMAGE_BYTES, image_type
 from anvil.workspace.text_edit import MAX_FILE_BYTES
 

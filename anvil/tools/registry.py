@@ -4,15 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+import msgspec
+
+from anvil.core.cancel_token import CancelToken
+from anvil.core.tool import Access, Action, Arguments, Label
+from anvil.core.values import Outcome, PlanStep
 from anvil.tools.base import BuiltinTool, ToolContext
 from anvil.tools.git_inspect import GitInspect
-from anvil.tools.plan import UpdatePlan
 from anvil.tools.read import ListDirectory, ReadFile
 from anvil.tools.search import FindFiles, GrepSearch
 from anvil.tools.shell import RunShellCommand
 from anvil.tools.skills import ActivateSkill
 from anvil.tools.web.tools import WebFetch, WebSearch
 from anvil.tools.write import Edit, WriteFile
+
+
+class PlanCall(msgspec.Struct):
+    plan: tuple[PlanStep, ...]
+
+
+class UpdatePlan(BuiltinTool[PlanCall]):
+    call_type = PlanCall
+    usual_access = Access.INTERNAL
+    name = "update_plan"
+    description = "Show the user your whole plan for a long job."
+
+    def label(self, arguments: Arguments) -> Label:
+        return Label("Update the plan", "think")
+
+    def action(self, call: PlanCall, token: CancelToken) -> Action:
+        return Action(lambda: Outcome("Plan updated.", plan=call.plan))
+
 
 TOOLS: tuple[type[BuiltinTool[Any]], ...] = (
     ReadFile,

@@ -16,12 +16,11 @@ from anvil.core.errors import ToolError
 from anvil.core.globs import Glob, alternatives
 from anvil.core.results import listed
 from anvil.core.tool import Action, Arguments, Label
-from anvil.tools.base import BuiltinTool, shown
+from anvil.file_names import escape
+from anvil.tools.base import BuiltinTool, Param, shown
 from anvil.tools.grep_output import GrepReader, worded
 from anvil.tools.paging import Continuation, Page
-from anvil.tools.schema import Param
-from anvil.workspace.file_errors import file_errors
-from anvil.workspace.file_names import escape
+from anvil.workspace.atomic_write import file_errors
 from anvil.workspace.walk import tracked_but_ignored, walk, walker
 from anvil.workspace.workspace import Workspace
 

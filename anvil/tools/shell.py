@@ -13,16 +13,14 @@ import msgspec
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
-from anvil.core.progress_feed import ProgressFeed
 from anvil.core.results import storable
-from anvil.core.tool import Access, Action, Arguments, Intent, Label
+from anvil.core.tool import Access, Action, Arguments, Intent, Label, ProgressFeed
 from anvil.core.values import Outcome
+from anvil.file_names import escape
 from anvil.permissions.policy import Scope
-from anvil.tools.base import BuiltinTool, shown
+from anvil.tools.base import BuiltinTool, Param, schema_of, shown
 from anvil.tools.command_output import CommandOutput
 from anvil.tools.commands import Shell
-from anvil.tools.schema import Param, schema_of
-from anvil.workspace.file_names import escape
 
 DEFAULT_SECS = 60
 MAX_SECS = 600

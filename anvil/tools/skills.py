@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from anvil.catalog.agent import describe
 from anvil.catalog.agent_files import Skill
-from anvil.catalog.listing import describe
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.results import storable

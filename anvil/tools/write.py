@@ -14,16 +14,14 @@ from anvil.core.errors import DeniedError, ToolError
 from anvil.core.redaction import MARK
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
 from anvil.core.values import FileSeen, Outcome
+from anvil.file_names import escape
 from anvil.permissions.policy import denied_by
 from anvil.processes.admission import patiently
-from anvil.tools.base import BuiltinTool, ToolContext, shown
+from anvil.tools.base import BuiltinTool, Param, ToolContext, shown
 from anvil.tools.overwriting import after_edit, check_overwrite, digest, in_the_style_of
 from anvil.tools.read import FilePath, open_regular
-from anvil.tools.schema import Param
-from anvil.workspace.atomic_write import Rewrite, rewrite_all
+from anvil.workspace.atomic_write import Rewrite, file_errors, missing, rewrite_all
 from anvil.workspace.diffs import diffs, whole_diffs
-from anvil.workspace.file_errors import file_errors, missing
-from anvil.workspace.file_names import escape
 from anvil.workspace.git import Git
 from anvil.workspace.text_edit import MAX_FILE_BYTES, replace
 from anvil.workspace.workspace import Workspace

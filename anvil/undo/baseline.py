@@ -20,8 +20,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import shortage
 from anvil.core.held import is_held
-from anvil.core.shortage import shortage
 from anvil.core.values import Value
 from anvil.undo.changes import BLOCK_BYTES, MAX_FILE_BYTES, State, TooLargeError, is_folder, state_of
 from anvil.undo.ignored import Listings, ignored_paths, listings_below, names_in

@@ -10,8 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from anvil.core.errors import AnvilError
-from anvil.core.shortage import shortage
+from anvil.core.errors import AnvilError, shortage
 
 MAX_FILE_BYTES = 50 << 20
 

@@ -16,15 +16,17 @@ from anvil.core.results import listed, storable
 from anvil.core.tool import Confirm, Label
 from anvil.engine.history import redoable, restore
 from anvil.engine.prompt_config import UndoResult
+from anvil.file_names import escape, unescape
+from anvil.locks import locked
 from anvil.undo import restoring, snapshot_files
-from anvil.undo.changes import MAX_FILE_BYTES, Change, is_folder, state_at
+from anvil.undo.changes import MAX_FILE_BYTES, Change, Read, State, has_content, is_folder, state_at
 from anvil.undo.ignored import names_in
 from anvil.undo.last_prompt import LastPrompt, as_code, last_prompt, readable
-from anvil.undo.patch import patch
 from anvil.undo.session_snapshots import SessionSnapshots
-from anvil.workspace.file_names import escape, unescape
-from anvil.workspace.folder_lock import locked
+from anvil.workspace.diffs import diffs, hunks
+from anvil.workspace.workspace import Workspace
 
+MAX_CHARACTERS = 400_000
 MAX_NAMED = 50
 WAIT_SECS = 5
 
@@ -203,3 +205,38 @@ def _title(prompt: LastPrompt) -> str:
 def _listed(snapshots: SessionSnapshots, paths: Sequence[str]) -> str:
     lines = [f"- {as_code(snapshots.workspace.show(Path(path)))}" for path in paths[:MAX_NAMED]]
     return "\n".join(lines) + (f"\n- and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
+
+
+def patch(changes: Sequence[Change], read: Read, workspace: Workspace) -> Iterator[str]:
+    room = MAX_CHARACTERS
+    for shown, change in enumerate(changes):
+        if room < 0:
+            yield f"[{len(changes) - shown:,} more files changed, and are not shown.]\n"
+            return
+        text = "".join(_of_one_file(workspace, change, read))
+        room -= len(text)
+        yield text
+
+
+def _of_one_file(workspace: Workspace, change: Change, read: Read) -> Iterator[str]:
+    name = workspace.show(Path(change.path))
+    before, after = (state if has_content(state) else None for state in (change.before, change.after))
+    old, new = (b"".join(read(state.digest)) if state else b"" for state in (before, after))
+    yield f"diff --git a/{name} b/{name}\n"
+    if before and after and _mode(before) != _mode(after):
+        yield f"old mode {_mode(before)}\nnew mode {_mode(after)}\n"
+    elif before and not after:
+        yield f"deleted file mode {_mode(before)}\n"
+    elif after and not before:
+        yield f"new file mode {_mode(after)}\n"
+    source, target = f"a/{name}" if before else "/dev/null", f"b/{name}" if after else "/dev/null"
+    if old != new and (b"\0" in old or b"\0" in new):
+        yield f"Binary files {source} and {target} differ\n"
+    elif old != new:
+        yield f"--- {source}\n+++ {target}\n"
+        for region in diffs(name, old, new, workspace.redact):
+            yield from hunks(region)
+
+
+def _mode(state: State) -> str:
+    return "120000" if state.kind == "link" else f"{0o100000 | state.mode:o}"

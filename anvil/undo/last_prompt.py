@@ -11,7 +11,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from anvil.core.errors import UndoError
-from anvil.core.records import CallBegan, CalledFirst, Replied, ReviewBegan, SnapshotEnded, StoredRecord
+from anvil.core.records import (
+    CallBegan,
+    CalledFirst,
+    LandingBegan,
+    Replied,
+    ReviewBegan,
+    SnapshotEnded,
+    StoredRecord,
+)
 from anvil.core.values import Card, Text, UserMessage, Value
 from anvil.engine.history import is_request, standing, start_of_last_prompt
 from anvil.undo import snapshot_files
@@ -52,13 +60,18 @@ def last_prompt(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> 
     calls: dict[str, Sequence[Change]] = {}
     unknown, failure = [], None
     for call in records:
-        if not (isinstance(call, ReviewBegan) or (isinstance(call, CallBegan) and call.mutates)):
-            continue
-        if isinstance(call, CallBegan) and not call.watched:
+        is_mutation = isinstance(call, CallBegan) and call.mutates
+        if (
+            isinstance(call, CallBegan | LandingBegan)
+            and not call.watched
+            and (is_mutation or isinstance(call, LandingBegan))
+        ):
             raise UndoError(f"{_NO_SNAPSHOT} It ran with --no-undo.")
+        if not (isinstance(call, ReviewBegan) or (isinstance(call, CallBegan) and is_mutation)):
+            continue
         ending, card = endings.get(call.card_id), cards.get(call.card_id)
         if card is None and (ending is None or ending.failure):
-            unknown.append("A check or a Stop hook has no snapshot.")
+            unknown.append("A landing, a check or a Stop hook has no snapshot.")
         elif card and ending is None:
             unknown.append(f"Anvil was stopped during {as_code(card.title)}.")
         elif card and ending and ending.failure:

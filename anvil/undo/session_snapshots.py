@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,10 @@ from anvil.core.events import Notice
 from anvil.core.records import ReviewBegan, SnapshotEnded
 from anvil.core.results import storable
 from anvil.core.tool import Access, Intent
+from anvil.engine.prompt_config import AnswerReviewer, Review
+from anvil.file_names import escape
 from anvil.store.session_journal import SessionJournal
 from anvil.workspace import git
-from anvil.workspace.file_names import escape
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -85,14 +86,23 @@ class SessionSnapshots:
                 self._running.discard(card_id)
                 self._ended.notify_all()
 
+    def around_review(self, token: CancelToken) -> contextlib.AbstractContextManager[object]:
+        """Watch a check or a Stop hook, which may change anything."""
+        return self._around_span(Access.COMMAND, Intent(), token)
+
+    def around_landing(self, paths: Sequence[Path]) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        return self._around_span(Access.EDIT, Intent(paths=tuple(map(str, paths))), CancelToken())
+
     @contextlib.contextmanager
-    def around_review(self, token: CancelToken) -> Iterator[None]:
+    def _around_span(
+        self, access: Access, intent: Intent, token: CancelToken
+    ) -> Iterator[Callable[[], None]]:
         """If this snapshot fails, the rest of the prompt can still be undone, so nobody is told."""
         card_id = f"review-{os.urandom(8).hex()}"
-        with self.around(card_id, Access.COMMAND, Intent(), token, None):
+        with self.around(card_id, access, intent, token, None) as note_written:
             token.raise_if_cancelled()
             self.journal.write(None, [ReviewBegan(card_id)])
-            yield
+            yield note_written
 
     def wait_for_calls(self, seconds: float) -> bool:
         """A cancelled prompt may end before its call or check does. False if one still runs."""
@@ -145,3 +155,15 @@ class SessionSnapshots:
         if tell and not self._told:
             self._told = True
             tell(Notice("warning", f"A call goes on without undo, since no snapshot can be taken. {cause}"))
+
+
+class WatchedReviewer:
+    """Implements ``AnswerReviewer``, by running another inside a snapshot."""
+
+    def __init__(self, reviewer: AnswerReviewer, snapshots: SessionSnapshots) -> None:
+        self._reviewer = reviewer
+        self._snapshots = snapshots
+
+    def review(self, answer: str, token: CancelToken) -> Review:
+        with self._snapshots.around_review(token):
+            return self._reviewer.review(answer, token)

@@ -12,15 +12,14 @@ import itertools
 import os
 import resource
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
-from anvil.workspace.file_errors import file_errors
-from anvil.workspace.file_names import escape
-from anvil.workspace.folder_lock import locked, nearest_folder
+from anvil.file_names import escape
+from anvil.locks import locked, nearest_folder
 
 # A draft must have a name for the instant before it replaces a file. Under the lock one name is enough, so
 # the next write in a folder clears what a kill in that instant left.
@@ -235,3 +234,22 @@ def _restore(rewrite: Rewrite, old: Content | Streamed | None) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+@contextlib.contextmanager
+def file_errors(path: str) -> Iterator[None]:
+    """Turn the system's complaints about a path into a failed call."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise missing(path, error.filename, "Search for what you need with grep_search.") from None
+    except OSError as error:
+        raise ToolError(f"{escape(path)}: {error.strerror}.") from None
+
+
+def missing(path: str, real: str | os.PathLike[str] | None, advice: str) -> ToolError:
+    """The error for a path to nothing. A name that only looks the same is pointed out."""
+    from anvil.workspace.lookalikes import lookalike_file
+
+    lookalike = lookalike_file(os.path.abspath(os.fsdecode(real))) if real else ""
+    return ToolError(f"{escape(path)} does not exist. {lookalike or advice}")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
+import difflib
+import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from anvil.core.redaction import Redactor
 from anvil.core.values import Diff
-from anvil.workspace.overlap import shared_ends
 
 WHOLE_BYTES = 32_000  # A file up to this size is shown whole.
 REGION_BYTES = 4000  # A region up to this size is not split.
@@ -71,3 +74,30 @@ def _changed(old: bytes, new: bytes, old_line: int, new_line: int) -> Iterator[_
 def _text(data: bytes, most: int | None) -> str:
     note = f"\n[{len(data) - most} more bytes are not shown.]\n" if most and len(data) > most else ""
     return data[:most].decode(errors="replace") + note
+
+
+def longest(most: int, holds: Callable[[int], bool]) -> int:
+    """The greatest length up to ``most`` for which something holds that also holds for all shorter ones."""
+    return bisect.bisect(range(1, most + 1), False, key=lambda length: not holds(length))
+
+
+def shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
+    """The lengths of the common start and of the common end, which do not overlap."""
+    most, view = min(len(old), len(new)), memoryview(new)
+    start = longest(most, lambda length: old.startswith(view[:length]))
+    return start, longest(most - start, lambda length: old.endswith(view[-length:]))
+
+
+def hunks(diff: Diff) -> Iterator[str]:
+    """Each line, with its line end. Hunks are numbered as in the file."""
+    old, new = (list(io.StringIO(text, newline="\n")) for text in (diff.old or "", diff.new))
+    for line in list(difflib.unified_diff(old, new))[2:]:
+        if line.endswith("\n"):
+            yield _renumbered(line, diff) if line.startswith("@") else line
+        else:
+            yield from (f"{line}\n", "\\ No newline at end of file\n")
+
+
+def _renumbered(header: str, diff: Diff) -> str:
+    before = {"-": diff.old_line - 1, "+": diff.new_line - 1}
+    return re.sub(r"([-+])(\d+)", lambda start: f"{start[1]}{int(start[2]) + before[start[1]]}", header)

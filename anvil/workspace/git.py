@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from anvil.config.app_dirs import git_root
@@ -15,6 +15,8 @@ from anvil.processes.child import Sink
 from anvil.processes.runner import ProcessRunner
 
 TIMEOUT_SECS = 30
+
+NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 _INHERITED = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
 _ENVIRON = {
@@ -65,6 +67,7 @@ _FLAGS = {  # For settings that only a flag turns off.
     **dict.fromkeys(("diff", "diff-files", "diff-index", "diff-tree", "log", "show"), _DIFF_FLAGS),
 }
 _NO_FILTER = {"clean": "", "smudge": "", "process": "", "required": "false"}
+_ANY_FILE = "/anvil-probe"
 
 
 class Git:
@@ -184,3 +187,16 @@ def _complaint(stderr: bytes) -> str:
     lines = (before if fatal else last_words).split("\n")
     errors = [line[7:] for line in lines if line.startswith(("fatal: ", "error: "))]
     return "\n".join([*errors, last_words if fatal else ""]).strip()[-2000:]
+
+
+def wholly_ignored(git: Git, folders: Sequence[str]) -> list[str]:
+    """Those in which a new file would be ignored: by the folder's name, or by a ``*`` as in a ``.venv``."""
+    found = ignored_among(git, [folder + _ANY_FILE for folder in folders])
+    return [name.removesuffix(_ANY_FILE) for name in found]
+
+
+def ignored_among(git: Git, paths: Sequence[str]) -> list[str]:
+    """By the rules alone, whether or not they exist or are tracked."""
+    names = b"".join(os.fsencode(f"{path}\0") for path in paths)
+    found = git.run("check-ignore", "--no-index", "-z", "--stdin", stdin=names, ok=(0, 1)) if names else b""
+    return os.fsdecode(found).split("\0")[:-1]

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 
-from anvil.workspace.file_names import escape
+from anvil.file_names import escape
 
 Folds = Mapping[str, Callable[[str], str]]
 

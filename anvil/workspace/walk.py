@@ -9,10 +9,9 @@ from pathlib import Path
 
 from anvil.config.app_dirs import git_root
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
-from anvil.core.shortage import shortage
+from anvil.core.errors import ToolError, shortage
 from anvil.workspace.git import Git
-from anvil.workspace.scratch import scratch_folder
+from anvil.workspace.removal import scratch_folder
 from anvil.workspace.workspace import Workspace
 
 

@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from anvil.config.app_dirs import git_root
 from anvil.core.errors import DeniedError, ToolError
-from anvil.core.held import is_held
+from anvil.core.held import is_held, unheld
 from anvil.core.redaction import NO_KEYS, Redactor
+from anvil.file_names import escape, unescape
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.permissions.rule_set import NO_RULES
 from anvil.processes.runner import ProcessRunner
-from anvil.workspace.file_names import escape, unescape
 from anvil.workspace.kept_outputs import KeptOutputs
-from anvil.workspace.protected import FOLDERS, PATHS, is_protected_name
 
+FOLDERS = (".git", ".claude", ".agents", ".ssh", ".husky", ".githooks", ".lefthook", ".devcontainer", ".idea")
+_FILES = """
+    .mcp.json .claude.json .envrc .mise.toml mise.toml .gitconfig .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs
+    .pre-commit-config.yaml .pre-commit-config.yml .overcommit.yml .huskyrc .huskyrc.json .huskyrc.js
+    lefthook.yml lefthook.yaml .lefthook.yml .lefthook.yaml lefthook-local.yml .simple-git-hooks.json
+    .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .kshrc .cshrc .tcshrc .login
+    .zshrc .zshenv .zprofile .zlogin .zlogout .xinitrc .xprofile .vimrc .exrc .nvim.lua
+    .dir-locals.el .gdbinit
+    .vscode/tasks.json .vscode/launch.json .vscode/settings.json .vscode/mcp.json
+    .zed/tasks.json .zed/settings.json .cursor/mcp.json .cursor/hooks.json .cargo/config.toml .cargo/config
+    .config/fish .config/git .config/direnv .config/autostart .config/systemd library/launchagents
+"""
+PATHS = (*FOLDERS, *_FILES.split())  # In lower case. Each counts at any depth, with all that is below it.
+_KNOWN = frozenset(PATHS)
 _LINK_PLACES = ("*", "agents/*", "hooks/*", "skills/*", "skills/*/SKILL.md")  # Inside a protected folder.
 _LONGEST_PATH = 4096
 
@@ -28,7 +42,7 @@ class Workspace:
 
     Commands get ``environ``. ``additional`` folders are as open as ``cwd``, ``readable`` ones cannot be
     changed, and ``private`` files and folders, Anvil's own, are out of reach wherever they lie. Of those,
-    only ``outputs`` can be read. ``redact`` knows the keys that no result may hold.
+    only ``outputs`` and patches can be read. ``redact`` knows the secrets.
     """
 
     def __init__(
@@ -55,11 +69,16 @@ class Workspace:
         self.scripts: frozenset[str] = frozenset()  # Those of trusted hooks and servers. They are protected.
         self.check_scripts: dict[str, str | None] = {}  # Those that the user's check names, with digests.
         self.has_undo = False
+        self.patches: Path | None = None  # The folder of the session's kept changes, which can be read.
+        self.mutations = 0  # Grows with each prompt, and with each call that may change something here.
         self._readable = set(map(_real, readable))
 
     @property
     def readable(self) -> list[Path]:
         return sorted(self._readable.copy())
+
+    def note_mutation(self) -> None:
+        self.mutations += 1
 
     def allow_reading(self, folder: Path) -> None:
         self._readable.add(_real(folder))
@@ -105,19 +124,25 @@ class Workspace:
 
     def base_of(self, real: Path, *, write: bool = False) -> Path | None:
         """The allowed folder that holds a resolved path."""
-        if self.outputs and _is_in(real, self.outputs.folder):
-            return None if write else self.outputs.folder
+        if own := self._readable_own(real):
+            return None if write else own
         bases = (self.cwd, *self.additional, *(() if write else self.readable))
         return next((base for base in bases if _is_in(real, base)), None)
 
     def is_private(self, real: Path) -> bool:
         """A ``cwd`` strictly inside a private folder, as a worktree's is, is exempt from that folder."""
-        if self.outputs and _is_in(real, self.outputs.folder):
+        if self._readable_own(real):
             return False
         return any(
             _holds(private, real) and not (private in self.cwd.parents and _is_in(real, self.cwd))
             for private in self.private
         )
+
+    def _readable_own(self, real: Path) -> Path | None:
+        """Return the folder of Anvil's that holds a path, if it is a kept output or a kept patch."""
+        if self.outputs and _is_in(real, self.outputs.folder):
+            return self.outputs.folder
+        return self.patches if real.suffix in (".patch", ".bundle") and real.parent == self.patches else None
 
     def is_protected(self, path: Path) -> bool:
         """Whether a change to it could run code or steer an agent, by its name or through a symlink."""
@@ -217,3 +242,13 @@ def _protected_links(folder: Path) -> Iterator[Path]:
 def _protected_in(folder: Path) -> list[Path]:
     # One call a name: a listing costs less in most folders, but far more in a huge one.
     return [folder / name for name in PATHS if os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)]
+
+
+def is_protected_name(parts: Sequence[str]) -> bool:
+    """A file named ``HEAD`` counts too: it turns its folder into a repository that Git would obey."""
+    parts = list(map(unheld, parts))
+    names = [part.casefold() for part in parts]
+    pairs = map("/".join, itertools.pairwise(names))
+    if not names or not _KNOWN.isdisjoint((*names, *pairs)):
+        return bool(names)
+    return parts[-1] == "HEAD" or names[-1].endswith(".code-workspace")

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil.catalog.listing import describe
+from anvil.catalog.agent import describe
 
 
 def test_short_descriptions_stay_whole_and_long_ones_share_the_rest():

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import anvil
-from anvil.core.progress_feed import INTERVAL_SECS
+from anvil.core.tool import INTERVAL_SECS
 from anvil.testing import Call, ScriptedModel
 from tests.support.model_server import calls
 from tests.support.scripts import in_turn, shell

@@ -12,7 +12,7 @@ import anvil
 from anvil.core.errors import ToolError
 from anvil.core.tool import Access
 from anvil.mcp import bifrost
-from anvil.mcp.bifrost_install import find_executable
+from anvil.mcp.hub import find_executable
 from anvil.testing import Call, ScriptedModel
 from tests.mcp_tools.rig import odd, offered, run
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from anvil.core.errors import ConfigError
-from anvil.providers import timed_attempt
+from anvil.providers import timed_stream
 from tests.providers.asking import Asked
 from tests.support.model_server import HOLD, ModelServer, delta, says
 from tests.support.waiting import PATIENCE, eventually
@@ -20,7 +20,7 @@ def connections_to(server):
 
 
 def test_one_connection_serves_a_conversation_until_it_is_released(server, model, monkeypatch):
-    monkeypatch.setattr(timed_attempt, "_WAIT_FOR_CLOSE", PATIENCE)
+    monkeypatch.setattr(timed_stream, "_WAIT_FOR_CLOSE", PATIENCE)
     line = model(context_window=100_000)  # Or a second connection would ask the server for that.
     for _ in range(3):
         Asked(line).reply()

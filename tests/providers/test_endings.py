@@ -5,7 +5,7 @@ import random
 import pytest
 
 from anvil.core.model import Remark, TextArrived, ThoughtArrived
-from anvil.providers.think_tags import ThinkTags
+from anvil.providers.api import ThinkTags
 from tests.providers.asking import KEY, Asked
 from tests.providers.streams import (
     call_item,

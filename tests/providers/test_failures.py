@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from anvil.providers import api, timed_attempt
+from anvil.providers import api, timed_stream
 from tests.providers.asking import KEY, Asked
 from tests.support.model_server import CUT, ModelServer, Refusal, delta, ending, says, sse
 from tests.support.waiting import PATIENCE
@@ -113,7 +113,7 @@ def test_a_refusal_has_its_kind(server, model, refusal, kind):
 @pytest.mark.parametrize(
     ("part", "limit"),
     [
-        (b"x" * 65536, f"{timed_attempt.MAX_EVENT_BYTES >> 20} MiB"),
+        (b"x" * 65536, f"{timed_stream.MAX_EVENT_BYTES >> 20} MiB"),
         (delta(reasoning="x" * 65536), f"{api.MAX_REPLY_CHARACTERS:,}"),
         (delta(tool_calls=[{"function": {"name": "read", "arguments": "{}"}}] * 500), "the limit"),
     ],

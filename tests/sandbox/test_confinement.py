@@ -11,7 +11,7 @@ import pytest
 
 import anvil
 from anvil.sandbox import bubblewrap
-from anvil.sandbox.secrets import without_secrets
+from anvil.sandbox.bans import without_secrets
 from anvil.testing import ScriptedModel
 from tests.sandbox.conftest import shell, task, write
 

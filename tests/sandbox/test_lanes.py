@@ -8,7 +8,6 @@ import threading
 
 import pytest
 
-from anvil.lanes.worktrees import full_copy
 from tests.sandbox.conftest import read, shell, task, write
 
 
@@ -229,7 +228,7 @@ def test_a_new_file_lands_from_an_ignored_folder_if_a_rule_admits_it(project):
 
 @pytest.mark.parametrize("command", ["mv data moved", "rm .gitignore"])
 def test_a_large_ignored_file_never_lands_as_an_empty_one(project, monkeypatch, command):
-    monkeypatch.setattr(full_copy, "MAX_IGNORED_FILE_BYTES", 1)
+    monkeypatch.setattr("anvil.lanes.copies.MAX_IGNORED_FILE_BYTES", 1)
     project.put(".gitignore", "data/*.bin\n")
     project.put("data/big.bin", "large")
     project.put("data/notes")
@@ -279,7 +278,7 @@ def test_a_session_in_a_subfolder_and_a_submodule(project):
 
 
 def test_a_change_that_is_too_large_is_kept_whole(project, monkeypatch):
-    monkeypatch.setattr(full_copy, "MAX_CHANGE_BYTES", 10)
+    monkeypatch.setattr("anvil.lanes.copies.MAX_CHANGE_BYTES", 10)
     text = lane(project, shell("seq 100 > big"))
     assert "cannot land" in text
     assert not project.has("big")

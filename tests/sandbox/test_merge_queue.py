@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import anvil
-from anvil.lanes.worktrees.merge_queue import MergeQueue
+from anvil.engine.merge_queue import MergeQueue
 from tests.sandbox.conftest import shell, task, write
 from tests.support.model_server import calls, says
 from tests.support.scripts import write as scripted_write

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from anvil.actors import dispatcher_actor, lane_actor, worker_actor
 from anvil.actors.lane_actor import LaneSession
-from anvil.actors.lane_deadline import Deadline
 from anvil.actors.loop_driver import LoopDriver
 from anvil.actors.messages import LaneEnded, Report, Saved
+from anvil.actors.running_lanes import Deadline
 from anvil.actors.session_actor import RootSession
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.errors import ToolError
@@ -16,15 +16,15 @@ from anvil.core.events import CallStarted, Notice
 from anvil.core.records import Summarized
 from anvil.core.results import not_run
 from anvil.engine import model_requests, step
-from anvil.engine.attempts import Race
+from anvil.engine.lane_life import Race
 from anvil.engine.open_step import OpenStep
 from anvil.engine.prompt_run import PromptRun
 from anvil.engine.recorder import Recorder
 from anvil.engine.step_order import Schedule
 from anvil.engine.transcript import Transcript
+from anvil.lanes.checks import CheckReviewer
 from anvil.permissions.gate import Gate
 from anvil.permissions.policy import Policy, Scope
-from anvil.prompts.check import CheckReviewer
 from tests.simulation.rules import lanes, permissions, prompts, queue, records, steps
 
 FAULTS = {}

@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-from anvil.actors.blocking_job_actor import BlockingJob
+from anvil.actors.system import BlockingJob
 from anvil.actors.worker_actor import Worker
 from anvil.core.errors import explain
 

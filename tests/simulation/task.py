@@ -7,9 +7,10 @@ from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Label
 from anvil.core.values import CheckResult, Outcome, Text, UserMessage
-from anvil.engine.prompt_config import Attempts, Delegation, Landing, PromptConfig
+from anvil.engine.delegation import Attempts, Delegation, Landing
+from anvil.engine.prompt_config import PromptConfig
+from anvil.lanes.checks import CheckReviewer
 from anvil.permissions.policy import Scope
-from anvil.prompts.check import CheckReviewer
 from tests.simulation.history import NEVER, Check, Conversation, Work
 from tests.simulation.model import SYSTEM, SeededModel
 

@@ -10,10 +10,10 @@ import msgspec
 import pytest
 
 import anvil
+from anvil.catalog.team_file import Owner
 from anvil.core.records import Record
 from anvil.core.values import Part
 from anvil.store import schema
-from anvil.store.owners import Owner
 from tests.store.sample import FIXTURES, NEWEST
 from tests.store.stored import (
     CHILDREN,

@@ -10,9 +10,9 @@ import pytest
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
-from anvil.workspace import atomic_write, folder_lock
+from anvil.locks import locked
+from anvil.workspace import atomic_write
 from anvil.workspace.atomic_write import Content, Rewrite, content_at, rewrite_all
-from anvil.workspace.folder_lock import locked
 
 EDITOR = """
 import sys, anvil
@@ -93,7 +93,7 @@ def in_a_thread(work):
     ("path", "waits"), [("held/a", True), ("held/new/a", True), ("a", True), ("other/a", False)]
 )
 def test_a_lock_keeps_out_writers_in_above_and_below_its_folder(bench, monkeypatch, path, waits):
-    monkeypatch.setattr(folder_lock, "PATIENCE_SECS", 0)
+    monkeypatch.setattr("anvil.locks.PATIENCE_SECS", 0)
     bench.put("held/x"), bench.put("other/x")
     with locked(bench.folder / "held", CancelToken()):
         error = in_a_thread(lambda: bench.call("write_file", file_path=path, content=""))

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil.core.redaction import Redactor
-from anvil.processes.screen import Screen
+from anvil.processes.redrawing import Redrawing
 
 
 def shown(data, size=1 << 16, redact=bytes):
     passed = []
-    screen = Screen(passed.append, redact)
+    screen = Redrawing(passed.append, redact)
     for start in range(0, len(data), size):
         screen.feed(data[start : start + size])
     screen.close()

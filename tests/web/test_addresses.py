@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
-from anvil.tools.web import guard
+from anvil.tools.web.download import check_addresses, check_url, is_public
 from tests.web.site import Site
 
 NOT_PUBLIC = """
@@ -39,19 +39,19 @@ def lookups(monkeypatch):
 
 
 def test_only_public_addresses_count_as_public():
-    assert [text for text in NOT_PUBLIC.split() if guard.is_public(ip_address(text))] == []
-    assert all(guard.is_public(ip_address(text)) for text in ("93.184.215.14", "2606:4700::1"))
+    assert [text for text in NOT_PUBLIC.split() if is_public(ip_address(text))] == []
+    assert all(is_public(ip_address(text)) for text in ("93.184.215.14", "2606:4700::1"))
 
 
 @given(st.ip_addresses(v=4))
 def test_an_ipv4_address_is_judged_alike_in_each_ipv6_wrapping(address):
     forms = (f"::ffff:{address}", f"64:ff9b::{address}", b"\x20\x02" + address.packed + bytes(10))
-    assert {guard.is_public(IPv6Address(form)) for form in forms} == {guard.is_public(address)}
+    assert {is_public(IPv6Address(form)) for form in forms} == {is_public(address)}
 
 
 def test_one_private_address_among_public_ones_refuses_the_host():
     with pytest.raises(ToolError, match="private"):
-        guard.check_addresses("mixed.test", ["93.184.215.14", "10.0.0.1"], WebSettings())
+        check_addresses("mixed.test", ["93.184.215.14", "10.0.0.1"], WebSettings())
 
 
 @pytest.mark.parametrize(
@@ -84,9 +84,9 @@ def test_anything_but_a_full_http_url_is_refused(read, lookups, url):
 )
 def test_allow_hosts_admits_whole_host_names(entry, inside, outside):
     settings = WebSettings(allow_hosts=(entry,))
-    guard.check_url(httpx.URL(f"https://{inside}/"), settings)
+    check_url(httpx.URL(f"https://{inside}/"), settings)
     with pytest.raises(ToolError, match=r"web\.allow_hosts"):
-        guard.check_url(httpx.URL(f"https://{outside}/"), settings)
+        check_url(httpx.URL(f"https://{outside}/"), settings)
 
 
 def test_an_empty_allow_hosts_admits_nothing(site, read):
@@ -95,7 +95,7 @@ def test_an_empty_allow_hosts_admits_nothing(site, read):
 
 
 def test_a_redirect_to_a_private_address_is_refused(site, read, monkeypatch):
-    monkeypatch.setattr(guard, "is_public", lambda _: not site.requests)
+    monkeypatch.setattr("anvil.tools.web.download.is_public", lambda _: not site.requests)
     with pytest.raises(ToolError, match="private"):
         read(site.redirect("/out", site.page("inside")), allow_private=False)
     assert [request.path for request in site.requests] == ["/out"]

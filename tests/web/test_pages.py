@@ -8,7 +8,7 @@ import pytest
 from anvil.core.errors import ToolError
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.tools.web.download import MAX_BYTES, MAX_REDIRECTS
-from anvil.tools.web.markdown import MAX_TAGS
+from anvil.tools.web.fetch import MAX_TAGS
 
 ENDLESS = itertools.repeat(b"x" * 65536)
 

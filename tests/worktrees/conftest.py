@@ -8,20 +8,28 @@ import msgspec
 import pytest
 
 from anvil.config.app_dirs import AppDirs
-from anvil.core.errors import AnvilError
+from anvil.config.settings import DEFAULTS
+from anvil.core.errors import AnvilError, ToolError
 from anvil.core.results import failure, settled
 from anvil.core.values import Outcome
-from anvil.lanes.worktrees.pool import Worktrees
+from anvil.engine.delegation import Clash
+from anvil.engine.lane_life import State
+from anvil.lanes.checks import Checks
+from anvil.lanes.scratch import Scratch
+from anvil.lanes.session_changes import SessionChanges
+from anvil.lanes.worktree import LaneWorktree
 from anvil.tools.base import ToolContext
 from anvil.tools.registry import built_in_tools
 from tests.tools.conftest import Bench
 
 
 class Lane:
+    """Takes one worktree through its states as the engine does, with no repair."""
+
     def __init__(self, worktree, token):
         self.worktree, self.token = worktree, token
-        self.cwd = worktree.workspace.cwd
-        self.tools = built_in_tools(ToolContext(worktree.workspace))
+        self.cwd = worktree.copy.cwd
+        self.tools = built_in_tools(ToolContext(worktree.copy.workspace))
 
     def call(self, tool, **arguments):
         return self.tools[tool].prepare(arguments, self.token).run().text
@@ -35,29 +43,42 @@ class Lane:
         return self
 
     def finish(self, answer="Done.", failed=False):
-        return self.worktree.finish("helper", Outcome(answer, failed=failed))
+        proposal = self.worktree.propose(Outcome(answer, failed=failed))
+        return self.worktree.close(State.KEPT if proposal.change else State.ENDED, proposal.outcome)
+
+    def landing(self, answer="Done."):
+        self.worktree.propose(Outcome(answer))
+        return self.worktree.merge(()) or self.worktree.landing()
 
     def land(self, answer="Done.", meanwhile=lambda: None):
         """As the engine does, with ``meanwhile`` in place of the wait for approval."""
-        landing = self.finish(answer)
         try:
-            action = landing.prepare()
+            if isinstance(landing := self.landing(answer), Clash):
+                raise ToolError(landing.cause)
             meanwhile()
-            outcome = action.run()
+            outcome = self.worktree.land(print)
         except AnvilError as error:
             outcome = failure(str(error))
-        outcome = settled(landing.conclude(outcome))
+        outcome = settled(self.worktree.close(State.KEPT if outcome.failed else State.LANDED, outcome))
         return msgspec.structs.replace(outcome, text=outcome.labelled_text)
 
 
 class Repository(Bench):
     def open(self, cwd=".", environ=(), **folders):
         self.places = AppDirs.find(os.environ)
-        self.pool = Worktrees(self.places)
         super().open(cwd, environ, private=self.places.private, **folders)
+        self.pool = pool = Scratch(self.places.worktrees)
+        self.changes = SessionChanges(self.workspace, None, None, self.places, "session", lambda: pool, 6)
 
     def lane(self):
-        return Lane(self.pool.open(self.workspace, "session", self.source.token), self.source.token)
+        token = self.source.token
+        return Lane(
+            LaneWorktree(self.changes, Checks((), DEFAULTS), "helper", "job", token, notes=True), token
+        )
+
+    def close(self):
+        self.changes.close(keeps_changes=True)
+        self.pool.close()
 
     def read(self, name):
         return (self.folder / name).read_bytes()
@@ -90,4 +111,4 @@ def repo(tmp_path):
     made.put(".gitignore", "*.log\nbuild/\n")
     made.commit("First")
     yield made
-    made.pool.close()
+    made.close()

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from anvil.core.errors import CancelledError, ToolError
-from anvil.lanes.worktrees.pool import Worktrees
+from anvil.core.errors import CancelledError
+from anvil.lanes.scratch import Scratch
 from tests.support.waiting import eventually
 
 HOLDER = """
@@ -16,10 +16,14 @@ import os, pathlib
 from anvil.core.cancel_token import CancelToken
 from anvil.config.app_dirs import AppDirs
 from anvil.workspace.workspace import Workspace
-from anvil.lanes.worktrees.pool import Worktrees
+from anvil.lanes.scratch import Scratch
+from anvil.lanes.session_changes import SessionChanges
 
 workspace = Workspace(pathlib.Path.cwd(), environ=os.environ)
-print(Worktrees(AppDirs.find(os.environ)).open(workspace, "session", CancelToken()).workspace.cwd, flush=True)
+dirs = AppDirs.find(os.environ)
+scratch = Scratch(dirs.worktrees)
+changes = SessionChanges(workspace, None, None, dirs, "other", lambda: scratch, 0)
+print(changes.open_copy(CancelToken()).cwd, flush=True)
 input()
 """
 
@@ -29,14 +33,15 @@ def test_a_start_removes_what_a_killed_runtime_left_and_spares_the_living(repo):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLDER], cwd=repo.folder, text=True, **pipes) as other:
         theirs = repo.folder / other.stdout.readline().strip()
-        Worktrees(repo.places).close()
+        Scratch(repo.places.worktrees).close()
         assert (theirs / "a.txt").exists()
         other.kill()
-    Worktrees(repo.places).close()
+    Scratch(repo.places.worktrees).close()
     assert not theirs.exists()
     assert (mine.cwd / "a.txt").exists()
     mine.finish()
-    assert eventually(repo.is_tidy)
+    repo.close()
+    assert repo.is_tidy()
     assert repo.contents() == before
 
 
@@ -44,7 +49,7 @@ def test_close_removes_many_lanes_that_were_opened_at_once(repo):
     descriptors = psutil.Process().num_fds()
     with ThreadPoolExecutor(32) as threads:
         assert len(set(threads.map(lambda _: repo.lane().cwd, range(32)))) == 32
-    repo.pool.close()
+    repo.close()
     assert repo.is_tidy()
     assert psutil.Process().num_fds() == descriptors
 
@@ -53,6 +58,7 @@ def test_a_cancelled_copy_leaves_nothing(repo, monkeypatch):
     monkeypatch.setattr("os.utime", lambda *_, **__: repo.source.cancel())  # After the first file.
     with pytest.raises(CancelledError):
         repo.lane()
+    repo.changes.close(keeps_changes=True)
     assert eventually(repo.is_tidy)
 
 
@@ -60,5 +66,5 @@ def test_an_unusable_cache_fails_the_lane_and_not_the_start(repo):
     repo.places.cache.mkdir(parents=True)
     repo.places.worktrees.write_text("in the way")
     repo.open()
-    with pytest.raises(ToolError, match="No worktree could be made"):
+    with pytest.raises(FileExistsError):
         repo.lane()

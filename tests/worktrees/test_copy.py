@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from anvil.core.errors import ToolError
-from anvil.lanes.worktrees import copying
 from tests.support.waiting import eventually
 
 VIEWS = [
@@ -143,9 +142,9 @@ def test_a_tracked_name_that_became_something_else_is_not_followed(repo):
 
 def test_it_says_why_no_copy_can_be_made_and_leaves_nothing(repo, monkeypatch):
     repo.put("build/out.txt")
-    monkeypatch.setattr(copying, "MAX_COPY_BYTES", 10)
+    monkeypatch.setattr("anvil.lanes.session_changes.MAX_COPY_BYTES", 10)
     for cwd, cause in {"build": "Git ignores", repo.outside: "not in a Git repository", ".": "GiB"}.items():
         repo.open(cwd)
-        with pytest.raises(ToolError, match=f"{cause}.*inherit"):
+        with pytest.raises(ToolError, match=cause):
             repo.lane()
         assert eventually(repo.is_tidy)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from anvil.workspace.file_names import escape
+from anvil.file_names import escape
 
 
 def test_changes_to_different_parts_of_a_file_both_land_with_every_other_byte_kept(repo):
@@ -25,7 +25,7 @@ def test_the_result_has_the_answer_the_files_and_the_diffs_and_no_patch_remains(
         (str(repo.folder / "new/c.txt"), None, "sea"),
         (str(repo.folder / "sub/b.txt"), "bee\n", "be"),
     ]
-    assert not repo.places.patches("session").exists()
+    assert not any(repo.places.patches("session").iterdir())
 
 
 @pytest.mark.parametrize("name", ["~/x", "-dash", "new\nline", os.fsdecode(b"bad\xff")])
@@ -73,7 +73,7 @@ def test_a_conflict_names_the_file_and_applies_nothing(repo, name, interfere):
     outcome = lane.land("My answer.")
     assert outcome.failed
     assert f"\n- {name}: " in outcome.text
-    assert "a.txt" not in outcome.text
+    assert "- a.txt" not in outcome.text
     assert outcome.text.endswith("My answer.")
     assert repo.patch_in(outcome.text).exists()
     assert repo.contents(repo.folder.parent) == before
@@ -151,10 +151,10 @@ def test_a_protected_path_makes_the_whole_edit_protected(repo, name, protected):
     repo.put(".git/info/exclude", ".agents\n")
     (repo.folder / ".agents").symlink_to("sub")  # Ignored, so only the real workspace shows it.
     (repo.put(".claude/deep/er/file").parent / "link").symlink_to("../../../a.txt")
-    landing = repo.lane().write("plain.txt", "x").write(name, "x").finish()
+    landing = repo.lane().write("plain.txt", "x").write(name, "x").landing()
     assert landing.label.title.startswith("helper: ")
     assert "plain.txt" in landing.label.title
-    assert landing.prepare().intent.protected is protected
+    assert landing.intent.protected is protected
 
 
 @pytest.mark.parametrize("conflicts", [True, False])

@@ -23,7 +23,7 @@ def opened(repo, count, lane, mode="acceptEdits", **options):
         model=model, agents=[writer], worktree_lanes=True, no_bifrost=True, **options
     ) as runtime:
         yield runtime.new_session(repo.folder, permission_mode=mode), model
-        assert eventually(repo.is_tidy)
+    assert repo.is_tidy()
 
 
 def write(name, content):

@@ -15,8 +15,7 @@ import anvil
 from anvil.cli.chat.conversation import Conversation
 from anvil.cli.chat.draft import StoredPrompts
 from anvil.cli.chat.screen import Screen
-from anvil.cli.launch import launch
-from anvil.cli.sessions import open_session
+from anvil.cli.launch import launch, open_session
 from anvil.cli.terminal import one_line, show_diagnostics
 
 MAX_UNSHOWN_EVENTS = 1000

@@ -12,11 +12,10 @@ from rich.text import Text
 import anvil
 from anvil.cli.attachments import attachment
 from anvil.cli.chat.activity import Activity
-from anvil.cli.chat.mentions import mentioned
+from anvil.cli.chat.draft import mentioned
 from anvil.cli.chat.questions import Questions
 from anvil.cli.chat.scrollback import Scrollback
-from anvil.cli.terminal import one_line
-from anvil.cli.wording import cost
+from anvil.cli.terminal import cost, one_line
 
 REPLAYED_PROMPTS = 3
 MAX_MENTIONED_BYTES = 256_000
@@ -152,7 +151,7 @@ class Conversation:
                 problems.append(f"{problem} The model gets only its name.")
         self.session.prompt([text, *files])
         self.activity, self._takes_steering = (
-            Activity(self.scrollback.titles),
+            Activity(self.scrollback.open_calls),
             not self._is_the_sessions(text),
         )
         self.scrollback.echo([typed, *files])

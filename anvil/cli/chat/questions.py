@@ -8,6 +8,7 @@ from collections import deque
 import anvil
 from anvil.cli import permission_question
 from anvil.cli.chat.scrollback import Scrollback
+from anvil.cli.terminal import one_line
 
 REACTION_SECS = 0.25  # A key that comes sooner after a question was not typed in answer to it.
 PAUSE_SECS = 0.5  # Nor was one that goes on from a run of typing.
@@ -72,5 +73,5 @@ class Questions:
 
     def _print(self) -> None:
         request = self._open[0]
-        title = self._scrollback.titles.title(request.call, request.lane)
+        title = one_line(self._scrollback.open_calls.title(request.call, request.lane))
         self._scrollback.question(request, permission_question.details(request, title))

@@ -26,8 +26,7 @@ from prompt_toolkit.layout.processors import BeforeInput
 import anvil
 from anvil.cli.chat.activity import FAINT
 from anvil.cli.chat.conversation import Conversation
-from anvil.cli.chat.draft import Pastes
-from anvil.cli.chat.mentions import Mentions
+from anvil.cli.chat.draft import Mentions, Pastes
 from anvil.cli.chat.terminal_io import Display, Keyboard
 from anvil.cli.terminal import one_line
 

@@ -10,12 +10,10 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 import anvil
-from anvil.cli.call_titles import CallTitles
 from anvil.cli.chat.markdown import MarkdownStream
-from anvil.cli.diff_lines import diff_lines
-from anvil.cli.result_json import error_of
-from anvil.cli.terminal import inert, one_line, was_logged
-from anvil.cli.wording import PLAN_MARKS, attached
+from anvil.cli.result_json import error_of, kept_changes
+from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert, one_line, was_logged
+from anvil.open_calls import OpenCalls
 
 MAX_DIFF_LINES = 60
 MAX_OUTPUT_LINES = 8
@@ -39,8 +37,7 @@ class Scrollback:
             highlight=False,
         )
         self._markdown = MarkdownStream(self.console, self._write)
-        self._calls: dict[str, anvil.CallQueued] = {}
-        self.titles = CallTitles()
+        self.open_calls = OpenCalls()
         self._reviewed: set[str] = set()  # Calls whose whole change was shown with a question.
         self._block = ""  # The kind of what was printed last. A blank line parts two kinds.
 
@@ -58,7 +55,7 @@ class Scrollback:
         return captured.get()
 
     def show(self, event: anvil.Event) -> None:
-        self.titles.show(event)
+        call = self.open_calls.fold(event)
         match event:
             case anvil.TextDelta(text=text, lane=None):
                 self._begin("message")
@@ -67,10 +64,10 @@ class Scrollback:
                 self.end_message()
             case anvil.PromptSteered(text=text):
                 self.echo([text])
-            case anvil.CallQueued():
-                self._calls[event.call_id] = event
-            case anvil.CallFinished():
-                self._finished(self._calls.pop(event.call_id), event)
+            case anvil.CallFinished() if call:
+                self._finished(call.queued, event)
+            case anvil.ChangeSentBack() if call:
+                self.note(one_line(f"{self.open_calls.title(call.queued, None)}: {call.repair}"), "yellow")
             case anvil.PlanUpdated(steps=steps, lane=None):
                 marked = (
                     (f"{PLAN_MARKS[s.status]} {one_line(s.step)}", _PLAN_STYLES[s.status]) for s in steps
@@ -80,6 +77,8 @@ class Scrollback:
                 self.note(text, "yellow" if level == "warning" else "dim")
             case anvil.PromptFinished(result=result):
                 self.end_message()
+                for line in kept_changes(result):
+                    self.note(line, "yellow")
                 if error := error_of(result):
                     self.note(error, "dim" if result.stop_reason == "cancelled" else "red")
 
@@ -119,7 +118,7 @@ class Scrollback:
         if is_quiet and (event.lane or not event.failed):
             return
         mark = ("✗ ", "red") if event.failed else ("✓ ", "green")
-        self.lines("call", [Text.assemble(mark, self.titles.title(call, event.lane))])
+        self.lines("call", [Text.assemble(mark, one_line(self.open_calls.title(call, event.lane)))])
         if call.kind == "execute" or event.failed:
             lines = (event.text if call.kind == "execute" else event.cause or "").strip().split("\n")
             if (earlier := len(lines) - MAX_OUTPUT_LINES) > 0:

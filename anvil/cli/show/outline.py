@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 import anvil
-from anvil.cli.wording import spent
+from anvil.cli.terminal import spent
 
 
 class Said(msgspec.Struct):
@@ -37,7 +37,9 @@ class Call(msgspec.Struct, kw_only=True):
     status: Literal["open", "completed", "failed"] = "open"
     result: str = ""
     diffs: tuple[anvil.Diff, ...] = ()
-    lanes: list[Lane] = []  # Several, for a call that makes attempts.
+    change: anvil.ChangeReport | None = None
+    repairs: list[str] = []  # Why its change went back to its lane, each time.
+    lanes: list[Lane] = []  # Several, for a call that makes attempts or repairs.
 
     @property
     def repeats_its_lane(self) -> bool:
@@ -138,11 +140,14 @@ def _add(exchange: Exchange, event: anvil.Event, calls: dict[str, Call]) -> None
             exchange.entries.append(calls[call_id])
         case anvil.CallFinished(call_id=call_id, failed=failed):
             call = calls[call_id]
+            call.change = event.change
             call.status, call.result, call.diffs = (
                 "failed" if failed else "completed",
                 event.text,
                 event.diffs,
             )
+        case anvil.ChangeSentBack():
+            calls[event.call_id].repairs.append(event.reason)
         case anvil.LaneFinished():
             exchange.stop_reason, exchange.error = event.stop_reason, event.error
 

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import msgspec
 
 import anvil
-from anvil.cli.diff_lines import diff_lines
+from anvil.cli.result_json import fate
 from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, ending, facts
-from anvil.cli.terminal import inert
-from anvil.cli.wording import PLAN_MARKS, attached
+from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
@@ -99,6 +98,9 @@ def _call(call: Call) -> Iterator[str]:
     yield f'<summary><b class="{call.status}">{call.status}</b> {_text(call.title)}</summary>'
     for lane in call.lanes:
         yield from ('<div class="lane">', *_exchange(lane), "</div>")
+    yield from (f"<p>Sent back: {_text(reason)}</p>" for reason in call.repairs)
+    if call.change:
+        yield f"<p>Change {_text(fate(call.change))}</p>"
     if not (call.lanes or call.diffs):
         yield f'<pre class="dim">{_text(msgspec.json.encode(call.arguments).decode())}</pre>'
     for diff in call.diffs:

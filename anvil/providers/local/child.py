@@ -14,10 +14,9 @@ from typing import NoReturn
 import msgspec
 
 from anvil.core.errors import ConfigError
-from anvil.providers.local.child_protocol import Failed, Message, Progress
 from anvil.providers.local.library import Library
 from anvil.providers.local.llama import serve
-from anvil.providers.local.names import STARTER
+from anvil.providers.local.names import STARTER, Failed, Message, Progress
 
 
 def main(folder: str, context_window: str, name: str) -> NoReturn:

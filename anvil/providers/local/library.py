@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import secrets
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from anvil.core.errors import ConfigError
+from anvil.locks import file_lock, is_locked
 from anvil.providers.local.names import STARTER
 
 STARTER_REPO = f"ibm-granite/{STARTER}"
@@ -53,12 +53,9 @@ class Library:
         if target.exists():
             return target
         self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._folder / ".lock", "w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._report("Waiting for another process to finish its download")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_locked(self._folder / ".lock"):
+            self._report("Waiting for another process to finish its download")
+        with file_lock(self._folder / ".lock"):
             if not target.exists():
                 self._add(target, make)
         return target

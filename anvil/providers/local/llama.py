@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from anvil.providers.local.child_protocol import LocalEndpoint
+from anvil.providers.local.names import LocalEndpoint
 
 CONTEXT_WINDOW = 32_768
 STARTER_CONTEXT_WINDOW = 16_384

@@ -1,6 +1,10 @@
-"""What can be known of the embedded model without loading any of it."""
+"""What the parent knows of the embedded model without loading it: its names, and what its process says."""
+
+from __future__ import annotations
 
 from importlib.util import find_spec
+
+from anvil.core.values import Value
 
 STARTER = "granite-4.0-350m"
 
@@ -8,3 +12,22 @@ STARTER = "granite-4.0-350m"
 def installed() -> bool:
     """Whether the ``local`` extra is present."""
     return all(find_spec(module) for module in ("gguf", "huggingface_hub", "numpy", "xllamacpp"))
+
+
+class Progress(Value, frozen=True, tag=True):
+    text: str
+
+
+class LocalEndpoint(Value, frozen=True, tag=True):
+    """A server that is ready. ``base_url`` ends in ``/v1``."""
+
+    base_url: str
+    api_key: str
+    context_window: int
+
+
+class Failed(Value, frozen=True, tag=True):
+    cause: str
+
+
+Message = Progress | LocalEndpoint | Failed

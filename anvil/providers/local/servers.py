@@ -16,8 +16,7 @@ from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.errors import ConfigError
 from anvil.event_loop import EventLoopThread
 from anvil.processes.async_child import AsyncChild
-from anvil.providers.local.child_protocol import Failed, LocalEndpoint, Message, Progress
-from anvil.providers.local.names import installed
+from anvil.providers.local.names import Failed, LocalEndpoint, Message, Progress, installed
 
 __all__ = ["LocalEndpoint", "LocalServers"]
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from urllib.parse import urljoin
 
 import httpx
-from bs4 import UnicodeDammit
+from bs4 import BeautifulSoup, Tag, UnicodeDammit
+from markdownify import ATX, MarkdownConverter
 
 from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.tools.web.download import Page, download
 from anvil.tools.web.jobs import Fetch
-from anvil.tools.web.markdown import to_markdown
 
+MAX_TAGS = 100_000
+MAX_DEPTH = 100  # The converter recurses, and copies a text once for each element around it.
+MAX_NUMBERED_ITEMS = 1000  # It numbers each item by counting all those before it.
+UNREAD = ["script", "style", "template", "svg"]
 PART_BYTES = MAX_RESULT_BYTES - 1000  # Leaves room for the note on a cut.
 
 
@@ -45,3 +50,41 @@ def _part(text: str, start: int) -> str:
     if (end := start + len(part)) == len(text):
         return part
     return f"{part}\n\n[Cut at character {end} of {len(text)}. For the rest, call again with offset={end}.]"
+
+
+def to_markdown(html: str, url: str) -> str:
+    if html.count("<") > MAX_TAGS:
+        raise ToolError(f"The page is too large: the limit is {MAX_TAGS:,} tags.")
+    soup = BeautifulSoup(html, "lxml")
+    for tag in reversed(soup.find_all(UNREAD)):  # Inner ones first, or nesting would cost its square.
+        tag.clear()
+    if _too_deep(soup):
+        return soup.get_text("\n", strip=True)
+    if soup.title:
+        soup.title.name = "p"
+    if base := soup.find("base", href=True):
+        url = _absolute(url, base["href"])
+    for name, attribute in ("a", "href"), ("img", "src"):
+        for tag in soup.find_all(name, {attribute: True}):
+            tag[attribute] = _absolute(url, tag[attribute])
+    for tag in soup.find_all("ol"):
+        if len(tag.find_all("li", recursive=False)) > MAX_NUMBERED_ITEMS:
+            tag.name = "ul"
+    converter = MarkdownConverter(heading_style=ATX, escape_asterisks=False, escape_underscores=False)
+    return converter.convert_soup(soup).strip()
+
+
+def _too_deep(root: Tag) -> bool:
+    level = [root]
+    for _ in range(MAX_DEPTH):
+        level = [child for tag in level for child in tag.children if isinstance(child, Tag)]
+    return bool(level)
+
+
+def _absolute(base: str, link: object) -> str:
+    """Empty for a link that cannot be followed, such as an inline image."""
+    try:
+        url = urljoin(base, str(link).strip())
+    except ValueError:
+        return ""
+    return "" if url.lower().startswith(("data:", "javascript:")) else url

@@ -9,7 +9,7 @@ import msgspec
 
 from anvil.config.settings import WebSettings
 from anvil.core.values import Value
-from anvil.tools.schema import Param
+from anvil.tools.base import Param
 
 DEADLINE_SECS = 30
 

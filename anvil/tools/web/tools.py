@@ -6,10 +6,10 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.tool import Action, Arguments, Intent, Label
 from anvil.core.values import Outcome
+from anvil.file_names import escape
 from anvil.permissions.rule_set import RuleSet
 from anvil.tools.base import A, BuiltinTool, shown
 from anvil.tools.web.jobs import DEADLINE_SECS, Fetch, FetchJob, Job, Search, SearchJob
-from anvil.workspace.file_names import escape
 
 
 class _WebTool(BuiltinTool[A]):

@@ -1,6 +1,6 @@
 """The rules of checks, the merge queue and attempts."""
 
-from anvil.prompts.check import MAX_SEND_BACKS
+from anvil.hooks.call_hooks import MAX_SEND_BACKS
 from tests.simulation.history import NEVER
 
 

@@ -1,0 +1,315 @@
+"""Snapshots a folder into the store, and checks a snapshot out into a private copy.
+
+Both go by stamps, so only the files that have changed since the last time are read or written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import itertools
+import math
+import os
+import re
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from anvil.changes.apply import write_edits
+from anvil.changes.store import ChangeStore, Edit
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import ToolError, shortage
+from anvil.core.held import is_held
+from anvil.core.values import Value
+from anvil.locks import acquired
+from anvil.processes.runner import ProcessRunner
+from anvil.workspace.atomic_write import Content, content_at
+from anvil.workspace.git import Git
+from anvil.workspace.removal import remove
+
+LARGE_FILE_BYTES = 16 << 20  # Git reads such a file itself.
+PERMISSIONS = 0o777
+
+_RULE_FILES = (".gitignore", ".gitattributes")
+_UNREACHABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
+_unsettled = itertools.count(1)
+
+Stamps = Mapping[str, int]  # By name.
+
+
+def stamp_of(status: os.stat_result) -> int:
+    """Return a number that changes whenever the file does. Its lowest bits are the file's permissions."""
+    facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
+    return abs(hash(facts)) << 9 | status.st_mode & PERMISSIONS
+
+
+def has_settled(status: os.stat_result, now: int) -> bool:
+    """Tell whether a further change would show. Two in one tick of the clock may leave the same stamp."""
+    return status.st_ctime_ns + (20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9) < now
+
+
+class Snapshot(Value, frozen=True):
+    """A folder at one moment: its ``tree`` in the store, and the top folder of each repository in it."""
+
+    tree: str
+    stamps: Stamps
+    tops: Sequence[Path]
+
+
+class Snapshotter:
+    """Takes snapshots of the files in ``cwd`` that Git tracks or does not ignore. Any thread may use it.
+
+    ``leaves_out`` gives a test for the absolute paths that must not enter the store, or None if there are
+    none.
+    """
+
+    def __init__(
+        self,
+        store: ChangeStore,
+        cwd: Path,
+        runner: ProcessRunner,
+        leaves_out: Callable[[CancelToken], Callable[[str], object] | None] = lambda token: None,
+        most_bytes: float = math.inf,
+    ) -> None:
+        self._store, self._cwd, self._runner = store, cwd, runner
+        self._leaves_out, self._most_bytes = leaves_out, most_bytes
+        self._lock = threading.Lock()
+        self._last: Snapshot | None = None
+        self._last_began = 0
+
+    def take(self, token: CancelToken) -> Snapshot:
+        """Raises ``OSError``, ``ToolError`` and ``CancelledError``."""
+        asked = time.monotonic_ns()
+        with acquired(self._lock, token):
+            if self._last is None or self._last_began <= asked:  # Lanes that start together share one.
+                began = time.monotonic_ns()
+                self._last, self._last_began = self._take(token), began
+            return self._last
+
+    def fingerprint(self, token: CancelToken) -> int:
+        """Return a number that changes with the files. It reads none, and stores nothing."""
+        return sum(hash((name, stamp_of(status))) for name, status in self._files([self._store.root], token))
+
+    def _files(self, tops: list[Path], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:
+        root = self._store.root
+        above = [folder for folder in self._cwd.parents if folder.is_relative_to(root)]
+        rule_files = (self._store.name_of(folder / name) for folder in above for name in _RULE_FILES)
+        names: Iterable[str] = itertools.chain(self._names(self._cwd, tops, token), rule_files)
+        if is_left_out := self._leaves_out(token):
+            names = (name for name in names if not is_left_out(f"{root}/{name}"))
+        return statuses(root, names, token)
+
+    def _take(self, token: CancelToken) -> Snapshot:
+        root, tops, now = self._store.root, [self._store.root], time.time_ns()
+        known, stamps, changed, size = self._last.stamps if self._last else {}, dict[str, int](), [], 0
+        for name, status in self._files(tops, token):
+            stamps[name], size = stamp_of(status), size + status.st_size
+            if stamps[name] != known.get(name):
+                changed.append(name)
+                if not has_settled(status, now):
+                    stamps[name] = -next(_unsettled) << 9 | status.st_mode & PERMISSIONS
+        if size > self._most_bytes:
+            raise ToolError(
+                f"the files that Git does not ignore hold more than {self._most_bytes / 2**30:g} GiB"
+            )
+
+        def files() -> Iterator[tuple[str, Content | Path | None]]:
+            yield from ((name, None) for name in known.keys() - stamps.keys())
+            for name in changed:
+                if (content := _content(f"{root}/{name}")) is None:
+                    stamps.pop(name, None)
+                yield name, content
+
+        return Snapshot(
+            self._store.tree(self._last.tree if self._last else None, files(), token), stamps, tops
+        )
+
+    def _names(self, folder: Path, tops: list[Path], token: CancelToken) -> Iterator[str]:
+        """Git gives a repository inside another as one name, so each is asked in turn."""
+        git = Git(folder, self._runner, token, may_filter=False)
+        listing = os.fsdecode(git.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard"))
+        start = "" if folder == self._store.root else f"{self._store.name_of(folder)}/"
+        for entry in re.finditer(r"(?:\? |\w (\d+) [^\t]+\t)([^\0]+)\0", listing):
+            if is_held(name := start + entry[2]):
+                continue
+            yield name.removesuffix("/")
+            if entry[1] == "160000" or name[-1] == "/":
+                inner = self._store.root / name
+                if (
+                    inner not in (folder, *tops)
+                    and os.access(inner / ".git", os.F_OK)
+                    and inner.resolve() == inner
+                ):
+                    tops.append(inner)
+                    yield from self._names(inner, tops, token)
+
+
+def statuses(root: Path, names: Iterable[str], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the files and symlinks among these. An index may name some that are gone, or behind a symlink."""
+
+    @functools.cache
+    def is_real(folder: str) -> bool:
+        token.raise_if_cancelled()
+        return not folder or (is_real(folder.rpartition("/")[0]) and not os.path.islink(f"{root}/{folder}"))
+
+    start = f"{root}/"
+    for name in names:
+        try:
+            status = os.lstat(start + name)
+        except OSError as error:
+            if shortage(error):
+                raise
+            continue
+        if (
+            status.st_mode & stat.S_IFREG
+            and not stat.S_ISSOCK(status.st_mode)
+            and is_real(name.rpartition("/")[0])
+        ):
+            yield name, status
+
+
+def _content(path: str) -> Content | Path | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except _UNREACHABLE:
+        return None
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return content_at(Path(path))
+    try:
+        status = os.fstat(descriptor)
+        if status.st_size > LARGE_FILE_BYTES:
+            return Path(path)
+        return (
+            Content(os.read(descriptor, status.st_size), status.st_mode)
+            if stat.S_ISREG(status.st_mode)
+            else None
+        )
+    finally:
+        os.close(descriptor)
+
+
+class Copy:
+    """A private copy of the store's root, in ``folder``. It can be used again for a later snapshot."""
+
+    def __init__(self, store: ChangeStore, folder: Path) -> None:
+        self.folder = folder
+        self.sources: dict[str, int] = {}  # The stamp of each file's original.
+        self.stamps: dict[str, int] = {}  # The stamp of each file as it was placed here.
+        self._store = store
+        self._folders: set[str] = set()
+
+    def check_out(
+        self, snapshot: Snapshot, token: CancelToken, more: Stamps | None = None, twin: Copy | None = None
+    ) -> None:
+        """Hold the snapshot's files, and ``more`` of the root's, with their modes and times.
+
+        With a ``twin`` that holds them already, they are hard links. That suits only a copy whose files are
+        replaced and never written in place.
+        """
+        wanted = {**more, **snapshot.stamps} if more else snapshot.stamps
+        self.forget([name for name, stamp in self.sources.items() if wanted.get(name) != stamp])
+        self._set_folders({name.rpartition("/")[0] for name in wanted})
+        here, there, raced = f"{self.folder}/", f"{twin.folder if twin else self._store.root}/", []
+        for name, stamp in wanted.items():
+            if name not in self.sources:
+                token.raise_if_cancelled()
+                if not (twin and _link(there + name, here + name)):
+                    copied, self.stamps[name] = _copy(there + name, here + name, token)
+                    raced += [name] * (copied != stamp and name in snapshot.stamps and not twin)
+                self.sources[name] = stamp
+        for name, content in zip(raced, self._store.read(snapshot.tree, raced), strict=True):
+            path = self.folder / name
+            content = content and replace(
+                content, mode=None if content.is_link else wanted[name] & PERMISSIONS
+            )
+            if content != content_at(path):  # The original has changed since the snapshot.
+                write_edits(self.folder, self.folder, [Edit(path, None, content)])
+                self.stamps[name] = stamp_of(path.lstat())
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Remove these files and folders, so that the next checkout places them anew."""
+        for name in sorted(
+            names
+        ):  # A symlink that took a folder's place goes before the files of that folder.
+            remove(self.folder / name)
+            self.sources.pop(name, None)
+            self.stamps.pop(name, None)
+
+    def scan(self) -> tuple[set[str], set[str]]:
+        """Return the files that are changed, new or gone, and the new folders. Raises ``OSError``."""
+        changed, made, unseen, folders = set[str](), set[str](), set(self.stamps), [""]
+        while folders:
+            folder = folders.pop()
+            if folder[:-1] not in self._folders and not os.access(
+                f"{self.folder}/{folder}", os.R_OK | os.X_OK
+            ):
+                changed.add(folder[:-1])
+                continue
+            with os.scandir(f"{self.folder}/{folder}") as entries:
+                for entry in entries:
+                    name = folder + entry.name
+                    if entry.name == ".git":
+                        made.add(name)
+                    elif entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{name}/")
+                        made.update([name] * (name not in self._folders))
+                    else:
+                        unseen.discard(name)
+                        if stamp_of(entry.stat(follow_symlinks=False)) != self.stamps.get(name):
+                            changed.add(name)
+        return changed | unseen, made
+
+    def _set_folders(self, holding: set[str]) -> None:
+        needed = {""}
+        for name in holding:
+            while name not in needed:
+                needed.add(name)
+                name = name.rpartition("/")[0]
+        for name in sorted(self._folders - needed):
+            remove(self.folder / name)
+        self._folders = needed
+        for name in sorted(self._folders):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(f"{self.folder}/{name}")
+
+
+def _link(source: str, target: str) -> bool:
+    with contextlib.suppress(OSError):  # Not every file system has hard links.
+        os.link(source, target, follow_symlinks=False)
+        return True
+    return False
+
+
+def _copy(source: str, target: str, token: CancelToken) -> tuple[int | None, int]:
+    """Return the stamps of the original and the copy. The time is kept, so the lane's Git sees no change."""
+    try:
+        old = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if shortage(error):
+            raise
+        if error.errno != errno.ELOOP:
+            return None, 0
+        os.symlink(os.readlink(source), target)
+        return stamp_of(os.lstat(source)), stamp_of(os.lstat(target))
+    try:
+        new = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_TRUNC, 0o600)
+        try:
+            while block := os.read(old, 1 << 16):
+                token.raise_if_cancelled()
+                while block:
+                    block = block[os.write(new, block) :]
+            status = os.fstat(old)
+            os.fchmod(new, status.st_mode & PERMISSIONS)
+            os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+            return stamp_of(status), stamp_of(os.fstat(new))
+        finally:
+            os.close(new)
+    finally:
+        os.close(old)

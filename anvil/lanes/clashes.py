@@ -1,0 +1,119 @@
+"""Puts into words why a change has not landed, for its lane to repair and for its parent to judge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from anvil.changes.merge import Conflict
+from anvil.changes.store import Edit
+from anvil.changes.text_merge import CLOSING, DIVIDER, OPENING, count_lines
+from anvil.core.results import clip, listed
+from anvil.core.values import CheckResult
+from anvil.engine.delegation import Clash
+from anvil.workspace.diffs import diffs, hunks
+from anvil.workspace.workspace import Workspace
+
+MAX_EXCERPT_BYTES = 4000
+MAX_EXCERPTS = 20
+
+
+class Marks:
+    """Remembers the conflict markers that Anvil wrote in a copy, so that none of them lands."""
+
+    def __init__(self) -> None:
+        self._dividers: dict[Path, int] = {}  # How many such lines each marked file has of its own.
+
+    def note(self, conflicts: Sequence[Conflict]) -> None:
+        for conflict in conflicts:
+            if marked := conflict.marked:
+                self._dividers[marked.path] = count_lines(marked.new, DIVIDER) - count_lines(
+                    marked.new, OPENING
+                )
+
+    def left_in(self, edits: Sequence[Edit]) -> list[Path]:
+        return [
+            edit.path
+            for edit in edits
+            if count_lines(edit.new, OPENING, CLOSING) > count_lines(edit.old, OPENING, CLOSING)
+            or count_lines(edit.new, DIVIDER) > self._dividers.get(edit.path, math.inf)
+        ]
+
+
+def of_markers(workspace: Workspace, paths: Sequence[Path]) -> Clash:
+    said = f"Conflict markers are left in {listed(list(map(workspace.show, paths)), 10)}."
+    return Clash(said, said)
+
+
+def of_conflicts(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> Clash:
+    names = listed([workspace.show(conflict.edit.path) for conflict in conflicts], 5)
+    return Clash(
+        f"It conflicts in {names}.",
+        f"It conflicts with the workspace:{_listed(workspace, conflicts, landed_by)}",
+    )
+
+
+def of_check(
+    workspace: Workspace,
+    check: CheckResult,
+    remark: str,
+    guesses: Sequence[str],
+    landed_by: Mapping[Path, str],
+) -> Clash:
+    tasks = listed([f'"{task}"' for task in reversed(dict.fromkeys(landed_by.values()))], 10)
+    parts = [
+        f"It was tried on the workspace, with all that landed before it{tasks and f' (the tasks {tasks})'}.",
+        check.report,
+        remark,
+        f"These lines were merged for it:\n{excerpts(guesses)}" if guesses else "",
+    ]
+    return Clash("The check fails on it as merged.", "\n".join(filter(None, parts)), check)
+
+
+def instructions(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> str:
+    """Tell a lane what its copy holds now, and what to do."""
+    said = (
+        "Your copy now holds the workspace as it is, with your change "
+        "on top. Read a file again before you change it."
+    )
+    if not conflicts:
+        return f"{said} Mend your change, keep what others have landed, and give your whole answer again."
+    unmarked = "".join(
+        f"\n{workspace.show(each.edit.path)} is as the workspace "
+        "has it. Make your change to it again, where it "
+        f"belongs now.{_as_diff(workspace, each.edit)}"
+        for each in conflicts
+        if not each.marked
+    )
+    return (
+        f"{said} It conflicts:{_listed(workspace, conflicts, landed_by)}{unmarked}\n"
+        "Resolve each conflict so that it keeps the intent of both sides, remove the marker lines, and give "
+        "your whole answer again."
+    )
+
+
+def excerpts(texts: Sequence[str]) -> str:
+    return listed([clip(text, MAX_EXCERPT_BYTES) for text in texts], MAX_EXCERPTS, "\n")
+
+
+def _listed(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> str:
+    def told(conflict: Conflict) -> str:
+        task = landed_by.get(conflict.edit.path)
+        whose = f'the task "{task}"' if task else "someone else"
+        shown = excerpts([workspace.redact(text) for text in conflict.excerpts])
+        return (
+            f"\n- {workspace.show(conflict.edit.path)}: {conflict.cause} It "
+            f"met the work of {whose}{', ' if shown else '.'}{shown}"
+        )
+
+    return listed(list(map(told, conflicts)), 50, "")
+
+
+def _as_diff(workspace: Workspace, edit: Edit) -> str:
+    if edit.new is None or b"\0" in edit.new.data:
+        return ""
+    regions = diffs("", edit.old.data if edit.old else None, edit.new.data, workspace.redact)
+    return " Your change was:\n" + clip(
+        "".join(line for region in regions for line in hunks(region)), MAX_EXCERPT_BYTES
+    )

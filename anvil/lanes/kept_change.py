@@ -1,0 +1,150 @@
+"""What is saved of a lane's work before it lands: its commit in the store, its patch, and its own commits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from anvil.changes.store import Edit
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import CancelledError, ToolError
+from anvil.core.results import listed
+from anvil.core.values import ChangeReport
+from anvil.engine.lane_life import State
+from anvil.file_names import escape, unescape
+from anvil.lanes.copies import ConfinedCopy, LaneCopy
+from anvil.lanes.session_changes import SessionChanges
+from anvil.workspace.git import Git
+from anvil.workspace.removal import remove
+
+
+class KeptChange:
+    """Makes one lane's change safe, and gives up the lane's copy only once it is."""
+
+    def __init__(self, changes: SessionChanges, copy: LaneCopy) -> None:
+        self.commit = self.as_merged = self.copy_note = ""
+        self.report: ChangeReport | None = None
+        self._changes, self._copy, self._origin = changes, copy, changes.workspace
+        self._bundles: list[str] = []
+        self._left_commits_in: list[Path] = []
+        self._aside: dict[Path, tuple[Edit, str | None]] = {}  # What could not be merged, and its patch.
+
+    @property
+    def has_the_copy(self) -> bool:
+        return bool(self.copy_note)
+
+    def save(self, edits: Sequence[Edit]) -> str:
+        """Store a change in place of the last one. Returns a note on earlier work that it lacks."""
+        store, earlier, commit = self._changes.store, self.report, self.commit
+        if not edits:
+            return f" It gave up its earlier change, which is kept at {earlier.patch}" if earlier else ""
+        self.report = ChangeReport("kept", tuple(self._origin.show(edit.path) for edit in edits))
+        self.commit = store.save(edits)
+        try:
+            self.report = replace(self.report, patch=self._write("patch", store.patch(self.commit)))
+        except (OSError, ToolError):
+            self.keep_the_copy()
+            return ""
+        changed = {edit.path for edit in edits}
+        self._aside = {path: each for path, each in self._aside.items() if path not in changed}
+        if commit not in ("", self.commit):
+            store.release(commit)
+        if earlier and earlier.patch and all(patch != earlier.patch for _, patch in self._aside.values()):
+            remove(Path(unescape(earlier.patch)))
+        return "".join(
+            f" It left out its earlier change to {self._origin.show(path)}"
+            + (f", which is in {patch} ." if patch else ".")
+            for path, (_, patch) in self._aside.items()
+        )
+
+    def set_aside(self, edits: Sequence[Edit]) -> None:
+        """Note the edits that a copy was not given for a repair, so that none is dropped without a word."""
+        self._aside |= {edit.path: (edit, self.report.patch if self.report else None) for edit in edits}
+
+    def save_as_merged(self, edits: Sequence[Edit]) -> str:
+        self._release_as_merged()
+        self.as_merged = self._changes.store.save(edits)
+        return self.as_merged
+
+    def save_commits(self) -> str:
+        """Bundle the commits and stashes that the lane has made. Returns what to say of them."""
+        said, self._left_commits_in = "", []
+        try:
+            for top, commits in self._copy.with_commits() if isinstance(self._copy, ConfinedCopy) else ():
+                self._left_commits_in.append(top)
+                if tips := commits.tips():
+                    self._bundles.append(self._write("bundle", commits.bundle(tips)))
+                    said += f" They are kept, for git fetch, at {self._bundles[-1]}"
+                if not (tips and commits.tips("^HEAD")):
+                    self._left_commits_in.pop()
+        except (OSError, ToolError, CancelledError) as error:
+            said += f" They could not be kept: {escape(str(error))}"
+        return said and f" Its commits do not land, only the files as it left them.{said}"
+
+    def refusal(self, edits: Sequence[Edit]) -> str:
+        """Say why a change must not land, if a stash or a branch may have taken the user's work out of it."""
+        uncommitted = set()
+        for top in self._left_commits_in:
+            git = Git(top, self._origin.runner, CancelToken())
+            status = os.fsdecode(git.run("status", "--porcelain", "-z", "--no-renames", "-uall"))
+            uncommitted |= {top / line[3:] for line in status.split("\0")[:-1]}
+        names = listed([self._origin.show(edit.path) for edit in edits if edit.path in uncommitted], 10)
+        return (
+            names
+            and "It left a Git stash or a commit behind, which could have "
+            f"taken away the uncommitted work in {names}."
+        )
+
+    def keep_the_copy(self) -> None:
+        """Move the copy out of the way of every clean-up.
+
+        A rename needs no room, so a full disk allows it.
+        """
+        if self.has_the_copy:
+            return
+        if self._copy.sandbox:
+            self._copy.sandbox.stop()
+        self.report = self.report or ChangeReport("kept", ())
+        folder = self._copy.copy.folder
+        kept = self._changes.dirs.cache / f"kept-{folder.name}"
+        with contextlib.suppress(OSError):
+            folder = folder.rename(kept)
+        self.copy_note = (
+            f" Its whole copy is kept at {escape(folder / self._origin.cwd.relative_to(self._origin.root))}"
+        )
+
+    def close(self, state: State) -> ChangeReport | None:
+        """Give up the copy, and all that is no longer needed. Returns what became of the change."""
+        if not self.has_the_copy:
+            self._changes.give_back(self._copy)
+        elif not self._copy.copy.folder.exists():
+            self._changes.discard(self._copy)
+        with contextlib.suppress(OSError):
+            self._release_as_merged()
+            if self.report and state in (State.LANDED, State.DROPPED):
+                self._changes.store.release(self.commit)
+                if self.report.patch:
+                    remove(Path(unescape(self.report.patch)))
+        if self.report is None or state is State.ENDED:
+            return None
+        report = replace(self.report, bundles=tuple(self._bundles))
+        return replace(report, status="landed", patch=None) if state is State.LANDED else report
+
+    def _release_as_merged(self) -> None:
+        if self.as_merged not in ("", self.commit):
+            self._changes.store.release(self.as_merged)
+
+    def _write(self, kind: str, data: bytes) -> str:
+        file = self._changes.patches / f"{os.urandom(6).hex()}.{kind}"
+        try:
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file.touch(0o600)
+            file.write_bytes(data)
+        except OSError:
+            remove(file)  # Half a patch would apply half a change.
+            raise
+        return escape(file)

@@ -1,0 +1,167 @@
+"""One streamed request, under the idle and stall clocks."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import contextlib
+from collections.abc import AsyncGenerator
+
+import httpx
+from httpx_sse import EventSource, ServerSentEvent
+
+from anvil.config.settings import Settings
+from anvil.core.model import Stream, TextArrived, UsageSoFar
+from anvil.core.values import ModelReply, Usage
+from anvil.event_loop import wait_for
+from anvil.providers import failures
+from anvil.providers.api import Api, Delta
+from anvil.providers.failures import RequestError, StaleConnectionError
+
+MAX_EVENT_BYTES = 16 * 1024 * 1024
+
+# A reply that is complete does not wait long for a server that leaves its stream open.
+_WAIT_FOR_USAGE = 1.0
+_WAIT_FOR_CLOSE = 0.1  # Only a response that was read to its end leaves a connection to use again.
+
+_HANG_UPS = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+
+
+class TimedStream:
+    def __init__(self, api: Api, settings: Settings, stream: Stream) -> None:
+        self._api, self._settings, self._stream = api, settings, stream
+        self.relay = Relay(stream)
+        self._reader = api.reader(api.target, self.relay.add)
+        self._clock = asyncio.timeout(None)
+        self._deadline = 0.0  # The clock is set to it once for each read, not for each event.
+        self._start = b""  # Of the body, in case it turns out to be no stream.
+        self._event_bytes = 0
+        self._has_events = False
+        self._at_end = False
+
+    @property
+    def usage(self) -> Usage:
+        return self._reader.usage
+
+    async def run(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> ModelReply:
+        """Raises ``RequestError``."""
+        response = None
+        try:
+            async with self._clock:
+                self._allow(self._settings.llm_idle_timeout_secs)
+                self._clock.reschedule(self._deadline)
+                response = await transport.handle_async_request(request)
+                if not response.is_success:
+                    raise await failures.refusal(response)
+                await self._read(response)
+        except TimeoutError:
+            pass
+        except httpx.HTTPError as error:
+            if not self._reader.complete:
+                failure = failures.unreachable(error, request.url)
+                if response is None and isinstance(error, _HANG_UPS):
+                    raise StaleConnectionError(failure.cause, failure.quoted, transient=True) from None
+                raise failure from None
+        finally:
+            self.relay.flush()
+            if response is not None:
+                await response.aclose()
+        if not self._reader.complete:
+            raise self._why_unfinished()
+        reply = self._reader.reply()
+        self.relay.flush()  # The reader may have held back what looked like the start of a tag.
+        return reply
+
+    async def _read(self, response: httpx.Response) -> None:
+        async with contextlib.aclosing(self._metered(response)) as body:
+            # Declared anew, since servers send their events under other media types too.
+            events = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=body)
+            events.encoding = "utf-8-sig"
+            async with contextlib.aclosing(EventSource(events).aiter_sse()) as source:
+                async for event in source:
+                    self._event_bytes = 0
+                    if not self._reader.ended:
+                        self._take(event)
+
+    async def _metered(self, response: httpx.Response) -> AsyncGenerator[bytes]:
+        if has_lines := self._api.has_json_lines:  # Each becomes an event.
+            yield b"data:"
+        async for data in response.aiter_bytes():
+            if not self._has_events and len(self._start) < failures.MAX_ERROR_BYTES:
+                self._start += data
+            self._event_bytes += len(data)
+            if self._event_bytes > MAX_EVENT_BYTES:
+                raise RequestError(f"an event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB")
+            yield data.replace(b"\n", b"\n\ndata:") if has_lines else data
+            if not self._stream.unpaused.is_set() and not self._reader.ended:
+                await self._wait_until_unpaused()
+            self._clock.reschedule(self._deadline)
+        self._at_end = True
+        yield b"\n\n"  # Some servers do not end their last event.
+
+    def _take(self, event: ServerSentEvent) -> None:
+        reader, data = self._reader, event.data.strip()
+        if event.event == "error":
+            raise failures.reported(data)
+        if data[:1] in ("", ":") or event.event == "ping":  # Some proxies wrap comments as data.
+            return
+        self._has_events = True
+        progress, was_complete, usage = reader.progress, reader.complete, reader.usage
+        try:
+            reader.feed(data)
+        except (ValueError, RecursionError):
+            if not self._at_end:  # Else the stream was cut inside this event.
+                raise RequestError("the server sent an event that cannot be read", data[:9999]) from None
+        finally:
+            if reader.usage != usage and not reader.complete:
+                self._stream.deliver(UsageSoFar(reader.usage))
+        if reader.ended:
+            self._allow(_WAIT_FOR_CLOSE)
+        elif reader.progress > progress or reader.complete > was_complete:
+            self._allow(_WAIT_FOR_USAGE if reader.complete else self._settings.llm_stall_timeout_secs)
+
+    def _allow(self, seconds: float) -> None:
+        self._deadline = asyncio.get_running_loop().time() + seconds
+
+    async def _wait_until_unpaused(self) -> None:
+        left = self._deadline - asyncio.get_running_loop().time()
+        self._clock.reschedule(None)
+        await wait_for(self._stream.unpaused)
+        self._allow(left)
+
+    def _why_unfinished(self) -> RequestError:
+        if self._clock.expired() and self._reader.progress:
+            seconds = self._settings.llm_stall_timeout_secs
+            return RequestError(f"timed out: the reply stalled for {seconds:g} s", advice="stall")
+        if self._clock.expired():
+            seconds = self._settings.llm_idle_timeout_secs
+            return RequestError(f"timed out: no reply began in {seconds:g} s", advice="idle")
+        if not self._has_events and self._start.lstrip()[:1] not in (b"", b":"):
+            return failures.not_a_stream(self._start)
+        return RequestError("the stream ended before the reply was complete", transient=True)
+
+
+class Relay:
+    """Passes text and thoughts on, as one event for all that one read from the network brought."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.has_text = False
+        self._deliver = stream.deliver
+        self._kind: Delta = TextArrived
+        self._pieces: list[str] = []
+        self._pairing = codecs.getincrementaldecoder("utf-16-le")("replace")  # Holds back half an emoji.
+
+    def add(self, kind: Delta, text: str) -> None:
+        if kind is not self._kind:
+            self.flush()
+            self._kind = kind
+        if not self._pieces:
+            asyncio.get_running_loop().call_soon(self.flush)  # That is, when the reader next has to wait.
+        self._pieces.append(text)
+
+    def flush(self) -> None:
+        text = self._pairing.decode("".join(self._pieces).encode("utf-16-le", "surrogatepass"))
+        self._pieces.clear()
+        if text:
+            self.has_text = self.has_text or self._kind is TextArrived
+            self._deliver(self._kind(text))
