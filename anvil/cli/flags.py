@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ import anvil
 from anvil.cli.commands import COMMANDS, PROMPT, RUN_FLAGS, SERVE, CliCommand
 from anvil.config.settings import DEFAULTS, ONE_PROMPT, SETTINGS
 
+MAX_INSTRUCTIONS = 1_000_000
 _FOR_ONE_PROMPT = [name for name, setting in SETTINGS.items() if setting.group == ONE_PROMPT]
 
 
@@ -100,7 +102,27 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
                 form["action"] = "append"
             elif setting.metavar in ("N", "TOKENS"):
                 form["type"] = number
+            elif name == "instructions":
+                form["type"] = _text_or_file
             group.add_argument(_spelled(name), *setting.aliases, help=setting.help, **form)
+
+
+def _text_or_file(given: str) -> str:
+    """Only the flag reads ``@FILE``. Text that a program passes to the library never names a file."""
+    if not given.startswith("@"):
+        return given
+    try:
+        with open(os.path.expanduser(given[1:]), encoding="utf-8-sig") as file:
+            text = file.read(MAX_INSTRUCTIONS + 1)
+        if "\0" in text:
+            raise UnicodeError
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{given[1:]!r} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{given[1:]!r:.200} cannot be read: {error.strerror}.") from None
+    if not text.strip() or len(text) > MAX_INSTRUCTIONS:
+        raise argparse.ArgumentTypeError(f"{given[1:]!r} must hold 1 to {MAX_INSTRUCTIONS:,} characters.")
+    return text
 
 
 def number(text: str) -> float:

@@ -108,6 +108,9 @@ class Settings(Section, frozen=True, kw_only=True):
     ] = None
     reasoning_effort: Annotated[str | None, Setting("model", metavar="LEVEL")] = None
     context_window: Annotated[Positive | None, Setting("model", metavar="TOKENS")] = None
+    instructions: Annotated[
+        str | None, Setting("model", "add this text, or that of @FILE, to the system prompt", "TEXT")
+    ] = None
     model_aliases: dict[str, str] = {}
     providers: dict[str, ProviderSettings] = {}
     prices: dict[str, PriceSettings] = {}

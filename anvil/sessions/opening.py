@@ -55,7 +55,7 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             journal.choose(reasoning_effort=spec.reasoning_effort)
         workspace = Workspace(
             cwd,
-            environ=runtime.environ,
+            environ=spec.environ,
             additional=additional,
             private=runtime.dirs.private,
             outputs=KeptOutputs(runtime.dirs.outputs(spec.id)),
@@ -93,6 +93,9 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             questions=questions,
             meter=history.meter,
             unpaused=Flag(),
+            instructions=spec.instructions,
+            tools=spec.tools,
+            rules=spec.rules,
             max_turns=spec.max_turns,
             max_cost_usd=spec.max_cost_usd,
             check=spec.check,

@@ -127,13 +127,13 @@ class SessionPromptPreparer:
         """Also brings up to date what depends on the tools at hand."""
         session, runtime = self._session, self._runtime
         from_servers = session.mcp_servers.tools(
-            token, runtime.tools().reserved_names, lambda text: self._emit(Notice("warning", text))
+            token, session.tools().reserved_names, lambda text: self._emit(Notice("warning", text))
         )
-        others: list[Tool] = [*runtime.tools().from_host, *from_servers]
+        others: list[Tool] = [*session.tools().from_host, *from_servers]
         settings = replace(runtime.settings, max_turns=session.max_turns)  # Lanes inherit the session's.
         toolbox = Toolbox(
             ToolContext(session.workspace, settings, catalog.skills, sandbox=session.sandbox),
-            runtime.tools().offered,
+            session.tools().offered,
             others,
         )
         runtime.report(

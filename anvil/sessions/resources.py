@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -24,12 +25,11 @@ from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.sandbox.sandbox import SessionSandbox
-
-
-if TYPE_CHECKING:
     from anvil.lanes.checks import Checks
     from anvil.lanes.session_changes import SessionChanges
+    from anvil.permissions.written_rules import WrittenRule
+    from anvil.sandbox.sandbox import SessionSandbox
+    from anvil.sessions.tool_choice import ToolChoice
 
 
 class Questions:
@@ -61,6 +61,9 @@ class SessionResources(Value, frozen=True, kw_only=True):
     questions: Questions
     meter: UsageMeter
     unpaused: Flag
+    instructions: str  # What the caller adds to the root's system prompt.
+    tools: Callable[[], ToolChoice]
+    rules: Sequence[WrittenRule]
     max_turns: int
     max_cost_usd: float
     check: str | None

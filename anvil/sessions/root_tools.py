@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -29,9 +28,6 @@ from anvil.sessions.session_team import SessionTeam
 from anvil.tools.registry import TASK
 from anvil.tools.toolbox import Toolbox
 
-if TYPE_CHECKING:
-    pass
-
 
 class RootTools(Value, frozen=True):
     """What stays the same through one prompt, while an MCP server may change the toolbox."""
@@ -48,7 +44,7 @@ class RootTools(Value, frozen=True):
     def given_to(self, config: PromptConfig, toolbox: Toolbox) -> PromptConfig:
         session, traits = self.session, self.model.traits
         tools = toolbox.tools_for(toolbox.context.for_model(traits, self.seen))
-        if self.catalog.agents and TASK in session.runtime.tools().offered:
+        if self.catalog.agents and TASK in session.tools().offered:
             lanes = self._lanes(
                 toolbox, lambda agent: session.models.for_lane(self.choice, agent.name, agent.model)
             )
@@ -77,7 +73,8 @@ class RootTools(Value, frozen=True):
         system = root_prompt(
             traits, workspace, self.environment, self.instructions, can_delegate=can_delegate
         )
-        return f"{system}\n\n{self.session.checks.notice}" if self.session.checks else system
+        checks = self.session.checks
+        return "\n\n".join(filter(None, (system, self.session.instructions, checks.notice if checks else "")))
 
     def _lanes(self, toolbox: Toolbox, open_model: Callable[[Agent], Model]) -> LaneBuilder:
         return LaneBuilder(

@@ -36,14 +36,18 @@ def configured_rules(settings: Settings, arguments: Mapping[str, Any]) -> list[W
 
 
 def rules_for(
-    written: Sequence[WrittenRule], tools: Sequence[KnownTool], workspace: Workspace
+    written: Sequence[WrittenRule],
+    tools: Sequence[KnownTool],
+    workspace: Workspace,
+    environ: Mapping[str, str] | None = None,
 ) -> tuple[Rules, list[Diagnostic]]:
+    """``environ`` says where ``~`` is, so that a session with a ``HOME`` of its own moves no rule."""
     if not written:
         return NO_RULES, []
     from anvil.permissions.rule_compiler import Places, compile_rules, unknown_tools
 
     others = tuple(str(folder) for folder in (workspace.root, *workspace.additional))
-    places = Places(str(workspace.cwd), workspace.environ.get("HOME", "/nonexistent"), others)
+    places = Places(str(workspace.cwd), (environ or workspace.environ).get("HOME", "/nonexistent"), others)
     return compile_rules(written, tools, places), list(map(_no_such_tool, unknown_tools(written, tools)))
 
 

@@ -46,7 +46,7 @@ class SessionTeam:
         """A ``command`` brings rules of its own, which last for this prompt."""
         session, runtime, workspace = self._session, self._session.runtime, self._session.workspace
         setup = team_setup(runtime, workspace.cwd, catalog.team_files, catalog.commands)
-        written = list(runtime.rules)
+        written = list(session.rules)
         if setup:
             others = {each.path for each in catalog.commands if each is not command}
             for path in sorted(setup.faults.keys() - others):
@@ -56,7 +56,7 @@ class SessionTeam:
                 raise ConfigError(storable(cause))
             written += (*setup.rules, *(setup.command_rules[command.path] if command else ()))
             self._notice_untrusted(setup.grants)
-        workspace.rules, problems = rules_for(written, toolbox.nameable, workspace)
+        workspace.rules, problems = rules_for(written, toolbox.nameable, workspace, runtime.environ)
         session.mcp_servers.hidden = workspace.hidden()
         workspace.scripts = frozenset(setup.scripts if setup else ())
         session.permissions.refresh(workspace.rules, DiskView(workspace))

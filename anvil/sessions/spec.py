@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, get_args
 
 from anvil.arguments import check_keywords, checked_directory, checked_list, checked_mode
 from anvil.config.loading import load_settings
@@ -12,11 +13,18 @@ from anvil.config.settings import McpServer, Settings, StrPath
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import UsageError
 from anvil.core.events import Event
+from anvil.core.redaction import secrets_in
+from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
 from anvil.core.values import Value
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.profiles import checked_effort
 from anvil.sessions.runtime_services import RuntimeServices
+from anvil.sessions.session_rules import configured_rules
+
+if TYPE_CHECKING:
+    from anvil.permissions.written_rules import WrittenRule
+    from anvil.sessions.tool_choice import ToolChoice
 
 
 class Sink(Protocol):
@@ -31,6 +39,10 @@ class SessionOptions(TypedDict, total=False):
     permission_mode: PermissionMode | None
     model: str | ModelSource | None
     reasoning_effort: str | None
+    instructions: str | None
+    tools: Sequence[Callable[..., Any]]
+    deny: Sequence[str]
+    env: Mapping[str, str | None]
     additional_directories: Sequence[StrPath]
     mcp_servers: Mapping[str, McpServer | Mapping[str, Any]]
     on_elicitation: ElicitationHandler | None
@@ -55,6 +67,10 @@ class SessionSpec(Value, frozen=True, kw_only=True):
     permission_mode: PermissionMode | None
     model: str | ModelSource | None
     reasoning_effort: str | None
+    instructions: str
+    tools: Callable[[], ToolChoice]
+    rules: Sequence[WrittenRule]
+    environ: Mapping[str, str]
     additional_directories: tuple[Path, ...]
     mcp_servers: Mapping[str, McpServer]
     on_elicitation: ElicitationHandler | None
@@ -86,6 +102,8 @@ def checked_spec(
         raise UsageError("elicitation_modes may hold only 'form' and 'url'.")
     additional = checked_list(options.get("additional_directories", ()), "additional_directories")
     check, attempts = _check_and_attempts(services.settings, options)
+    own = load_settings({"instructions": options.get("instructions"), "deny": options.get("deny")}, {}, None)
+    instructions = (storable(each.instructions or "").strip() for each in (services.settings, own))
     return SessionSpec(
         id=session_id,
         is_new=is_new,
@@ -93,6 +111,10 @@ def checked_spec(
         permission_mode=None if mode is None else checked_mode(mode),
         model=model if model is None or isinstance(model, ModelSource) else services.qualify(model),
         reasoning_effort=checked_effort(options.get("reasoning_effort")),
+        instructions="\n\n".join(filter(None, instructions)),
+        tools=_tools(services, options.get("tools")),
+        rules=[*services.rules, *configured_rules(own, {"deny": own.deny})],
+        environ=_environ(services, options.get("env")),
         additional_directories=tuple(map(checked_directory, additional)),
         mcp_servers=load_settings({"mcp_servers": options.get("mcp_servers")}, {}, None).mcp_servers,
         on_elicitation=on_elicitation,
@@ -107,6 +129,32 @@ def checked_spec(
         max_turns=_own_or_default("max_turns", services.settings, options),
         max_cost_usd=_own_or_default("max_cost_usd", services.settings, options),
     )
+
+
+def _tools(services: RuntimeServices, own: Sequence[Callable[..., Any]] | None) -> Callable[[], ToolChoice]:
+    """Without tools of the session's own, nothing is loaded before the first prompt."""
+    if not own:
+        return services.tools
+    choice = services.tools().with_more(checked_list(own, "tools"))
+    return lambda: choice
+
+
+def _environ(services: RuntimeServices, own: Mapping[str, str | None] | None) -> Mapping[str, str]:
+    """Return the environment of the session's commands. Its secrets are redacted from now on."""
+    if own is None:
+        return services.environ
+    if not isinstance(own, Mapping):
+        raise UsageError("env must be a mapping of names to text.")
+    for name, value in own.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise UsageError(f"env: {str(name).partition('=')[0]!r:.80} cannot name a variable.")
+        if not isinstance(value, str | None) or "\0" in (value or ""):
+            raise UsageError(f"env: the value of {name:.80} must be text with no NUL, or None to remove it.")
+    secrets = secrets_in({name: value for name, value in own.items() if value})
+    services.providers.redact.learn(
+        each for each in secrets if not (each[:1] == "/" and os.path.exists(each))
+    )
+    return {name: value for name, value in {**services.environ, **own}.items() if value is not None}
 
 
 def _own_or_default(name: str, settings: Settings, options: Mapping[str, object]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from anvil.catalog import tool_names
 from anvil.catalog.agent import tool_list
 from anvil.config.settings import Settings
 from anvil.core.errors import UsageError
-from anvil.tools.host import adapt
+from anvil.tools.host import HostTool, adapt
 from anvil.tools.registry import BUILT_IN, TASK
 
 
@@ -25,8 +26,20 @@ class ToolChoice:
         has_agents: bool,
     ) -> None:
         self.offered = _offered(built_in, settings) | ({TASK} if has_agents else set())
-        self.from_host = [adapt(function) for function in functions]
-        self.host_names = _distinct_names([tool.spec.name for tool in self.from_host], self.offered)
+        self.from_host: list[HostTool] = []
+        self._add(functions)
+
+    def with_more(self, functions: Sequence[Callable[..., Any]]) -> ToolChoice:
+        """Return a session's choice. Each of its tools replaces a host tool of the same name."""
+        choice = copy.copy(self)
+        choice._add(functions)
+        return choice
+
+    def _add(self, functions: Sequence[Callable[..., Any]]) -> None:
+        added = [adapt(function) for function in functions]
+        names = _distinct_names([tool.spec.name for tool in added], self.offered)
+        self.from_host = [*(tool for tool in self.from_host if tool.spec.name not in names), *added]
+        self.host_names = [tool.spec.name for tool in self.from_host]
         self.reserved_names = {*BUILT_IN, *self.host_names}
 
 
