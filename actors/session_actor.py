@@ -20,13 +20,14 @@ from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import AnvilError, BusyError, ClosedError, UsageError, explain
 from anvil.core.prompt import Prompt, may_be_a_command, parts_of
 from anvil.core.records import PermissionAnswered
+from anvil.core.tool import Access
 from anvil.core.values import Value
 from anvil.engine.compaction import Compaction
 from anvil.engine.history import History
 from anvil.engine.prompt_config import PromptPreparer, SessionState
 from anvil.engine.prompt_run import PromptRun
 from anvil.engine.usage import UsageMeter
-from anvil.permissions.gate import ALLOWING_ANSWERS, Gate, Question
+from anvil.permissions.gate import ALLOWING_ANSWERS, UNATTENDED, Gate, Question
 from anvil.permissions.policy import Verdict
 
 logger = logging.getLogger("anvil")
@@ -207,10 +208,9 @@ class RootSession(Behavior):
         request.token.on_cancel(functools.partial(self._me.tell, m.Answer(question.id, "reject")))
         if running := self._lanes.get(request.lane):
             running.deadline.pause()
-        options: dict[events.Option, str] = {
-            "allow": "Allow",
-            "allow_always": f"Always allow {question.always}",
-        }
+        options: dict[events.Option, str] = {"allow": "Allow"}
+        if question.always:
+            options["allow_always"] = f"Always allow {question.always}"
         if question.exact:
             options["allow_exact"] = "Always allow exactly this command, in this folder"
         options["reject"] = "Reject"
@@ -228,6 +228,8 @@ class RootSession(Behavior):
                 self._services.journal.write(
                     request.lane, [PermissionAnswered(request.check.call_id, answer)]
                 )
+            if option == UNATTENDED and request.check.access is Access.PROPOSAL and self._driver:
+                self._driver.run.conclude(request.call.arguments["plan"])
             request.worker.tell(m.Decided(verdict))
             if running := self._lanes.get(request.lane):
                 running.deadline.resume()

@@ -16,7 +16,7 @@ from anvil.catalog.agent import Agent
 from anvil.config.app_dirs import AppDirs
 from anvil.config.loading import load_settings
 from anvil.config.settings import RUNTIME_OPTIONS, StrPath
-from anvil.core.errors import BusyError, ClosedError, LimitError, UnknownSessionError, UsageError
+from anvil.core.errors import AnvilError, BusyError, ClosedError, LimitError, UnknownSessionError, UsageError
 from anvil.core.redaction import Redactor
 from anvil.core.results import storable
 from anvil.providers.back_off import RequestMeter
@@ -28,6 +28,7 @@ from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.spec import SessionOptions, checked_spec
 from anvil.sessions.stored_session import StoredSession, read_session
 from anvil.store.info import SessionInfo, unknown
+from anvil.store.session_journal import TITLE_LENGTH
 from anvil.workspace.removal import remove
 
 if TYPE_CHECKING:
@@ -124,6 +125,42 @@ class Runtime:
         It goes on in its own directory. Another ``cwd`` is accepted only if that one no longer exists.
         """
         return self._open(session_id, cwd, options, is_new=False)
+
+    def fork_session(
+        self, session_id: str, cwd: StrPath | None = None, **options: Unpack[SessionOptions]
+    ) -> Session:
+        """Open a new session with the history of a stored one, and the arguments of ``load_session``.
+
+        The two share only their directory. The first may be open elsewhere, and may be deleted later.
+        """
+        from anvil.sessions.forking import copy_session
+
+        self._check_open()
+        store, fork = self._services.store(), str(uuid.uuid4())
+        info, _ = store.query(lambda index: index.look_up(checked_id(session_id)))
+        store.query(lambda index: index.create(fork, info.cwd, ()))
+        try:
+            copy_session(self._services, session_id, fork)
+            return self.load_session(fork, cwd, **options)
+        except BaseException:
+            with contextlib.suppress(AnvilError):
+                self.delete_session(fork)
+            raise
+
+    def rename_session(self, session_id: str, title: str) -> str:
+        """Set the title of an open or stored session. Returns it as it is kept: one line of 80 characters."""
+        self._check_open()
+        words = self.redact(storable(title)).split() if isinstance(title, str) else ()
+        if not (title := "".join(filter(str.isprintable, " ".join(words)))[:TITLE_LENGTH].strip()):
+            raise UsageError("A title is text that is not empty.")
+        session = self._sessions.get(checked_id(session_id))
+        if self._has_store():
+            self._services.store().query(lambda index: index.rename(session_id, title))
+        elif session is None:
+            raise UnknownSessionError(unknown(session_id))
+        if session:
+            session._resources.journal.title = title
+        return title
 
     def delete_session(self, session_id: str) -> None:
         """Close a session if it is open here, and erase it. An unknown id is no error."""

@@ -68,7 +68,7 @@ class Session:
 
     @property
     def title(self) -> str | None:
-        """The start of its first prompt."""
+        """The start of its first prompt, unless ``Runtime.rename_session`` has given it another."""
         return self._resources.journal.title
 
     @property
@@ -171,7 +171,7 @@ class Session:
             call_off = None if timeout is None else later(timeout, reply.cancel)
             for event in reply:
                 if isinstance(event, PermissionRequested):
-                    option = on_permission(event) if on_permission else "reject"
+                    option = on_permission(event) if on_permission else "unattended"
                     self._actor.tell(messages.Answer(event.request_id, option))
         except BaseException:  # Such as Ctrl-C. Nobody would be left to watch the prompt.
             reply.cancel()
@@ -194,6 +194,7 @@ class Session:
         """Answer a ``PermissionRequested`` with ``allow`` or ``allow_always``. Anything else denies.
 
         The model is told the ``reason`` for a denial. An answer to a request that is not open is ignored.
+        Deny with ``unattended`` if there is nobody to ask. A proposed plan then becomes the prompt's answer.
         """
         self._check_open()
         self._actor.tell(messages.Answer(request_id, option, reason))
@@ -218,8 +219,7 @@ class Session:
     def permission_mode(self, mode: PermissionMode) -> None:
         with self._lock:
             self._check_open()
-            self._resources.permissions.mode = checked_mode(mode)
-            self._resources.journal.choose_mode(mode)
+            self._resources.set_mode(checked_mode(mode))
 
     @property
     def model(self) -> str | None:

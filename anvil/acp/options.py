@@ -10,6 +10,7 @@ from anvil.acp import wire
 _MODES = [
     wire.Mode("default", "Ask", "Ask before edits and commands"),
     wire.Mode("acceptEdits", "Accept edits", "Edit files freely, and ask before commands"),
+    wire.Mode("plan", "Plan", "Change nothing until a plan is approved"),
     wire.Mode("readOnly", "Read only", "Refuse edits and commands"),
     wire.Mode("bypassPermissions", "Bypass permissions", "Run everything without asking"),
 ]

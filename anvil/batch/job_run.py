@@ -101,7 +101,7 @@ class JobRun:
             self._cancel.token.on_cancel(reply.cancel)
             for event in reply:
                 if isinstance(event, anvil.PermissionRequested):
-                    session.answer(event.request_id, "reject")
+                    session.answer(event.request_id, "unattended")
                 elif isinstance(event, anvil.Notice) and event.level == "warning":
                     logger.warning("%s", event.text)
             try:

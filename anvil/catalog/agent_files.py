@@ -52,6 +52,7 @@ class Skill(Value, frozen=True):
     names: tuple[str, ...] = ()  # Of its arguments.
     takes_numbers: bool = False  # It says that it has arguments, so ``$0`` in it is the first.
     owner: Owner = Owner("")
+    user_may_use: bool = True
 
 
 def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from anvil.config.settings import McpServer
-from anvil.core.tool import RuleEffect
+from anvil.core.errors import UsageError
+from anvil.core.results import storable
+from anvil.core.tool import PermissionMode, RuleEffect
 from anvil.core.values import Value
 
 
@@ -33,6 +35,7 @@ class Contents(Value, frozen=True):
     hooks: tuple[Hook, ...] = ()
     servers: Mapping[str, McpServer] = {}
     disables_hooks: bool = False
+    disables_bypass: bool = False
     disabled_servers: tuple[str, ...] = ()
     enabled_plugins: Mapping[str, Any] = {}
     caveats: tuple[str, ...] = ()
@@ -69,6 +72,16 @@ class TeamFile(Value, frozen=True):
     owner: Owner
     contents: Contents
     is_agent: bool = False  # Its hooks run only in that agent's lanes.
+
+
+def check_bypass(mode: PermissionMode | None, files: Callable[[], Iterable[TeamFile]]) -> None:
+    """Raise ``UsageError`` if the mode is ``bypassPermissions`` and a settings file forbids that."""
+    for file in files() if mode == "bypassPermissions" else ():
+        if file.contents.disables_bypass:
+            raise UsageError(
+                f"disableBypassPermissionsMode in {storable(file.path)} forbids bypassPermissions. "
+                "Choose another permission mode."
+            )
 
 
 def line_of(source: str, value: object) -> int:

@@ -15,7 +15,10 @@ class CliCommand(msgspec.Struct, frozen=True):
 
 
 class RunFlag(msgspec.Struct, frozen=True):
-    """A flag about one run, which the config cannot set. Without a ``metavar`` it is a switch."""
+    """A flag about one run, which the config cannot set. Without a ``metavar`` it is a switch.
+
+    A ``metavar`` in square brackets may be left out, and the flag's value is then None.
+    """
 
     help: str
     metavar: str | None = None
@@ -26,7 +29,7 @@ SERVE = CliCommand("serve ACP on stdio", "anvil.cli.serve:serve")
 PROMPT = CliCommand(
     "run this prompt and exit; - reads it from stdin",
     "anvil.cli.headless:run_prompt",
-    flags=("resume", "continue", "attach"),
+    flags=("resume", "continue", "fork", "attach"),
 )
 _POOL_FLAGS = ("jobs", "processes", "database")
 _BATCH_FLAGS = ("out", "retry_failed", "requests_per_minute", "max_total_cost_usd")
@@ -41,7 +44,10 @@ COMMANDS = {
         (*_POOL_FLAGS, *_BATCH_FLAGS, "response_schema", "timeout_secs"),
     ),
     "chat": CliCommand(
-        "talk in the terminal", "anvil.cli.chat.command:run_chat", flags=("resume", "continue")
+        "talk in the terminal",
+        "anvil.cli.chat.command:run_chat",
+        ("[PROMPT]",),
+        ("resume", "continue", "fork"),
     ),
     "doctor": CliCommand(
         "show what is in force here, and what is ignored", "anvil.cli.trust:show_findings", flags=("json",)
@@ -71,8 +77,11 @@ COMMANDS = {
 RUN_FLAGS = {
     "yes": RunFlag("with trust, do not ask"),
     "forget": RunFlag("with trust, withdraw it"),
-    "resume": RunFlag("go on with a stored session; the start of its id is enough", "ID"),
+    "resume": RunFlag(
+        "go on with a stored session; the start of its id is enough. The chat can list them", "[ID]"
+    ),
     "continue": RunFlag("go on with the latest session of this directory"),
+    "fork": RunFlag("with --resume or --continue, go on in a copy of that session"),
     "attach": RunFlag("with -p, add a text file or an image; - takes piped text", "FILE", repeats=True),
     "lanes": RunFlag("show each lane's transcript too"),
     "json": RunFlag("print a listing or a session as JSON"),

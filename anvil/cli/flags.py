@@ -51,6 +51,10 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
             needed = " or ".join(usage for usage, taker in takers.items() if _takes(taker, flag))
             advice = ". With -p, use --output-format json." if flag == "json" else ""
             parser.error(f"{_spelled(flag)} needs {needed}{advice}")
+    if "fork" in flags and not {"resume", "continue"} & flags.keys():
+        parser.error("--fork needs --resume or --continue")
+    if command is PROMPT and flags.get("resume", "") is None:
+        parser.error("With -p, --resume needs an ID. `anvil sessions` lists them.")
     arguments = dict(zip(names, words, strict=False))
     return {**flags, **arguments, "command": name, "handler": command.handler}
 
@@ -81,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-p", "--prompt", help=PROMPT.help)
     for name, flag in RUN_FLAGS.items():
         form: dict[str, Any] = {"metavar": flag.metavar} if flag.metavar else {"action": "store_true"}
+        if flag.metavar and flag.metavar.startswith("["):
+            form = {"metavar": flag.metavar.strip("[]"), "nargs": "?"}
         if flag.repeats:
             form["action"] = "append"
         parser.add_argument(_spelled(name), help=flag.help, **form)

@@ -39,7 +39,8 @@ def open_session(
     options["reasoning_effort"] = flags.get("reasoning_effort")
     if stored := _stored_id(runtime, flags, settings):
         mode = settings.permission_mode if "permission_mode" in flags else None  # It beats a stored one.
-        return runtime.load_session(stored, flags.get("cwd"), permission_mode=mode, **options)
+        reopen = runtime.fork_session if "fork" in flags else runtime.load_session
+        return reopen(stored, flags.get("cwd"), permission_mode=mode, **options)
     return runtime.new_session(settings.cwd or ".", **options)
 
 
@@ -60,7 +61,7 @@ def whole_id(runtime: anvil.Runtime, given: str) -> str:
 
 def _stored_id(runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings) -> str | None:
     if "continue" not in flags:
-        return whole_id(runtime, flags["resume"]) if "resume" in flags else None
+        return whole_id(runtime, flags["resume"]) if flags.get("resume") is not None else None
     if "resume" in flags:
         raise anvil.UsageError("Give --continue or --resume, not both.")
     if settings.no_store:

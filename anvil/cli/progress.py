@@ -43,10 +43,11 @@ class Progress:
     def ask(self, request: anvil.PermissionRequested) -> tuple[str, str | None]:
         """The answer, and any reason for it."""
         title = self._title(request.call, request.lane)
-        complain(
-            f"Rejected, since there is no terminal to ask on: {title}. See --permission-mode and --allow."
-        )
-        return "reject", None
+        if request.call.tool != "propose_plan":  # A plan becomes the answer.
+            complain(
+                f"Rejected, since there is no terminal to ask on: {title}. See --permission-mode and --allow."
+            )
+        return "unattended", None
 
     def close(self) -> None:
         """Give the terminal back."""

@@ -143,7 +143,7 @@ class Settings(Section, frozen=True, kw_only=True):
     ] = ()
     permission_mode: Annotated[
         PermissionMode | None,
-        Setting("access", "default, acceptEdits, readOnly or bypassPermissions", "MODE"),
+        Setting("access", "default, acceptEdits, plan, readOnly or bypassPermissions", "MODE"),
     ] = None
     allow: Annotated[
         tuple[str, ...], Setting("access", "approve a tool, or commands as in 'Bash(pytest:*)'", "RULE")

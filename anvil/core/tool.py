@@ -18,7 +18,8 @@ Later = Callable[[float, Callable[[], object]], Callable[[], object]]
 MAX_RESULT_BYTES = 50_000
 
 Arguments = dict[str, Any]
-PermissionMode = Literal["default", "acceptEdits", "readOnly", "bypassPermissions"]
+PermissionMode = Literal["default", "acceptEdits", "plan", "readOnly", "bypassPermissions"]
+READ_ONLY_MODES: tuple[PermissionMode, ...] = ("plan", "readOnly")
 RuleEffect = Literal["deny", "ask", "allow"]
 RULE_EFFECTS: tuple[RuleEffect, ...] = ("deny", "ask", "allow")  # The strongest first.
 
@@ -29,6 +30,7 @@ class Access(enum.Enum):
     READ = enum.auto()  # Changes nothing.
     ISOLATED = enum.auto()  # Changes only a private copy of the workspace.
     INTERNAL = enum.auto()  # Changes nothing by itself, but keeps its place in line: a plan, an inherit lane.
+    PROPOSAL = enum.auto()  # Asks to leave plan mode, which only the user can allow.
     EDIT = enum.auto()
     CONFINED = enum.auto()  # A command in the sandbox, which can do no more than edits can.
     COMMAND = enum.auto()

@@ -100,7 +100,11 @@ class AgentLoop:
                 yield from self._steps.run(calls, config.max_repeats)
                 if config.hooks and (stop := (yield from self._steps.take_notes(config.hooks))):
                     return stop
-                if config.retooling and config.retooling.is_due():
+                if answer := self._steering.conclusion:
+                    self._steering.conclusion, reply = None, ModelReply(answer)
+                    yield events.TextDelta(answer)
+                    yield from self._steps.take(reply, config)
+                elif config.retooling and config.retooling.is_due(config):
                     config = yield from offload(
                         self._token, functools.partial(config.retooling.apply, config)
                     )

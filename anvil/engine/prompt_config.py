@@ -84,7 +84,7 @@ class AnswerReviewer(Protocol):
 class Retooling(Value, frozen=True):
     """How a prompt takes up tools that have changed. ``is_due`` does no I/O, and ``apply`` may block."""
 
-    is_due: Callable[[], bool]
+    is_due: Callable[[PromptConfig], bool]
     apply: Callable[[PromptConfig], PromptConfig]
 
 

@@ -75,6 +75,10 @@ class PromptRun:
         """Whether the prompt has become part of the conversation."""
         return self._loop.progress is not None
 
+    def conclude(self, answer: str) -> None:
+        """Give this answer in the model's place, once the running step has ended."""
+        self._steering.conclusion = answer
+
     def steer(self, text: str) -> bool:
         """Take a message for the next request. False if the prompt is past making one."""
         return not self._token.cancelled and self._steering.take(text)

@@ -50,6 +50,7 @@ class Steering:
 
     def __init__(self) -> None:
         self.waiting: list[UserMessage] = []  # Taken, but not yet recorded.
+        self.conclusion: str | None = None  # The answer to give in the model's place, after this step.
         self._is_open = True
 
     def take(self, text: str) -> bool:

@@ -11,6 +11,7 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.events import Event, Notice
 from anvil.core.results import storable
+from anvil.core.tool import READ_ONLY_MODES
 from anvil.core.values import CheckResult
 from anvil.lanes.checks import Checks
 from anvil.lanes.session_changes import SessionChanges
@@ -62,7 +63,7 @@ class PromptWork:
         return ""
 
     def can_edit(self) -> bool:
-        return self._permissions.mode != "readOnly"
+        return self._permissions.mode not in READ_ONLY_MODES
 
     @property
     def _mutations(self) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from anvil.core.tool import Access
 from anvil.core.values import Value
 from anvil.permissions.policy import AskUser, PermissionCheck, Permissions, Scope, Verdict
 from anvil.permissions.rules import Rule
 
 ALLOWING_ANSWERS = ("allow", "allow_always", "allow_exact")
+UNATTENDED = "unattended"  # A rejection by a front end that has nobody to ask.
 
 
 class Question(Value, frozen=True):
@@ -14,7 +16,7 @@ class Question(Value, frozen=True):
 
     id: str
     check: PermissionCheck
-    always: Rule
+    always: Rule | None
     exact: Rule | None = None
 
 
@@ -42,8 +44,11 @@ class Gate:
         question = self._questions.pop(question_id, None)
         if question is None:
             return None
-        offered = {"allow": None, "allow_always": question.always}
+        offered: dict[str, Rule | None] = {"allow": None}
+        offered |= {"allow_always": question.always} if question.always else {}
         offered |= {"allow_exact": question.exact} if question.exact else {}
+        if option not in offered and question.check.access is Access.PROPOSAL:
+            return Verdict(_plan_refusal(option, (reason or "").strip()))
         if option not in offered and reason and reason.strip():
             return Verdict(f"Permission was denied. The user says: {reason.strip()}")
         if option not in offered:
@@ -68,3 +73,10 @@ class Gate:
         if self._mutating and not check.access.safe:
             return f"An abandoned {self._mutating.tool} call is still running. Until it ends, only reads can."
         return None
+
+
+def _plan_refusal(option: str, reason: str) -> str:
+    if option == UNATTENDED:
+        return "Nobody is there to approve the plan, so the plan is the answer."
+    said = f"The user says: {reason}" if reason else "Ask the user what should change."
+    return f"The plan was rejected, and the session stays in plan mode. {said}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Protocol
 
-from anvil.core.tool import Access, Intent, PermissionMode
+from anvil.core.tool import READ_ONLY_MODES, Access, Intent, PermissionMode
 from anvil.core.values import Value
 from anvil.permissions.rule_set import NO_RULES, Rules, RuleSet
 from anvil.permissions.rules import Rule, rule_for_command
@@ -58,7 +58,7 @@ class Verdict(Value, frozen=True):
 class AskUser(Value, frozen=True):
     """The user must decide. ``always`` and, for a command, ``exact`` are what those answers would approve."""
 
-    always: Rule
+    always: Rule | None
     exact: Rule | None = None
 
 
@@ -77,6 +77,8 @@ class Policy(Value, frozen=True):
         command = self._command(check.intent)
         if rule := _denying(self.rules.deny, check, command):
             return Verdict(denied_by(rule))
+        if check.access is Access.PROPOSAL:
+            return AskUser(None)
         if reason := self._reason_to_ask(check, command):
             if check.scope is Scope.FULL:
                 return _question(check)
@@ -90,11 +92,16 @@ class Policy(Value, frozen=True):
         """What the mode and the scope refuse. It is quick, so the gate looks again after an answer."""
         if not check.scope.admits(check.access):
             return f"This agent may not use {check.tool}."
-        if self.mode == "readOnly" and check.access not in (Access.READ, Access.INTERNAL):
+        if check.access is Access.PROPOSAL:
+            return (
+                None if self.mode == "plan" else f"The session is in {self.mode} mode, so it needs no plan."
+            )
+        if self.mode in READ_ONLY_MODES and check.access not in (Access.READ, Access.INTERNAL):
             advice = " Set read_only to run it with its writes thrown away." * (
                 check.access is Access.CONFINED
             )
-            return f"The session is in readOnly mode, which refuses this {check.tool} call.{advice}"
+            advice += " To make changes, have a plan approved with propose_plan." * (self.mode == "plan")
+            return f"The session is in {self.mode} mode, which refuses this {check.tool} call.{advice}"
         return None
 
     def _command(self, intent: Intent) -> JudgedCommand | None:

@@ -18,7 +18,7 @@ BUILT_IN = (
     Command("compact", "Replace the history with a summary", "what to keep"),
     Command("undo", "Take back the last prompt, and what it changed in the workspace", "all"),
     Command("redo", "Take back the last undo"),
-    Command("diff", "Show what the last prompt changed in the workspace"),
+    Command("diff", "Show what the last prompt, or the whole session, changed in the workspace", "all"),
     Command("usage", "Show the tokens that this session has used, and their cost"),
     Command("permissions", "List approvals, or forget them", "forget NUMBER | forget all"),
 )
@@ -26,7 +26,7 @@ BUILT_IN = (
 
 def available(catalog: Catalog) -> tuple[Command, ...]:
     taken = {command.name for command in BUILT_IN}
-    skills = (skill for skill in catalog.skills if skill.name.casefold() not in taken)
+    skills = (skill for skill in catalog.skills if skill.user_may_use and skill.name.casefold() not in taken)
     return (
         *BUILT_IN,
         *(Command(skill.name, skill.description, "arguments") for skill in skills),
@@ -46,7 +46,9 @@ def aliases(catalog: Catalog) -> dict[str, str]:
     bare = Counter(file.name.rpartition(":")[2] for file in catalog.commands)
     short = {file.name.rpartition(":")[2]: file.name for file in usable_files(catalog)}
     of_skills = {
-        f"{skill.owner.plugin}:{skill.name}": skill.name for skill in catalog.skills if skill.owner.plugin
+        f"{skill.owner.plugin}:{skill.name}": skill.name
+        for skill in catalog.skills
+        if skill.owner.plugin and skill.user_may_use
     }
     return {name: full for name, full in short.items() if bare[name] == 1} | of_skills
 

@@ -15,14 +15,14 @@ from anvil.actors.session_actor import RootSession
 from anvil.actors.system import Address
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_directory
-from anvil.catalog.team_file import TeamFile
+from anvil.catalog.team_file import TeamFile, check_bypass
 from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.errors import ConfigError, UsageError
 from anvil.core.events import Event
 from anvil.core.prompt import Prompt
 from anvil.core.records import StoredRecord
 from anvil.core.results import storable
-from anvil.core.tool import PermissionMode
+from anvil.core.tool import READ_ONLY_MODES, PermissionMode
 from anvil.engine.history import History, open_changes, restore
 from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import Prepared, PromptConfig, PromptPreparer, SessionState
@@ -48,6 +48,9 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
     """If it fails, it leaves nothing open."""
     additional = [*spec.additional_directories, *map(checked_directory, runtime.settings.add_dir)]
     with contextlib.ExitStack() as undo:
+        if spec.is_new:  # Before the session is stored. A loaded one is checked at its first prompt.
+            wanted = spec.permission_mode or runtime.settings.permission_mode
+            check_bypass(wanted, lambda: runtime.discovery.team_files(spec.cwd or Path.cwd()))
         journal, cwd, stored = (_create if spec.is_new else _load)(runtime, spec, undo.callback)
         if isinstance(spec.model, str):
             journal.choose(model=spec.model)
@@ -180,7 +183,7 @@ def _location(spec: SessionSpec, cwd: Path) -> tuple[str, list[str]]:
 def _mode(runtime: RuntimeServices, spec: SessionSpec, chosen: Choices) -> PermissionMode:
     """A runtime that was started read-only does not let a stored choice widen that."""
     configured = runtime.settings.permission_mode
-    stored = None if configured == "readOnly" else chosen.permission_mode
+    stored = None if configured in READ_ONLY_MODES else chosen.permission_mode
     return spec.permission_mode or stored or configured or "default"
 
 

@@ -78,7 +78,7 @@ class SessionPromptPreparer:
                     return UndoNow(lambda: commands.undo(snapshots, arguments, confirm, token))
                 if command == "redo":
                     return UndoNow(lambda: commands.redo(snapshots, arguments, token))
-                return DirectAnswer(commands.diff(snapshots))
+                return DirectAnswer(commands.diff(snapshots, arguments))
             case "compact":
                 self._team.note_compaction()
                 return CompactNow(models.for_root(models.choose(token)), arguments)
@@ -176,13 +176,15 @@ class SessionPromptPreparer:
             {},
             max_turns=session.max_turns,
             output=output,
-            attempts=root.attempts(toolbox) if session.attempts > 1 else None,
+            attempts=root.attempts(toolbox)
+            if session.attempts > 1 and session.permissions.mode != "plan"
+            else None,
             reviewers=self._checking(token),
             max_cost_usd=session.max_cost_usd,
             max_repeats=runtime.settings.max_repeats,
             environment=self._environment,
             retooling=Retooling(
-                session.mcp_servers.has_new_tools,
+                root.is_outdated,
                 lambda config: root.given_to(config, self._toolbox(catalog, token, command)),
             ),
         )

@@ -11,8 +11,9 @@ import msgspec
 
 from anvil.actors.messages import Consult
 from anvil.actors.system import Address
+from anvil.catalog.team_file import check_bypass
 from anvil.core.cancel_token import CancelToken, Flag
-from anvil.core.tool import Label
+from anvil.core.tool import Label, PermissionMode
 from anvil.core.values import Value
 from anvil.engine.usage import UsageMeter
 from anvil.mcp.attachment import Attachment
@@ -77,6 +78,12 @@ class SessionResources(Value, frozen=True, kw_only=True):
         from anvil.lanes.checks import Checks
 
         return Checks((self.check,) if self.check else (), self.runtime.settings, self.runtime.check_slots)
+
+    def set_mode(self, mode: PermissionMode) -> None:
+        """Change the permission mode, and store the choice."""
+        check_bypass(mode, lambda: self.runtime.discovery.team_files(self.workspace.cwd))
+        self.permissions.mode = mode
+        self.journal.choose_mode(mode)
 
     def close(self) -> None:
         """Call it once the session's actor has stopped."""

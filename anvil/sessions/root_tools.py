@@ -25,6 +25,7 @@ from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index
 from anvil.providers.model_selection import ModelChoice
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_team import SessionTeam
+from anvil.tools.propose_plan import ProposePlan
 from anvil.tools.registry import TASK
 from anvil.tools.toolbox import Toolbox
 
@@ -49,6 +50,8 @@ class RootTools(Value, frozen=True):
                 toolbox, lambda agent: session.models.for_lane(self.choice, agent.name, agent.model)
             )
             tools[TASK] = TaskTool(lanes)
+        if session.permissions.mode == "plan":
+            tools[ProposePlan.name] = ProposePlan(toolbox.context, lambda: session.set_mode("acceptEdits"))
         config = replace(
             config,
             system=with_server_instructions(self._system(can_delegate=TASK in tools), tools.values()),
@@ -58,6 +61,14 @@ class RootTools(Value, frozen=True):
             rules=session.workspace.rules,
         )
         return with_bifrost_index(config)
+
+    def is_outdated(self, config: PromptConfig) -> bool:
+        """Whether a tool is missing.
+
+        One that has lost its use stays, so the request's prefix stays cached.
+        """
+        lacks_planning = self.session.permissions.mode == "plan" and ProposePlan.name not in config.tools
+        return lacks_planning or self.session.mcp_servers.has_new_tools()
 
     def attempts(self, toolbox: Toolbox) -> Callable[[Sequence[Entry]], Tool]:
         from anvil.lanes.task_tool import PromptAttempts

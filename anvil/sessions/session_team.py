@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from anvil.catalog.agent_discovery import Catalog, FoundAgent
 from anvil.catalog.command_files import CommandFile
+from anvil.catalog.team_file import check_bypass
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
 from anvil.core.events import Event, Notice
@@ -46,6 +47,7 @@ class SessionTeam:
         """A ``command`` brings rules of its own, which last for this prompt."""
         session, runtime, workspace = self._session, self._session.runtime, self._session.workspace
         setup = team_setup(runtime, workspace.cwd, catalog.team_files, catalog.commands)
+        check_bypass(session.permissions.mode, lambda: catalog.team_files)
         written = list(session.rules)
         if setup:
             others = {each.path for each in catalog.commands if each is not command}

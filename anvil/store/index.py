@@ -18,7 +18,7 @@ from anvil.core.errors import BusyError, StoreError, UnknownSessionError, UsageE
 from anvil.locks import Owner
 from anvil.store import schema
 from anvil.store.info import Choices, SessionInfo, explained, unknown
-from anvil.store.journal_file import journal_path
+from anvil.store.journal_file import JournalFile, journal_path
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -53,9 +53,18 @@ class SessionIndex:
             if not self._exists_unowned(session):
                 raise UnknownSessionError(unknown(session))
             self._sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (self._owner.name, session))
-            (choices,) = self._sql.execute("SELECT choices FROM sessions WHERE id = ?", (session,)).fetchone()
-            ((info, _),) = self._find("id = ?", session)
-            return info, msgspec.json.decode(choices, type=Choices)
+            return self.look_up(session)[0], self.choices(session)
+
+    def choices(self, session: str) -> Choices:
+        row = self._sql.execute("SELECT choices FROM sessions WHERE id = ?", (session,)).fetchone()
+        return msgspec.json.decode(row[0] if row else "{}", type=Choices)
+
+    def rename(self, session: str, title: str) -> None:
+        if (
+            self.look_up(session)[0].title is None
+        ):  # A title with no journal would mean that records are lost.
+            JournalFile(journal_path(self._path, session)).fill(())
+        self._sql.execute("UPDATE sessions SET title = ? WHERE id = ?", (title, session))
 
     def look_up(self, session: str) -> tuple[SessionInfo, bool]:
         """Claims nothing. Also tells whether any runtime has the session open."""

@@ -57,6 +57,14 @@ class JournalFile:
         if self.unwritten:
             self._flush()
 
+    def fill(self, stored: Sequence[StoredRecord]) -> None:
+        """Write a new file that holds these records with their own times. Raises ``OSError``."""
+        self.unwritten = msgspec.json.Encoder().encode_lines(stored)
+        try:
+            self._flush()
+        finally:
+            self.close()
+
     def close(self) -> None:
         """Give up the descriptor. The next ``append`` opens another."""
         descriptor, self._descriptor = self._descriptor, None

@@ -21,7 +21,7 @@ from anvil.locks import locked
 from anvil.undo import restoring, snapshot_files
 from anvil.undo.changes import MAX_FILE_BYTES, Change, Read, State, has_content, is_folder, state_at
 from anvil.undo.ignored import names_in
-from anvil.undo.last_prompt import LastPrompt, as_code, last_prompt, readable
+from anvil.undo.last_prompt import LastPrompt, all_prompts, as_code, last_prompt, readable
 from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.diffs import diffs, hunks
 from anvil.workspace.workspace import Workspace
@@ -60,19 +60,25 @@ def redo(snapshots: SessionSnapshots | None, arguments: str, token: CancelToken)
         return UndoResult(storable(f"Nothing was redone. {refusal}"), conflicts=refusal.files)
 
 
-def diff(snapshots: SessionSnapshots | None) -> str:
+def diff(snapshots: SessionSnapshots | None, arguments: str = "") -> str:
     try:
         if snapshots is None:
             raise UndoError(OFF)
-        prompt = last_prompt(snapshots, _records(snapshots))
+        if arguments.lower() not in ("", "all"):
+            raise UndoError("The only argument of `/diff` is `all`, for the whole session.")
+        prompt = (all_prompts if arguments else last_prompt)(snapshots, _records(snapshots))
         files = [change for change in prompt.changes if change.is_of_a_file and change.is_kept]
         with readable(), snapshot_files.reading(prompt.archives) as read:
             text = "".join(patch(files, read, snapshots.workspace))
     except UndoError as refusal:
         return storable(f"There is no diff. {refusal}")
     fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
-    nothing = "The last prompt changed no " + ("other file." if prompt.vanished else "file.")
-    caveats = list(_caveats(snapshots, prompt, _staying(prompt)))
+    other = "other " if prompt.vanished or (arguments and prompt.unknown) else ""
+    nothing = f"The {'session' if arguments else 'last prompt'} changed no {other}file."
+    caveats = list(_caveats(snapshots, prompt, set() if arguments else _staying(prompt)))
+    if arguments and prompt.shared:
+        names = _listed(snapshots, sorted(prompt.shared))
+        caveats.append(f"Someone else changed these between two calls, and that is included:\n{names}")
     return "\n\n".join((f"{fence}diff\n{text}{fence}", *caveats) if text else (*caveats, nothing))
 
 

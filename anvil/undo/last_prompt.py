@@ -50,6 +50,35 @@ def last_prompt(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> 
     kept = standing(stored)
     if (start := start_of_last_prompt(kept)) is None:
         raise UndoError("The conversation has no prompt.")
+    return _prompt_at(snapshots, stored, kept, start)
+
+
+def all_prompts(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> LastPrompt:
+    """Add up every prompt that stands. One whose changes are not known is named in ``unknown``."""
+    kept = standing(stored)
+    prompts: list[LastPrompt] = []
+    unknown: list[str] = []
+    while (start := start_of_last_prompt(kept)) is not None:
+        try:
+            prompts.insert(0, _prompt_at(snapshots, kept[start:], kept[start:], 0))
+        except UndoError:
+            unknown.insert(0, f"Prompt {sum(map(is_request, kept))} has no snapshot that can be read.")
+        del kept[start:]
+    changes, shared = combined(change for each in prompts for change in each.changes)
+    return LastPrompt(
+        "",
+        changes,
+        shared.union(*(each.shared for each in prompts)),
+        [*unknown, *(sentence for each in prompts for sentence in each.unknown)],
+        [archive for each in prompts for archive in each.archives],
+        [path for each in prompts for path in each.vanished],
+        set(),
+    )
+
+
+def _prompt_at(
+    snapshots: SessionSnapshots, stored: Sequence[StoredRecord], kept: Sequence[StoredRecord], start: int
+) -> LastPrompt:
     request, records = next(filter(is_request, kept[start:])), [each.record for each in kept[start:]]
     cards = {card.id: card for each in records if isinstance(each, Replied) for card in each.cards}
     cards |= {each.card.id: each.card for each in records if isinstance(each, CalledFirst)}
