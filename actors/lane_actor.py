@@ -75,6 +75,7 @@ class LaneSession(Behavior):
                 f"The agent did not finish. {cause}" + (f"\nIts text so far:\n{said}" if said else "")
             )
         outcome = msgspec.structs.replace(outcome, check=result.check)
+        self._driver.close()  # Any later, it could close the connection under this lane's repair.
         self._root.tell(LaneEnded(self._lane, msgspec.structs.replace(result, error=cause), outcome))
         self._me.stop()
 

@@ -72,6 +72,7 @@ class LoopDriver:
             self._closed.set()
         if self._model:
             self._model.release()
+            self._model = None
 
     def receive(self, message: object) -> None:
         match message:

@@ -53,6 +53,8 @@ class TaskCall:
         outcome = yield from self._path.contain(self._advance(lane, behind))
         if lane.life.state not in SETTLED:
             lane.life.move(Move.FAIL)
+            if self._context.token.cancelled:
+                outcome = failure("It was cancelled before its change could land.")
         if lane.life.state is not State.LANDED:  # What was tried on top of it is now of no use.
             self._dispatcher.tell(RunTrials(self._path.me, ()))
         return self._close(lane, outcome)

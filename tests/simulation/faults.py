@@ -4,7 +4,9 @@ import contextlib
 
 from msgspec.structs import replace
 
-from anvil.actors import dispatcher_actor, lane_actor, worker_actor
+from anvil.actors import call_path, dispatcher_actor, lane_actor, worker_actor
+from anvil.actors.call_path import CallPath
+from anvil.actors.dispatcher_actor import Trials
 from anvil.actors.lane_actor import LaneSession
 from anvil.actors.loop_driver import LoopDriver
 from anvil.actors.messages import LaneEnded, Report, Saved
@@ -16,7 +18,8 @@ from anvil.core.events import CallStarted, Notice
 from anvil.core.records import Summarized
 from anvil.core.results import not_run
 from anvil.engine import model_requests, step
-from anvil.engine.lane_life import Race
+from anvil.engine.lane_life import LaneLife, Race
+from anvil.engine.merge_queue import MergeQueue
 from anvil.engine.open_step import OpenStep
 from anvil.engine.prompt_run import PromptRun
 from anvil.engine.recorder import Recorder
@@ -126,7 +129,7 @@ def an_abandoned_worker_keeps_the_gate(real, self):
 @fault(lanes.depth_is_one, LaneSession, "__init__")
 def a_lane_keeps_the_task_tool(real, lane, *arguments):
     real(lane, *arguments)
-    lane._config = arguments[-1].delegation.config
+    lane._config = arguments[-1].run.delegation.config
 
 
 @fault(lanes.a_stopped_lane_harms_nobody_else, CancelSource, "__init__")
@@ -156,9 +159,9 @@ def a_deadline_runs_on_during_a_question(real, deadline):
 
 @fault(lanes.a_deadline_counts_only_the_lanes_own_time, Deadline, "pause")
 def a_deadline_starts_afresh_after_a_question(real, deadline):
-    left = deadline._left
+    left = deadline.left
     real(deadline)
-    deadline._left = left
+    deadline.left = left
 
 
 @fault(lanes.a_lane_stops_at_its_token_budget, PromptRun, "lane")
@@ -166,9 +169,9 @@ def a_token_budget_is_one_too_high(real, run, config):
     return real(run, replace(config, token_budget=config.token_budget and config.token_budget + 1))
 
 
-@fault(prompts.cards_change_state_in_order, worker_actor.Worker, "_authorize")
+@fault(prompts.cards_change_state_in_order, CallPath, "authorize")
 def a_card_starts_before_the_gate_has_spoken(real, self, call, intent):
-    self._context.session.tell(Report(CallStarted(call.card.id)))
+    self.context.session.tell(Report(CallStarted(call.card.id)))
     return real(self, call, intent)
 
 
@@ -230,7 +233,7 @@ def a_second_answer_is_not_expected(real, gate, question, option):
     return gate._questions[question] and real(gate, question, option)
 
 
-@fault(records.a_mutation_is_stored_as_started_before_it_starts, worker_actor, "Saved")
+@fault(records.a_mutation_is_stored_as_started_before_it_starts, call_path, "Saved")
 def a_failed_commit_goes_unnoticed(real, error):
     return Saved(None)
 
@@ -249,8 +252,8 @@ def a_summary_is_not_stored(real, recorder, record, after=()):
 
 
 @fault(records.the_records_give_back_all_usage, lane_actor, "UsageMeter")
-def a_lanes_tokens_are_not_passed_on(real, parent):
-    return real()
+def a_lanes_tokens_are_not_passed_on(real, parent, used):
+    return real(None, used)
 
 
 @fault(records.compaction_keeps_the_current_request, model_requests, "Summarized")
@@ -258,8 +261,26 @@ def a_summary_replaces_the_request_too(real, text, keep, keep_request, carried):
     return real(text, keep, False, carried)
 
 
-@fault(queue.a_change_lands_only_if_it_passed_as_merged, Schedule, "take")
-def changes_are_checked_side_by_side(real, schedule):
+@fault(queue.the_queue_decides_as_if_it_went_one_by_one, MergeQueue, "record")
+def a_verdict_counts_for_the_changes_behind(real, checks, key, verdict):
+    real(checks, key, verdict)
+    if key in checks.verdicts:
+        checks.verdicts.update({other: verdict for other in checks._wanted if other not in checks.verdicts})
+
+
+@fault(queue.a_step_checks_no_files_twice_and_within_the_window, MergeQueue, "want")
+def verdicts_are_forgotten(real, checks, keys):
+    checks.verdicts.clear()
+    return real(checks, keys)
+
+
+@fault(queue.every_change_is_settled_within_its_repairs, LaneLife, "__init__")
+def repairs_have_no_limit(real, life, most_repairs):
+    real(life, 100)
+
+
+@fault(steps.landings_follow_the_batch_in_dispatch_order, Schedule, "take")
+def changes_land_side_by_side(real, schedule):
     if schedule._landings and schedule._exclusive and schedule._next == schedule._end:
         schedule.running.add(index := schedule._landings.pop(0))
         return index
@@ -271,11 +292,11 @@ def a_lane_that_fails_its_check_counts_as_done(real, lane, result):
     return real(lane, replace(result, check=None))
 
 
-@fault(queue.a_cancel_during_a_check_lands_nothing, worker_actor.Worker, "_perform")
-def a_change_that_has_passed_lands_whatever_happens(real, worker, call, action, *, announce):
-    if not announce and worker._context.token.cancelled:
-        return action.run()
-    return (yield from real(worker, call, action, announce=announce))
+@fault(queue.a_cancel_during_a_check_lands_nothing, Trials, "receive")
+def a_change_that_has_passed_lands_whatever_happens(real, trials, message):
+    if trials._token.cancelled:
+        trials._token.raise_if_cancelled = lambda: None
+    real(trials, message)
 
 
 @fault(queue.a_failed_check_sends_the_model_back_three_times, CheckReviewer, "review")

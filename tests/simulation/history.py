@@ -21,6 +21,7 @@ class Work:
     entered: float = NEVER  # ``prepare`` was called.
     began: float = NEVER  # It started to act.
     ended: float = NEVER
+    announced: float = NEVER  # The record of a landing was stored.
     runs: int = 0
     mode: str = ""  # The user's mode when it was ready for the gate.
     protected: bool = False
@@ -53,6 +54,9 @@ class Check:
     began: float
     ended: float = NEVER
     passed: bool = False
+    tree: tuple = ()  # The rest is for a check of the merge queue.
+    step: "Step | None" = None
+    is_abandoned: bool = False
 
 
 class Call:
@@ -61,12 +65,16 @@ class Call:
         self.kind = kind  # A tool's name, or the permission mode of a task.
         self.conversation = conversation
         self.work = Work(self, kind)
-        self.landing = None
+        self.queued = False  # A change of its has joined the queue,
+        self.merged = NEVER  # and has first come up.
+        self.landings = []
+        self.landing = None  # The latest of them.
+        self.repairs = 0
+        self.ends = []  # Each lane's last change, and the state in which its copy was given up.
         self.attempts = attempts
         self.lanes = {}  # By the number of the attempt.
         self.lane = None  # The latest, and in the end the one whose change is to land.
         self.winner = None
-        self.merged_check = []  # At most one.
         self.card = None
         self.returned = None  # The text that its tool returned or raised.
         self.start_stored = NEVER
@@ -100,7 +108,7 @@ class Step:
 
 @dataclass(eq=False)
 class Conversation:
-    """A prompt or, with a ``parent``, a lane."""
+    """A prompt or, with a ``parent``, one run of a lane. A repair has an ``earlier`` one."""
 
     name: str
     parent: Call | None = None
@@ -119,11 +127,13 @@ class Conversation:
     signalled: float = NEVER  # A lane's token was.
     finished: float = NEVER
     ending: object = None  # Has a ``stop_reason`` and an ``error``.
-    handed_back: list = field(default_factory=list)  # What ``Delegation.finish`` was given.
+    handed_back: list = field(default_factory=list)  # What ``Worktree.propose`` was given.
     killed: bool = False
     checks: list | None = None  # A lane's, if it is held to one.
     begun: float = NEVER  # Its attempt was,
-    passed: float = NEVER  # and its ``finish`` gave no failure.
+    passed: float = NEVER  # and it ended without a failure.
+    number: int = 1  # Of its attempt.
+    earlier: "Conversation | None" = None
 
     def __str__(self):
         return self.name
@@ -138,7 +148,13 @@ class Conversation:
 
 
 class History:
-    def __init__(self, scenario):
+    def __init__(self, scenario, salt):
+        self.salt = salt
+        self.most_repairs = salt % 3
+        self.landed = []  # The workspace.
+        self.trials = []
+        self.decisions = []  # Each is a moment, a call, the files as merged, and whether it got in.
+        self.clashes = []
         self.scenario = scenario
         self.now = 0.0
         self.log = []
@@ -168,7 +184,7 @@ class History:
 
     @property
     def works(self):
-        return [work for call in self.calls.values() for work in (call.work, call.landing) if work]
+        return [work for call in self.calls.values() for work in (call.work, *call.landings)]
 
     @property
     def mutations(self):

@@ -1,6 +1,6 @@
 """A journal that commits late, in batches, and sometimes fails. Like the store, it then tries again."""
 
-from anvil.core.records import CallBegan, CallEnded, Replied
+from anvil.core.records import CallBegan, CallEnded, LandingBegan, Replied
 
 
 class SeededJournal:
@@ -60,5 +60,7 @@ class SeededJournal:
     def _see_stored(self, record, moment):
         if isinstance(record, Replied) and record.cards:
             self._history.steps[record.reply.provider_data].stored = True
+        elif isinstance(record, LandingBegan):
+            self._history.cards[record.card_id].landing.announced = moment
         elif isinstance(record, CallBegan):
             self._history.cards[record.card_id].start_stored = moment

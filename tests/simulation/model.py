@@ -22,8 +22,11 @@ class SeededModel:
         self._dice = dice
         self._history = history
         self._stage = stage
+        self.serve(conversation)
+
+    def serve(self, conversation):
         self._conversation = conversation
-        self._steps_left = dice.choice((0, 1, 1, 2) if conversation.parent else (1, 1, 2, 3))
+        self._steps_left = self._dice.choice((0, 1, 1, 2) if conversation.parent else (1, 1, 2, 3))
 
     def start(self, request, stream):
         conversation, is_turn = self._conversation, request.system == SYSTEM

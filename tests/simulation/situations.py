@@ -11,6 +11,8 @@ from tests.simulation.rules.permissions import was_blocked
 from tests.simulation.rules.queue import beaten, gave_up
 from tests.simulation.rules.steps import most_in_flight
 
+CLASHES = ("conflict", "check", "stale", "in place")
+
 
 def situations(history):
     calls, works, lanes, prompts = history.calls.values(), history.works, history.lanes, history.prompts
@@ -49,14 +51,17 @@ def situations(history):
         "landings against the order of finishing": (
             len(step) > 1 and step[0].work.ended > step[1].work.ended for step in landings
         ),
-        "conflicts": ("conflicts" in (call.returned or "") for call in calls),
-        "lanes that never pass their check": map(gave_up, lanes),
-        "changes that fail as merged": ("fails as merged" in (call.returned or "") for call in calls),
-        "cancels during a merged check": (
-            check.began < call.conversation.cancelled < call.answered
-            for call in calls
-            for check in call.merged_check
+        **{f"clashes: {kind}": (met == kind for met in history.clashes) for kind in CLASHES},
+        "repaired changes that land": (call.repairs and call.landing and call.landing.ran for call in calls),
+        "changes out of repairs": (
+            0 < call.repairs == history.most_repairs and not call.landing for call in calls
         ),
+        "cancels during a repair": (lane.earlier and lane.cancelled < lane.finished for lane in lanes),
+        "lanes that never pass their check": map(gave_up, lanes),
+        "checks side by side": (
+            one.began < other.began < one.ended for one, other in pairwise(history.trials)
+        ),
+        "checks that were called off": (check.is_abandoned for check in history.trials),
         "winners that finished after a later attempt": (
             beaten(lane) > lane.passed < lane.parent.lane.passed < NEVER for lane in lanes
         ),

@@ -3,16 +3,19 @@
 So whatever holds a lane back is the engine.
 """
 
-from anvil.core.errors import ToolError
+import itertools
+
 from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Label
-from anvil.core.values import CheckResult, Outcome, Text, UserMessage
-from anvil.engine.delegation import Attempts, Delegation, Landing
+from anvil.core.values import CheckResult, Text, UserMessage
+from anvil.engine.delegation import Attempts, Delegation
 from anvil.engine.prompt_config import PromptConfig
+from anvil.engine.transcript import Transcript
 from anvil.lanes.checks import CheckReviewer
 from anvil.permissions.policy import Scope
-from tests.simulation.history import NEVER, Check, Conversation, Work
+from tests.simulation.history import NEVER, Check, Conversation
 from tests.simulation.model import SYSTEM, SeededModel
+from tests.simulation.worktree import SeededWorktree
 
 MODES = {
     "readOnly": (Access.READ, Scope.READ_ONLY),
@@ -44,11 +47,8 @@ class SeededTask:
         call.work.runs += 1
         call.work.entered = call.work.began = self._history.note(f"{call} prepares a lane")
         if call.attempts > 1:
-            return Attempts(
-                call.attempts,
-                lambda number: self._begin(call, number, token),
-                lambda results, winner: self._conclude(call, results, winner),
-            )
+            numbers = itertools.count(1)
+            return Attempts(call.attempts, lambda: self._begin(call, next(numbers), token))
         try:
             return self._begin(call, 1, token)
         except BaseException:
@@ -59,9 +59,15 @@ class SeededTask:
         dice, history = self._dice, self._history
         begun = history.note(f"{call} begins attempt {number}")
         self._stage.sleep(dice.choice((0, 0, 0.5)))
+        call.work.ended = history.note(f"{call} makes a copy")
         self._workshop.fail_sometimes(call)
-        lane = Conversation(f"lane {call.key}/{number}", call, MODES[call.kind][1], begun=begun)
+        call.work.ended = NEVER
+        lane = Conversation(
+            f"lane {call.key}/{number}", call, MODES[call.kind][1], begun=begun, number=number
+        )
         call.lane = call.lanes[number] = lane
+        worktree = SeededWorktree(dice, history, self._stage, self._workshop, lane, token)
+        worktree.model = SeededModel(dice, history, self._stage, lane)
         if call.kind == "worktree" and dice.random() < 0.7:
             lane.checks, odds = [], dice.choice((0, 0.5, 1, 1))
         lane.timeout, lane.token_budget = dice.choice((0, 0, 1.5, 6, 6)), dice.choice((0, 0, 0, 100, 150))
@@ -70,7 +76,7 @@ class SeededTask:
         if dice.random() < 0.3:
             tools = {name: tool for name, tool in tools.items() if lane.scope.admits(tool.access({}))}
         config = PromptConfig(
-            SeededModel(dice, history, self._stage, lane),
+            worktree.model,
             SYSTEM,
             [UserMessage((Text(lane.name),))],
             {**tools, "task": self},
@@ -78,7 +84,7 @@ class SeededTask:
             token_budget=lane.token_budget,
             reviewers=[]
             if lane.checks is None
-            else [CheckReviewer(lambda own: self._check(lane.checks, odds, own))],
+            else [CheckReviewer(SeededWork(dice, history, self._stage, lane.checks, odds))],
         )
         return Delegation(
             "agent",
@@ -86,57 +92,33 @@ class SeededTask:
             "/",
             config,
             lane.scope,
-            lambda end: self._finish(lane, end, token),
+            Transcript(),
             lane.timeout,
+            worktree,
+            history.most_repairs,
         )
 
-    def _check(self, checks, odds, token):
-        checks.append(check := Check(self._history.note("a check begins")))
+
+class SeededWork:
+    """What a lane's own check judges. It is never the same twice."""
+
+    def __init__(self, dice, history, stage, checks, odds):
+        self._dice, self._history, self._stage, self._checks, self._odds = dice, history, stage, checks, odds
+
+    def state(self, token):
+        return self._history.note("the files are compared"), 0
+
+    def without_the_change(self, token):
+        return ""
+
+    def can_edit(self):
+        return True
+
+    def check(self, token):
+        self._checks.append(check := Check(self._history.note("a check begins")))
         self._stage.sleep(self._dice.choice((0, 0.25, 1)), token)
         if self._dice.random() < 0.5:  # Or the cancel came too late for it.
             token.raise_if_cancelled()
-        check.passed = self._dice.random() < odds
+        check.passed = self._dice.random() < self._odds
         check.ended = self._history.note(f"the check {'passes' if check.passed else 'fails'}")
         return CheckResult("test", "passed" if check.passed else "failed", "")
-
-    def _finish(self, lane, outcome, token):
-        call = lane.parent
-        lane.handed_back.append(outcome)
-        self._stage.sleep(self._dice.choice((0, 0, 0.25)))
-        moment = self._history.note(f"{lane} is finished")
-        lane.passed = NEVER if outcome.failed else moment
-        result = outcome
-        if call.kind == "worktree" and not outcome.failed and self._dice.random() >= 0.1:
-            result = Landing(
-                Label(call.key, "edit"),
-                lambda on_check: self._prepare_landing(call, on_check, token),
-                lambda edit: Outcome(f"{edit.text} {outcome.text}", edit.failed),
-            )
-        return result if call.attempts > 1 else self._end(call, result)
-
-    def _conclude(self, call, results, winner):
-        call.winner, call.lane = winner, call.lanes.get(winner, call.lane)
-        return self._end(call, results[winner] if winner else Outcome("No attempt passed.", failed=True))
-
-    def _end(self, call, result):
-        call.work.ended = self._history.note(f"{call} ends")
-        if isinstance(result, Landing):
-            call.landing = Work(call, "edit")
-        else:
-            call.returned = result.text
-        return result
-
-    def _prepare_landing(self, call, on_check, token):
-        action = self._workshop.prepare(call.landing, token)
-        if self._dice.random() < 0.2:
-            call.returned = f"{call.key} conflicts"
-            raise ToolError(call.returned)
-        if call.lane.checks is not None:
-            if self._dice.random() < 0.1:
-                self._workshop.user.cancel_soon()
-            on_check(check := self._check(call.merged_check, 0.75, token), 0)
-            call.landing.mode = self._workshop.user.mode  # The policy judges the landing after its check.
-            if check.status == "failed":
-                call.returned = f"{call.key} fails as merged"
-                raise ToolError(call.returned)
-        return action

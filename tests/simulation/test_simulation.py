@@ -12,6 +12,8 @@ from tests.simulation.situations import situations
 from tests.simulation.verdict import RULES, verdict
 from tests.simulation.world import simulate
 
+pytestmark = pytest.mark.slow
+
 QUICK_RUNS = 600
 
 

@@ -110,9 +110,9 @@ class User:
         call = history.cards.get(getattr(event, "call_id", None))
         moment = history.note(f"the user sees {type(event).__name__} of {call or event.lane or prompt}")
         if isinstance(event, events.LaneStarted):
-            (lane,) = (lane for lane in call.lanes.values() if lane.name == event.description)
+            *_, lane = (lane for lane in history.lanes if lane.name == event.description.partition(" (")[0])
             self._lanes[event.lane], lane.started = lane, moment
-        elif call:
+        elif call and not isinstance(event, events.CheckFinished | events.ChangeSentBack):
             call.events.append((moment, event))
         prompt.events.append((moment, event))
         if lane := self._lanes.get(event.lane):

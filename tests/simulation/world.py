@@ -26,7 +26,7 @@ MAX_LOG = 50_000  # No run comes near it, unless the engine goes round in circle
 
 def simulate(seed):
     dice = random.Random(seed)
-    history = History(Scenario.draw(dice))
+    history = History(Scenario.draw(dice), seed)
     user, committed = User(dice, history), []
     approvals = Permissions(user)
     while True:

@@ -27,7 +27,7 @@ def a_stopped_lane_harms_nobody_else(history):
 
 def a_lane_hands_back_what_it_had(history):
     for lane in history.lanes:
-        said = [text for moment, text in lane.said if moment < lane.cancelled]
+        said = [text for moment, text in lane.said if moment < lane.cancelled and lane.started < NEVER]
         for outcome in lane.handed_back:
             if any(text not in outcome.text for text in said if outcome.failed):
                 yield f"{lane} said {said}, but handed back {outcome.text!r}"
@@ -75,7 +75,8 @@ def time_asking(history, lane, until):
 
 
 def _time_used(history, lane, until):
-    return history.time(until) - history.time(lane.started) - time_asking(history, lane, until)
+    before = _time_used(history, lane.earlier, lane.earlier.finished) if lane.earlier else 0
+    return before + history.time(until) - history.time(lane.started) - time_asking(history, lane, until)
 
 
 def _failed_with(conversation, words):

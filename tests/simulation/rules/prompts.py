@@ -6,7 +6,13 @@ from anvil.core import events
 from tests.simulation.history import NEVER
 
 GRACE = 1.0
-LANE_ESSENTIALS = events.LaneStarted | events.LaneFinished | events.PermissionRequested | events.Notice
+LANE_ESSENTIALS = (
+    events.CheckFinished
+    | events.LaneStarted
+    | events.LaneFinished
+    | events.PermissionRequested
+    | events.Notice
+)
 
 
 def cards_change_state_in_order(history):

@@ -8,7 +8,7 @@ from tests.simulation.model import SYSTEM
 
 def a_mutation_is_stored_as_started_before_it_starts(history):
     for work in history.mutations:
-        if work.began < work.call.start_stored:
+        if work.began < (work.announced if work is work.call.landing else work.call.start_stored):
             yield f"{work.call} started off the record"
 
 
@@ -23,7 +23,7 @@ def a_kill_loses_nothing_finished_and_hides_nothing_begun(history):
             elif shown and not history.mishaps and texts != shown:
                 yield f"{call} was shown as {shown}, but came back as {texts}"
             elif texts and call.restored != call.results:
-                if call in mutated and "effect is unknown" not in texts[0]:
+                if call in mutated and not call.landing and "effect is unknown" not in texts[0]:
                     yield f"{call} had begun, but came back as {texts}"
                 if call.start_stored == NEVER and "was not run" not in texts[0]:
                     yield f"{call} had not begun, but came back as {texts}"

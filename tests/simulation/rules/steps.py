@@ -32,7 +32,7 @@ def the_window_slides(history):
         batch = [call for call in step.dispatched if call.safe]
         opened = min((call.work.entered for call in batch), default=NEVER)
         room = [opened] * window + sorted(
-            call.work.ended if call.landing else call.acknowledged for call in batch
+            call.work.ended if call.queued else call.acknowledged for call in batch
         )
         for call, free in zip(batch, room, strict=False):
             if (
@@ -74,7 +74,7 @@ def a_result_tells_what_happened(history):
                 yield f"{call} has failed={outcome.failed} and the text {text!r}"
             if text.startswith("Error: This call was not run") if work.ran else not outcome.failed:
                 yield f"{call} has ran={work.ran} and the text {text!r}"
-            if work.ended < call.conversation.cancelled and call.returned not in text:
+            if work.ended < call.conversation.cancelled and (call.returned or "") not in text:
                 yield f"{call} gave {call.returned!r}, but its result is {text!r}"
             if work.abandoned and "effect is unknown" not in text:
                 yield f"{call} was abandoned, but its result is {text!r}"
@@ -82,11 +82,12 @@ def a_result_tells_what_happened(history):
 
 def landings_follow_the_batch_in_dispatch_order(history):
     for step in history.steps:
-        landings = [call.landing for call in step.dispatched if call.landing]
-        for position, landing in enumerate(landings):
-            for work in [call.work for call in step.calls] + landings[:position]:
-                if landing.entered < work.over:
-                    yield f"{landing.call} landed before {work.call} was over"
+        queued = [call for call in step.dispatched if call.merged < NEVER]
+        for position, call in enumerate(queued):
+            if any(call.merged < other.work.over for other in step.calls):
+                yield f"{call} was merged before the batch was over"
+            if any(call.merged < other.answered for other in queued[:position]):
+                yield f"{call} was merged before an earlier change was settled"
 
 
 def most_in_flight(step):
