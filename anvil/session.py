@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_origin
 
 import pykka
 
@@ -23,7 +25,8 @@ from anvil.core.events import (
     Result,
     UndoRefused,
 )
-from anvil.core.prompt import Prompt
+from anvil.actors.context import CALLERS_LOOP
+from anvil.core.prompt import Prompt, TypedPrompt, converter_of
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
 from anvil.core.values import Usage
@@ -32,11 +35,15 @@ from anvil.prompts import slash_commands
 from anvil.reply import Inbox, Reply
 from anvil.sessions.resources import SessionResources
 
+if TYPE_CHECKING:
+    import asyncio
+
 # A cancelled prompt ends within about a second. Only a disk that hangs makes it take longer.
 STOP_SECONDS = 15
 _CLOSED = "The session is closed."
 
 E = TypeVar("E", bound=Event)
+Schema = dict[str, Any] | type[Any]  # A JSON Schema, or a type such as a dataclass.
 
 
 class Session:
@@ -85,7 +92,7 @@ class Session:
         self,
         content: Content | Sequence[Content],
         *,
-        response_schema: dict[str, Any] | None = None,
+        response_schema: Schema | None = None,
         schema_name: str = "response",
     ) -> Reply:
         """Start a prompt, and return at once.
@@ -128,13 +135,17 @@ class Session:
                 return event
         raise UndoError(f"Nothing was changed, because {command} was cancelled.")
 
-    def _submit(self, prompt: Prompt | None, *, reads_text: bool = True) -> Reply:
-        actor, inbox = self._actor, Inbox()
+    def _submit(
+        self, prompt: Prompt | None, *, reads_text: bool = True, loop: asyncio.AbstractEventLoop | None = None
+    ) -> Reply:
+        actor, inbox = self._actor, Inbox(converter_of(prompt))
         if actor.is_current:
             raise UsageError(
                 "A sink must not wait for its own session. Send anvil.Prompt to session.ref instead."
             )
-        submission = messages.Submit(prompt, inbox.listener(), reads_text)
+        context = contextvars.copy_context()
+        context.run(CALLERS_LOOP.set, loop)
+        submission = messages.Submit(prompt, inbox.listener(), reads_text, context)
         self._ask(submission)
         return Reply(inbox, lambda: actor.tell(messages.Retract(submission)))
 
@@ -154,32 +165,84 @@ class Session:
         *,
         timeout: float | None = None,
         on_permission: Callable[[PermissionRequested], str] | None = None,
-        response_schema: dict[str, Any] | None = None,
+        response_schema: Schema | None = None,
         schema_name: str = "response",
     ) -> Result:
         """Run a prompt to its end. At ``timeout`` seconds it is cancelled. A failure is a ``PromptError``.
 
         ``on_permission`` is called on this thread and returns an option. Without it, requests are rejected.
         """
-        timeout = checked_timeout(timeout)
-        if on_permission is not None and not callable(on_permission):
-            raise UsageError("on_permission must be a function.")
-        later = self._resources.runtime.actors.later
-        reply = self._submit(_checked_prompt(content, response_schema, schema_name), reads_text=False)
-        call_off = None
-        try:
-            call_off = None if timeout is None else later(timeout, reply.cancel)
+        prompt = _checked_prompt(content, response_schema, schema_name)
+        with self._attended(prompt, timeout, on_permission) as reply:
             for event in reply:
                 if isinstance(event, PermissionRequested):
                     option = on_permission(event) if on_permission else "unattended"
                     self._actor.tell(messages.Answer(event.request_id, option))
+        return reply.result()
+
+    async def arun(
+        self,
+        content: Content | Sequence[Content],
+        *,
+        timeout: float | None = None,
+        on_permission: Callable[[PermissionRequested], str | Awaitable[str]] | None = None,
+        response_schema: Schema | None = None,
+        schema_name: str = "response",
+    ) -> Result:
+        """Run a prompt as ``run`` does, without blocking the event loop. Cancelling the task cancels it.
+
+        ``async`` tools run in this loop, and so does ``on_permission``, which may be ``async`` too.
+        """
+        import asyncio
+
+        async def decide(request: PermissionRequested) -> None:
+            try:
+                option = on_permission(request) if on_permission else "reject"
+                option = await option if isinstance(option, Awaitable) else option
+            except (Exception, asyncio.CancelledError) as error:
+                if decisions.get(request.request_id):  # Otherwise the question was withdrawn.
+                    failures.append(error)
+                    reply.cancel()
+            else:
+                self._actor.tell(messages.Answer(request.request_id, option))
+
+        decisions: dict[str, asyncio.Task[None]] = {}  # Tasks, so that a timeout need not wait for a person.
+        failures: list[BaseException] = []
+        prompt = _checked_prompt(content, response_schema, schema_name)
+        with self._attended(prompt, timeout, on_permission, asyncio.get_running_loop()) as reply:
+            try:
+                async for event in reply:
+                    if isinstance(event, PermissionRequested):
+                        decisions[event.request_id] = asyncio.create_task(decide(event))
+            finally:
+                while decisions:
+                    decisions.popitem()[1].cancel()
+        if failures:
+            raise failures[0]
+        return reply.result()
+
+    @contextlib.contextmanager
+    def _attended(
+        self,
+        prompt: Prompt,
+        timeout: float | None,
+        on_permission: object,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Iterator[Reply]:
+        """Start a prompt that is cancelled at its timeout, or when an exception leaves the block."""
+        timeout = checked_timeout(timeout)
+        if on_permission is not None and not callable(on_permission):
+            raise UsageError("on_permission must be a function.")
+        reply, call_off = self._submit(prompt, reads_text=False, loop=loop), None
+        try:
+            call_off = None if timeout is None else self._resources.runtime.actors.later(timeout, reply.cancel)
+            yield reply
         except BaseException:  # Such as Ctrl-C. Nobody would be left to watch the prompt.
             reply.cancel()
             raise
         finally:
             if call_off:
                 call_off()
-        return reply.result()
 
     def steer(self, text: str) -> None:
         """Give the running prompt a message, which the model gets before its next request.
@@ -297,9 +360,13 @@ class Session:
             raise ClosedError(_CLOSED)
 
 
-def _checked_prompt(content: Content | Sequence[Content], schema: dict[str, Any] | None, name: str) -> Prompt:
-    if schema is not None:
-        from anvil.prompts.structured_output import SchemaCheck
+def _checked_prompt(content: Content | Sequence[Content], schema: Schema | None, name: str) -> Prompt:
+    if schema is None:
+        return Prompt(content, None, name)
+    from anvil.prompts.structured_output import SchemaCheck
+    from anvil.tools.host import converted, schema_for
 
-        schema = SchemaCheck(name, schema).schema.schema
-    return Prompt(content, schema, name)
+    if isinstance(schema, type) or get_origin(schema):
+        described = SchemaCheck(name, schema_for(schema)).schema.schema
+        return TypedPrompt(content, described, name, lambda value: converted(value, schema))
+    return Prompt(content, SchemaCheck(name, schema).schema.schema, name)

@@ -18,6 +18,7 @@ from jsonschema_specifications import REGISTRY as META_SCHEMAS  # type: ignore[i
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, UsageError
+from anvil.core.prompt import Converter, with_type
 from anvil.core.records import OutputSchema
 from anvil.core.values import StructuredOutput
 from anvil.processes.runner import ProcessRunner
@@ -30,8 +31,11 @@ PATTERN_SECS = 10
 class SchemaCheck:
     """Implements ``OutputCheck``."""
 
-    def __init__(self, name: str, schema: object, environ: Mapping[str, str] = {}) -> None:
-        """Raises ``UsageError`` for a schema that is itself invalid."""
+    def __init__(
+        self, name: str, schema: object, environ: Mapping[str, str] = {}, convert: Converter | None = None
+    ) -> None:
+        """Raises ``UsageError`` for an invalid schema. An answer fits only if ``convert`` takes it too."""
+        self._convert = convert
         self._environ = environ
         if not isinstance(schema, dict) or not isinstance(name, str):
             raise UsageError("The response schema must be a JSON object, and its name text.")
@@ -55,6 +59,12 @@ class SchemaCheck:
             raise UsageError(f"The response schema is invalid: {error}.") from None
 
     def check(self, answer: str, token: CancelToken) -> StructuredOutput:
+        """Judge an answer. Its value stays JSON data here, so that it can be stored and redacted."""
+        output = self._validate(answer, token)
+        trial = with_type(output, self._convert)
+        return trial if trial.errors else output
+
+    def _validate(self, answer: str, token: CancelToken) -> StructuredOutput:
         """A regular expression holds the interpreter's lock until it ends, so it runs in a child process."""
         if '"pattern":"' not in self._text and '"patternProperties":' not in self._text:
             return self._judge(answer)

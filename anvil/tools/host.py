@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import re
@@ -9,19 +11,25 @@ import types
 import typing
 from collections.abc import Callable, Coroutine
 from pathlib import PurePath
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import msgspec
 
-from anvil.core.cancel_token import CancelToken
+from anvil.actors.context import CALLERS_LOOP
+from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.errors import CancelledError, ToolError, UsageError, explain
 from anvil.core.model import ToolSpec
 from anvil.core.results import unusable
 from anvil.core.tool import Access, Action, Arguments, Label
 from anvil.core.values import Image, Outcome
 
+if TYPE_CHECKING:
+    import asyncio
+
 P = ParamSpec("P")
 R = TypeVar("R")
+
+LOOP_CHECK_SECS = 0.2
 
 
 class Tool(Generic[P, R]):
@@ -124,7 +132,10 @@ class HostTool:
 
         def run() -> Outcome:
             value = self._function(*bound.args, **bound.kwargs)
-            return _outcome(_await(value, token) if inspect.iscoroutine(value) else value)
+            if inspect.iscoroutine(value):
+                loop = CALLERS_LOOP.get()
+                value = _await_in(loop, value, token) if loop else _await(value, token)
+            return _outcome(value)
 
         return Action(run)
 
@@ -132,9 +143,7 @@ class HostTool:
         if parameter.name not in arguments and parameter.default is not parameter.empty:
             return parameter.default
         try:
-            return msgspec.convert(
-                arguments.get(parameter.name), parameter.annotation, strict=False, dec_hook=_path
-            )
+            return converted(arguments.get(parameter.name), parameter.annotation)
         except msgspec.ValidationError as error:
             problem = error if parameter.name in arguments else "it is required"
             raise ToolError(f"Invalid argument {parameter.name} for {self.spec.name}: {problem}") from None
@@ -148,6 +157,25 @@ def _evaluated(parameter: inspect.Parameter, function: Callable[..., Any]) -> in
     namespace = getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
     holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
     return parameter.replace(annotation=typing.get_type_hints(holder, namespace, include_extras=True)["hint"])
+
+
+def converted(value: object, kind: Any) -> object:
+    """Turn JSON data into a host's type. Raises ``msgspec.ValidationError`` if it does not fit."""
+    return msgspec.convert(value, kind, strict=False, dec_hook=_path)
+
+
+def schema_for(kind: Any) -> dict[str, Any]:
+    """Return the JSON Schema of a host's type. Raises ``UsageError`` if JSON cannot hold it."""
+    try:
+        schema = msgspec.json.schema(kind, schema_hook=_path_schema)
+    except (NameError, TypeError, ValueError) as error:
+        raise UsageError(f"{kind!r:.80} cannot be described to a model: {error}") from None
+    if reference := schema.pop("$ref", None):  # Providers want the object itself at the top.
+        definitions, name = schema.pop("$defs"), reference.rpartition("/")[2]
+        is_recursive = f'"{reference}"'.encode() in msgspec.json.encode(definitions)
+        schema |= definitions[name] if is_recursive else definitions.pop(name)
+        schema |= {"$defs": definitions} if definitions else {}
+    return schema
 
 
 def _path_schema(kind: type) -> dict[str, Any]:
@@ -187,7 +215,7 @@ def _schema(parameters: list[inspect.Parameter]) -> dict[str, Any]:
 
 
 def _await(coroutine: Coroutine[Any, Any, object], token: CancelToken) -> object:
-    """Each call gets an event loop on its worker's thread, so a tool that blocks holds up nothing else."""
+    """Run a tool in a new event loop on its worker's thread, so that one that blocks holds up nothing else."""
     import asyncio
 
     with asyncio.Runner() as runner:
@@ -200,6 +228,43 @@ def _await(coroutine: Coroutine[Any, Any, object], token: CancelToken) -> object
             raise CancelledError("The tool's task was cancelled.") from None
         finally:
             withdraw()
+
+
+def _await_in(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, object], token: CancelToken
+) -> object:
+    """Run a tool in the caller's loop. Wait for its task to end, so that its clean-up precedes its result."""
+    import asyncio
+
+    ended, tasks = Flag(), list[asyncio.Task[object]]()
+
+    async def contained() -> object:
+        try:
+            return await coroutine
+        except (SystemExit, KeyboardInterrupt) as error:  # These would stop the caller's loop.
+            raise ToolError(explain(error)) from None
+
+    def start() -> None:
+        tasks.append(loop.create_task(contained()))
+        tasks[0].add_done_callback(lambda _: ended.set())
+
+    def soon(callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed, which the wait below finds out.
+            loop.call_soon_threadsafe(callback)
+
+    soon(start)
+    withdraw = token.on_cancel(lambda: soon(lambda: tasks[0].cancel()))
+    try:
+        while not ended.wait(LOOP_CHECK_SECS):
+            if loop.is_closed():
+                raise ToolError("The event loop that started this prompt was closed.")
+        return tasks[0].result()
+    except asyncio.CancelledError:
+        raise CancelledError("The tool's task was cancelled.") from None
+    finally:
+        withdraw()
+        if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+            coroutine.close()
 
 
 def _outcome(value: object) -> Outcome:
