@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from contextvars import Context, ContextVar
+from typing import Any, Protocol
+
+import msgspec
 
 from anvil.actors.messages import Report
 from anvil.actors.system import ActorSystem, Address
@@ -15,6 +18,15 @@ from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import Access, Intent
 from anvil.core.values import Value
 from anvil.permissions.policy import Permissions, Scope
+
+CALLERS_LOOP: ContextVar[Any] = ContextVar("anvil_callers_loop", default=None)  # Set under ``arun``.
+
+
+class Caller:
+    """Holds the context variables of whoever started the running prompt. Each call runs in a copy of them."""
+
+    def __init__(self) -> None:
+        self.context = Context()
 
 
 class Journal(Protocol):
@@ -47,7 +59,8 @@ class Snapshots(Protocol):
 
 
 class Tracer(Protocol):
-    def __call__(self, kind: str, lane: str | None, /, **fields: object) -> None: ...
+    def __call__(self, kind: str, lane: str | None, /, content: object = None, **fields: object) -> None:
+        """Record that something happened. ``content`` is for spans, and never reaches the trace file."""
 
 
 class SessionServices(Value, frozen=True):
@@ -67,6 +80,7 @@ class SessionServices(Value, frozen=True):
     before_change: Callable[[], object] | None = None  # Called before each call that mutates. It is quick.
     before_own_change: Callable[[], object] = lambda: None  # The same, but not for a copy or a landing.
     redact: Redactor = NO_KEYS
+    caller: Caller = msgspec.field(default_factory=Caller)
     screens_prompts: Callable[[], bool] = lambda: False  # Whether a hook may refuse a prompt. It is quick.
 
 

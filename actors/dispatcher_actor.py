@@ -76,7 +76,7 @@ class Dispatcher(Behavior):
                     schedule.defer(index)
                 else:
                     self._save(index, outcome)
-                self._trace_call(index, message.started, isinstance(outcome, Outcome) and outcome.failed)
+                self._trace_call(index, message.started, outcome if isinstance(outcome, Outcome) else None)
             case ResultSaved(index=index, outcome=outcome):
                 schedule.record(index, outcome)
                 for event in events_of(CallEnded(self._calls[index].card.id, outcome)):
@@ -144,8 +144,8 @@ class Dispatcher(Behavior):
     def _abandon_running_calls(self) -> None:
         for index in self._tool_calls_running():
             self._busy.pop(index).abandon()
-            self._save(index, interrupted("it did not stop when cancelled and was abandoned"))
-            self._trace_call(index, None, failed=True)
+            self._save(index, outcome := interrupted("it did not stop when cancelled and was abandoned"))
+            self._trace_call(index, None, outcome)
 
     def _finish(self, schedule: Schedule) -> None:
         self._schedule = None
@@ -156,7 +156,7 @@ class Dispatcher(Behavior):
         )
         self._context.session.tell(StepFinished(schedule.outcomes))
 
-    def _trace_call(self, index: int, started: float | None, failed: bool) -> None:
+    def _trace_call(self, index: int, started: float | None, outcome: Outcome | None) -> None:
         card, now = self._calls[index].card, self._services.actors.now()
         started = now if started is None else started
         self._services.trace(
@@ -166,7 +166,8 @@ class Dispatcher(Behavior):
             index=index,
             tool=card.tool,
             title=card.title,
-            failed=failed,
+            failed=outcome is not None and outcome.failed,
+            content=(self._calls[index], outcome),
             queued_ms=_ms(started - self._step_began),
             duration_ms=_ms(now - started),
         )

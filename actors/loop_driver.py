@@ -136,7 +136,9 @@ class LoopDriver:
         session, request = self._context.session, ask.request
         self._model, self._asked_at = ask.model, self._services.actors.now()
         self._text, self._thoughts, self._attempts = [], [], [Usage()]
-        self._trace("llm_request", model=ask.model.name, purpose=ask.purpose, entries=len(request.entries))
+        self._trace(
+            "llm_request", request, model=ask.model.name, purpose=ask.purpose, entries=len(request.entries)
+        )
         shows_lanes = self._services.watch_lanes and self._services.lane_text
         if self._holds_text or (self._context.lane is not None and not shows_lanes):
             request = msgspec.structs.replace(request, shown=False)
@@ -195,10 +197,16 @@ class LoopDriver:
                 self._break_off(None if self.token.cancelled else event)
             case ModelReply(usage=usage, calls=calls, stop=stop):
                 self._show_held_text()
+                done = Exchange(event, sum(self._attempts[:-1], usage), self._waited())
                 self._trace(
-                    "llm_response", duration_ms=self._waited(), stop=stop, calls=len(calls), usage=usage
+                    "llm_response",
+                    done,
+                    duration_ms=done.duration_ms,
+                    stop=stop,
+                    calls=len(calls),
+                    usage=usage,
                 )
-                self._resume(Exchange(event, sum(self._attempts[:-1], usage), self._waited()))
+                self._resume(done)
 
     def _show_held_text(self) -> None:
         self._flush()
@@ -207,11 +215,11 @@ class LoopDriver:
 
     def _break_off(self, failure: model.ModelFailure | None) -> None:
         self._show_held_text()
-        self._trace(
-            "llm_error", duration_ms=self._waited(), error=failure.message if failure else "Cancelled."
-        )
         partial = ModelReply("".join(self._text), "".join(self._thoughts))
-        self._resume(Exchange(partial, sum(self._attempts, Usage()), self._waited(), False, failure))
+        cut = Exchange(partial, sum(self._attempts, Usage()), self._waited(), False, failure)
+        error = failure.message if failure else "Cancelled."
+        self._trace("llm_error", cut, duration_ms=cut.duration_ms, error=error)
+        self._resume(cut)
 
     def _finish(self, result: events.Result) -> None:
         if self._dispatcher:
@@ -223,5 +231,5 @@ class LoopDriver:
     def _waited(self) -> float:
         return round((self._services.actors.now() - self._asked_at) * 1000, 3)
 
-    def _trace(self, kind: str, **fields: object) -> None:
-        self._services.trace(kind, self._context.lane, **fields)
+    def _trace(self, kind: str, content: object = None, **fields: object) -> None:
+        self._services.trace(kind, self._context.lane, content=content, **fields)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import Context
 
 import msgspec
 
@@ -59,6 +60,7 @@ class Submit(Value, frozen=True, eq=False):
     prompt: Prompt | None
     listener: Callable[[Event], object] | None = None
     reads_text: bool = True  # Whether the listener has any use for text before it is whole.
+    context: Context | None = None  # The caller's context variables.
 
 
 class Steer(Value, frozen=True):

@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context
 
 import msgspec
 
@@ -163,7 +164,8 @@ class RootSession(Behavior):
         self._driver = LoopDriver(
             self._services, context, source, run, self._emit, self._finished, not is_read
         )
-        self._services.trace("prompt_start", None)
+        self._services.caller.context = submission.context or Context()
+        self._services.trace("prompt_start", None, content=prompt)
         if prompt:
             prepare = functools.partial(self._preparer.prepare, prompt, state, token)
             self._driver.start(run.prompt(prompt, prepare, self._services.screens_prompts))
@@ -185,7 +187,7 @@ class RootSession(Behavior):
             self._never_begun = None
         elif prompt and not may_be_a_command(parts_of(prompt)):
             self._never_begun = prompt
-        self._driver = None
+        self._driver, self._services.caller.context = None, Context()
         if self._prompts:
             self._start()
         elif self._closing:
@@ -279,7 +281,8 @@ def _traced(event: events.Event) -> tuple[str, dict[str, object]] | None:
     """Return the kind and the fields of the trace's line for an event, if it has one."""
     match event:
         case events.PromptFinished(result=ended):
-            return "prompt_end", {"stop": ended.stop_reason, "usage": ended.usage, "error": ended.error}
+            facts: dict[str, object] = {"stop": ended.stop_reason, "usage": ended.usage, "error": ended.error}
+            return "prompt_end", {**facts, "content": ended.text}
         case events.LaneStarted():
             return "lane_start", {
                 name: getattr(event, name) for name in ("call_id", "agent", "description", "attempt")

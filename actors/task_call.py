@@ -101,13 +101,17 @@ class TaskCall:
         path, now = self._path, self._services.actors.now
         if (landing := worktree.landing()) is None:
             return None
+        asked, status = now(), "failed"
         try:
             edit = replace(path.call, card=labelled(self._card, landing.label), access=Access.EDIT)
             yield from path.authorize(edit, landing.intent)
             yield from path.record_first(LandingBegan(self._card.id, landing.commit, landing.is_watched))
             path.started = began = now()
             result = worktree.land(lambda check: self._note_check(check, now() - began))
+            status = "landed" if isinstance(result, Outcome) else "clashed" if result else "stale"
         finally:
+            spent = (now() - asked) * 1000
+            self._services.trace("landing", None, call_id=self._card.id, status=status, duration_ms=spent)
             self._context.root.tell(Release(self._card.id))
         if isinstance(result, Outcome):
             path.record(ChangeLanded(self._card.id))

@@ -106,7 +106,9 @@ class Worker(Behavior):
             if action.progress:
                 show = functools.partial(self._show_progress, call.card.id)
                 action.progress.open(show, self._services.actors.later)
-            result = action.run()
+            variables = self._services.caller.context.copy()
+            variables.run(self._services.trace, "call_start", context.lane, content=call)
+            result = variables.run(action.run)
             if note_written:
                 note_written()
             return result

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -79,7 +80,8 @@ class EventLoopThread:
             if len(self._callbacks) > 1:
                 return True
         with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile, and ran the callback first.
-            self._loop.call_soon_threadsafe(self._run_callbacks)
+            # They come from many sessions, so none may get the context variables of another's caller.
+            self._loop.call_soon_threadsafe(self._run_callbacks, context=contextvars.Context())
         return True
 
     def _run_callbacks(self) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, get_origin
 import pykka
 
 from anvil.actors import messages
+from anvil.actors.context import CALLERS_LOOP
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_mode, checked_timeout
 from anvil.core.errors import AnvilError, ClosedError, UndoError, UsageError
@@ -25,7 +26,6 @@ from anvil.core.events import (
     Result,
     UndoRefused,
 )
-from anvil.actors.context import CALLERS_LOOP
 from anvil.core.prompt import Prompt, TypedPrompt, converter_of
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
@@ -235,7 +235,9 @@ class Session:
             raise UsageError("on_permission must be a function.")
         reply, call_off = self._submit(prompt, reads_text=False, loop=loop), None
         try:
-            call_off = None if timeout is None else self._resources.runtime.actors.later(timeout, reply.cancel)
+            call_off = (
+                None if timeout is None else self._resources.runtime.actors.later(timeout, reply.cancel)
+            )
             yield reply
         except BaseException:  # Such as Ctrl-C. Nobody would be left to watch the prompt.
             reply.cancel()

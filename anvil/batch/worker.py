@@ -26,6 +26,7 @@ from anvil.batch.messages import Assignment, Outcome, WorkerSpec
 from anvil.batch.orphans import Orphans
 from anvil.batch.processes import stop_on_signals
 from anvil.cli.exits import exit_now
+from anvil.cli.start_up import exporting_spans
 from anvil.cli.terminal import one_line, show_diagnostics
 from anvil.locks import file_lock
 
@@ -188,6 +189,7 @@ def main() -> None:
         if spec.out:
             held.enter_context(file_lock(OutFolder(Path(spec.out)).workers_lock, shared=True))
         held.enter_context(orphans.marking())
+        held.enter_context(exporting_spans())
         worker = Worker(spec, orphans)
         stop_on_signals(worker.stopping.set)
         threading.Thread(target=_listen, args=(worker,), name="anvil-batch-input", daemon=True).start()

@@ -50,5 +50,6 @@ def _run(given: Mapping[str, Any]) -> int:
     module, _, function = given["handler"].partition(":")
     handler = getattr(importlib.import_module(module), function)
     start_up.end()
-    code: int = handler(given)
+    with start_up.exporting_spans():
+        code: int = handler(given)
     return code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import os
@@ -39,6 +40,15 @@ def end() -> None:
     gc.freeze()
     gc.set_threshold(10_000)
     gc.enable()
+
+
+def exporting_spans() -> contextlib.AbstractContextManager[None]:
+    """Send spans to a collector while the block runs. Without an ``OTEL_*`` variable, load nothing."""
+    if not any(name.startswith("OTEL_") for name in os.environ):
+        return contextlib.nullcontext()
+    from anvil.telemetry.export import exporting
+
+    return exporting()
 
 
 def prepare_streams() -> None:

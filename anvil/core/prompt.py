@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from anvil.core.errors import UsageError
 from anvil.core.events import Content
 from anvil.core.records import OutputSchema
 from anvil.core.results import checked_image, storable
-from anvil.core.values import Image, Part, Resource, Text
+from anvil.core.values import Image, Part, Resource, StructuredOutput, Text
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -27,6 +27,30 @@ class Prompt(msgspec.Struct, frozen=True):
             not isinstance(part, Text) or (part.text and not part.text.isspace()) for part in parts_of(self)
         ):
             raise UsageError("The prompt is empty.")
+
+
+Converter = Callable[[Any], object]
+
+
+class TypedPrompt(Prompt, frozen=True):
+    """A prompt whose schema was made from a type. ``convert`` turns the answer's JSON data into that type."""
+
+    convert: Converter | None = None
+
+
+def converter_of(prompt: Prompt | None) -> Converter | None:
+    return prompt.convert if isinstance(prompt, TypedPrompt) else None
+
+
+def with_type(output: StructuredOutput, convert: Converter | None) -> StructuredOutput:
+    """Give a valid answer the host's type. If the type refuses it, return that as a validation error."""
+    if convert is None or output.status != "success":
+        return output
+    try:
+        return StructuredOutput(output.schema_name, "success", convert(output.validated_output))
+    except Exception as error:  # The type's own ``__post_init__`` may raise anything.
+        problem = storable(f"{str(error) or type(error).__name__:.300}")
+        return StructuredOutput(output.schema_name, "validation_error", errors=(problem,))
 
 
 def parts_of(prompt: Prompt) -> tuple[Part, ...]:

@@ -17,7 +17,7 @@ SHORTEST = 8
 
 _SECRET_NAME = (
     r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL|(TOKENS?|APIKEY|AUTH|AUTHORIZATION|COOKIES?|WEBHOOK)(_|$)"
-    r"|(^|_)(KEYS?|PASS|PAT|JWT|DSN)(_|$)|_PWD$"
+    r"|(^|_)(KEYS?|PASS|PAT|JWT|DSN)(_|$)|_PWD$|^OTEL_\w+_HEADERS$"
 )
 _TOKEN = r"\b(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|hf_|npm_|pypi-)[\w-]{20,}"
 _SECRET_VALUE = rf"://[^/\s:@]*:[^/\s@]+@|https?://[^/\s:@]{{16,}}@|PRIVATE KEY-----|{_TOKEN}"
@@ -54,6 +54,7 @@ def secrets_in(environ: Mapping[str, str]) -> Iterator[str]:
         else:
             yield value.strip()
             yield from re.findall(_TOKEN, value)
+            yield from re.findall(r"=\s*([^,]*[^,\s])", value) if name.startswith("OTEL_") else ()
             yield from re.findall(r"(?i)(?:bearer|basic|token) (\S+)", value)
             yield from re.findall(r"(?m)^[\w+/=]{20,}", value)  # A search shows a private key line by line.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anvil.actors.context import SessionServices, Tracer
+from anvil.actors.context import Caller, SessionServices
 from anvil.actors.messages import Report
 from anvil.actors.session_actor import RootSession
 from anvil.actors.system import Address
@@ -31,6 +31,7 @@ from anvil.providers.model_selection import ModelSelection
 from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.resources import Questions, SessionResources
 from anvil.sessions.runtime_services import RuntimeServices
+from anvil.sessions.session_tracer import SessionTracer
 from anvil.sessions.spec import SessionSpec
 from anvil.sessions.team_trust import trusted_servers
 from anvil.store.info import Choices
@@ -212,13 +213,14 @@ def _root(
     me: Address,
 ) -> RootSession:
     runtime, resources.questions.root = resources.runtime, me
-    trace: Tracer = functools.partial(runtime.trace.add, spec.id) if runtime.trace else _no_trace
+    caller = Caller()
     preparer = LazyPreparer(resources, lambda event: me.tell(Report(event)), team_files)
     services = SessionServices(
         session_id=spec.id,
         actors=runtime.actors,
         journal=resources.journal,
-        trace=trace,
+        trace=SessionTracer(runtime, spec.id, caller),
+        caller=caller,
         permissions=resources.permissions,
         unpaused=resources.unpaused,
         max_parallel=runtime.settings.max_parallel,
@@ -232,10 +234,6 @@ def _root(
         screens_prompts=preparer.screens_prompts,
     )
     return RootSession(me, services, preparer, history, spec.sink)
-
-
-def _no_trace(kind: str, lane: str | None, /, **fields: object) -> None:
-    pass
 
 
 class LazyPreparer:

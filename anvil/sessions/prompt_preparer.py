@@ -12,7 +12,7 @@ from anvil.catalog.command_files import CommandFile
 from anvil.catalog.team_file import TeamFile
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Command, CommandsUpdated, Event, Notice
-from anvil.core.prompt import Prompt, parts_of, schema_of
+from anvil.core.prompt import Converter, Prompt, converter_of, parts_of, schema_of
 from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
 from anvil.core.seen_files import SeenFiles
@@ -86,7 +86,14 @@ class SessionPromptPreparer:
         invoked = [activation(skill, self._session.workspace, arguments) for skill in skills]
         file = _command_file(catalog, command)
         config = self._config(
-            catalog, schema_of(prompt), [*state.skills, *invoked], state.seen, environment, token, file
+            catalog,
+            schema_of(prompt),
+            [*state.skills, *invoked],
+            state.seen,
+            environment,
+            token,
+            file,
+            converter_of(prompt),
         )
         self._team.start(state.context_tokens > 0, token)
 
@@ -151,6 +158,7 @@ class SessionPromptPreparer:
         environment: Callable[[], Environment],
         token: CancelToken,
         command: CommandFile | None = None,
+        convert: Converter | None = None,
     ) -> PromptConfig:
         """Build the config of a prompt, except for its opening."""
         session, runtime, workspace = self._session, self._runtime, self._session.workspace
@@ -164,7 +172,7 @@ class SessionPromptPreparer:
         if schema:
             from anvil.prompts.structured_output import SchemaCheck
 
-            output = SchemaCheck(schema.name, schema.schema, runtime.environ)
+            output = SchemaCheck(schema.name, schema.schema, runtime.environ, convert)
         model = session.models.for_root(choice)
         self._environment = environment()
         where, instructions = self._environment.text, self._team.instructions.text

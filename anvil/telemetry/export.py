@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from anvil.version import VERSION
+
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
@@ -53,7 +55,7 @@ def _start() -> TracerProvider:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    from anvil.telemetry.spans import SCOPE, VERSION
+    from anvil.telemetry.spans import SCOPE
 
     class OwnSpansOnly(TracerProvider):
         """Libraries such as ``mcp`` trace too, and put the text of errors in their spans."""
@@ -82,7 +84,9 @@ def _flush(provider: TracerProvider) -> None:
         flushing.start()
         flushing.join(FLUSH_SECS)
     if flushing.is_alive():
-        logger.warning("Some spans were not sent, because the collector did not take them in %d s.", FLUSH_SECS)
+        logger.warning(
+            "Some spans were not sent, because the collector did not take them in %d s.", FLUSH_SECS
+        )
 
 
 class _Relay(logging.Handler):

@@ -37,7 +37,11 @@ class PromptSpans:
         self._tracer = trace.get_tracer(SCOPE, VERSION)
         self._session_id = session_id
         self._redact = redact
-        self._captures = os.environ.get(CAPTURE_CONTENT, "").lower() in ("true", "span_only", "span_and_event")
+        self._captures = os.environ.get(CAPTURE_CONTENT, "").lower() in (
+            "true",
+            "span_only",
+            "span_and_event",
+        )
         self._outer = context.get_current()
         if not trace.get_current_span().get_span_context().is_valid:
             carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
@@ -67,7 +71,10 @@ class PromptSpans:
                     if self._captures:
                         self._set_content(span, messages.of_request(content))
                 case "llm_retry":
-                    facts = {"anvil.retry.attempt": fields["attempt"], "anvil.retry.delay_ms": fields["delay_ms"]}
+                    facts = {
+                        "anvil.retry.attempt": fields["attempt"],
+                        "anvil.retry.delay_ms": fields["delay_ms"],
+                    }
                     self._requests[lane].add_event("retry", facts)
                 case "llm_response" | "llm_error":
                     self._end_request(lane, content, fields.get("error"))
@@ -160,7 +167,9 @@ class PromptSpans:
         span.end()
 
     def _set(self, span: Span, facts: Mapping[str, Any]) -> None:
-        span.set_attributes({key: self._redact.value(each) for key, each in facts.items() if each is not None})
+        span.set_attributes(
+            {key: self._redact.value(each) for key, each in facts.items() if each is not None}
+        )
 
     def _set_content(self, span: Span, content: Mapping[str, object]) -> None:
         if self._captures:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import inspect
 import re
@@ -215,7 +214,7 @@ def _schema(parameters: list[inspect.Parameter]) -> dict[str, Any]:
 
 
 def _await(coroutine: Coroutine[Any, Any, object], token: CancelToken) -> object:
-    """Run a tool in a new event loop on its worker's thread, so that one that blocks holds up nothing else."""
+    """Run a tool in a new event loop on its worker's thread, where blocking holds up nothing else."""
     import asyncio
 
     with asyncio.Runner() as runner:
