@@ -8,6 +8,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import anvil
 from anvil.workspace.diffs import hunks
@@ -92,3 +93,19 @@ def diff_lines(diff: anvil.Diff) -> Iterator[tuple[str, str]]:
     for line in hunks(diff):
         text = inert(line.removesuffix("\n")) if ends_differ else inert(line).removesuffix("\n")
         yield text, _STYLES.get(line[0], "")
+
+
+def numbered_diff(diff: anvil.Diff, cwd: Path | None) -> Iterator[tuple[str, str]]:
+    """As ``diff_lines``, under one relative path and with each line's number in place of the headers."""
+    yield inert(diff.path.removeprefix(f"{cwd}/")) + " (new file)" * (diff.old is None), "bold"
+    ends = (diff.old_line + (diff.old or "").count("\n"), diff.new_line + diff.new.count("\n"))
+    width, old, new = len(str(max(ends))), 0, 0
+    for index, (line, style) in enumerate(list(diff_lines(diff))[2:]):
+        if line.startswith("@"):
+            old, new = map(int, re.findall(r"[-+](\d+)", line))
+            yield from [(f"{'⋮':>{width}}", "dim")] if index else ()
+        elif line.startswith("\\"):
+            yield f"{'':>{width}} {line}", style
+        else:
+            yield f"{old if line.startswith('-') else new:>{width}} {line}", style
+            old, new = old + (line[0] != "+"), new + (line[0] != "-")

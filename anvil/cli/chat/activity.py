@@ -38,12 +38,15 @@ class Activity:
             case anvil.PromptSteered() if self.steering:
                 del self.steering[0]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, asked_about: str | None = None) -> Iterator[Row]:
+        """The call ``asked_about`` has no row, since its question stands just above."""
         now = time.monotonic()
         yield from (("bold", f"↳ {one_line(text[:200])}") for text in self.steering)
         calls = [call for call in self._open.calls.values() if call.queued.lane is None]
         for call in sorted(calls, key=lambda call: call.since is None):
             title = one_line(self._open.title(call.queued, None))
+            if call.since is None and call.queued.call_id == asked_about:
+                continue
             if call.since is None:
                 yield FAINT, f"  queued {title}"
                 continue
@@ -61,7 +64,7 @@ class Activity:
                 yield "ansicyan", f"{clock} {title}"
                 yield from _output(call.output, OUTPUT_LINES)
         if not calls:
-            doing = self._notice or self._thought or self._step or "Working"
+            doing = self._notice or self._thought or self._step or "Working (Esc cancels)"
             yield FAINT, f"{spinner(now)} {now - self._since:3.0f}s {one_line(doing)}"
 
 

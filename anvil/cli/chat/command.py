@@ -15,8 +15,9 @@ import anvil
 from anvil.cli.chat.conversation import Conversation
 from anvil.cli.chat.draft import StoredPrompts
 from anvil.cli.chat.screen import Screen
-from anvil.cli.launch import launch, open_session
-from anvil.cli.terminal import one_line, show_diagnostics
+from anvil.cli.chat.sessions import ChatSessions
+from anvil.cli.launch import launch
+from anvil.cli.terminal import show_diagnostics
 
 MAX_UNSHOWN_EVENTS = 1000
 TICK_SECS = 0.1
@@ -27,22 +28,20 @@ def run_chat(flags: Mapping[str, Any]) -> int:
         raise anvil.UsageError('`anvil chat` needs a terminal. Without one, use: anvil -p "PROMPT"')
     runtime, settings = launch(flags)
     with runtime:
-        inbox, is_new = _Inbox(), not {"resume", "continue"} & flags.keys()
-        session = inbox.session = open_session(
-            runtime, flags, settings, sink=inbox, lane_events=True, lane_text=False
-        )
-        conversation = Conversation(session)
-        screen = Screen(conversation, StoredPrompts(runtime, session.cwd))
-        conversation.greet(runtime, () if is_new else runtime.read_session(session.id).events)
-        code = asyncio.run(_converse(conversation, screen, inbox))
-        session.close()
+        inbox, is_choosing = _Inbox(), flags.get("resume", "") is None
+        sessions = inbox.sessions = ChatSessions(runtime, flags, settings, inbox.tell)
+        conversation = Conversation(sessions)
+        screen = Screen(conversation, StoredPrompts(runtime, sessions.current.cwd))
+        conversation.greet()
+        first = flags.get("prompt", "")
+        if is_choosing:
+            first, conversation.opening = "/resume", first.strip()
+        code = asyncio.run(_converse(conversation, screen, inbox, first))
+        conversation.close()
         for event in inbox.take(None):  # The end of a prompt that was still running.
             conversation.scrollback.show(event)
-            conversation.is_empty &= not isinstance(event, anvil.PromptStarted)
-        if is_new and conversation.is_empty:
-            runtime.delete_session(session.id)
-        elif not settings.no_store:
-            conversation.scrollback.note(f"To go on: anvil chat --resume {one_line(session.id)}")
+        if way_back := sessions.leave():
+            conversation.scrollback.note(f"To go on: {way_back}")
     with contextlib.suppress(OSError):  # The terminal has hung up.
         sys.stdout.write(conversation.scrollback.take())
     return code
@@ -51,7 +50,7 @@ def run_chat(flags: Mapping[str, Any]) -> int:
 class _Inbox:
     """The session's sink. It pauses the model while the screen is behind."""
 
-    session: anvil.Session
+    sessions: ChatSessions
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -60,7 +59,9 @@ class _Inbox:
 
     def tell(self, event: anvil.Event) -> None:
         if len(self._events) > MAX_UNSHOWN_EVENTS:
-            self.session.pause()
+            self.sessions.current.pause()
+        if isinstance(event, anvil.PromptStarted):
+            self.sessions.is_unused = False
         self._events.append(event)
         if self.loop and not self.arrived.is_set():
             with contextlib.suppress(RuntimeError):  # The loop has ended.
@@ -72,11 +73,11 @@ class _Inbox:
         if self._events:
             self.arrived.set()
         else:
-            self.session.unpause()
+            self.sessions.current.unpause()
         return events
 
 
-async def _converse(conversation: Conversation, screen: Screen, inbox: _Inbox) -> int:
+async def _converse(conversation: Conversation, screen: Screen, inbox: _Inbox, first: str) -> int:
     loop = inbox.loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         loop.add_signal_handler(number, screen.leave, 128 + number)
@@ -93,6 +94,8 @@ async def _converse(conversation: Conversation, screen: Screen, inbox: _Inbox) -
     def start() -> None:
         show_diagnostics(lambda text: loop.call_soon_threadsafe(diagnose, text))
         screen.app.create_background_task(_show_events(conversation, screen, inbox))
+        if first:
+            loop.call_soon(screen.submit, first)
 
     loop.set_exception_handler(fail)
     try:

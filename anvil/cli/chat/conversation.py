@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterator, Sequence
+from typing import cast, get_args
 
 from rich.text import Text
 
 import anvil
-from anvil.cli.attachments import attachment
+from anvil.cli.chat import mentions
 from anvil.cli.chat.activity import Activity
-from anvil.cli.chat.draft import mentioned
 from anvil.cli.chat.questions import Questions
 from anvil.cli.chat.scrollback import Scrollback
+from anvil.cli.chat.sessions import ChatSessions
+from anvil.cli.chat.user_command import UserCommand
 from anvil.cli.terminal import cost, one_line
 
 REPLAYED_PROMPTS = 3
-MAX_MENTIONED_BYTES = 256_000
+CHOOSING = "/resume "  # With this in the input, its completions are the list of sessions.
 
 OWN_COMMANDS = (
     anvil.Command("help", "List the keys and the commands"),
-    anvil.Command("model", "Show the model, or choose one for the next prompt", "PROVIDER::NAME"),
+    anvil.Command("clear", "Start a new session"),
+    anvil.Command("new", "Start a new session, as /clear does"),
+    anvil.Command("resume", "Go on with an earlier session", "ID"),
+    anvil.Command("fork", "Go on in a copy of this session"),
+    anvil.Command("plan", "Change nothing until you approve a plan", "PROMPT"),
+    anvil.Command("model", "Show the model, or choose one for the next prompt", "NAME"),
     anvil.Command("mode", "Show the permission mode, or choose one", "MODE"),
     anvil.Command("exit", "Leave, as Ctrl-D does"),
 )
@@ -30,28 +37,40 @@ KEYS = (
     ("Enter", "Send the message. While a prompt runs, steer it"),
     ("Alt-Enter, Ctrl-J", "Start a new line, as does a backslash before Enter"),
     ("Up, Down, Ctrl-R", "Recall an earlier prompt"),
-    ("Tab", "Complete a /command or an @file, which is then attached"),
-    ("n REASON", "Reject a call, and tell the model why"),
+    ("Tab", "Complete a /command or an @path"),
+    ("Shift-Tab", "Step through the permission modes"),
+    ("Esc", "Cancel the prompt"),
     ("Ctrl-C", "Cancel the prompt, or else clear the input"),
     ("Ctrl-D", "Leave"),
+    ("@PATH", "Attach a file, a folder or an image. @a.py:10-20 attaches lines"),
+    ("!COMMAND", "Run a command. Its output goes with your next prompt"),
+    ("n REASON", "Reject a call or a plan, and tell the model why"),
 )
+_STEPPED: tuple[anvil.PermissionMode, ...] = ("default", "acceptEdits", "plan", "readOnly")
+_MUST_WAIT = "A command must wait for the prompt to end. Esc cancels that."
 
 
 class Conversation:
-    """One session, as the chat runs it. All its methods are for the screen's thread."""
+    """The current session, as the chat runs it. ``commands`` and ``arguments`` may be used on any thread."""
 
-    def __init__(self, session: anvil.Session) -> None:
-        self.session = session
+    def __init__(self, sessions: ChatSessions) -> None:
+        self.sessions = sessions
         self.scrollback = Scrollback()
-        self.questions = Questions(session, self.scrollback)
-        self.activity: Activity | None = None  # None while no prompt runs.
+        self.questions = Questions(lambda: self.session, self.scrollback)
+        self.activity: Activity | None = None  # None while nothing runs.
         self.wants_to_leave = False
-        self.is_empty = True  # Whether the session has had no prompt.
+        self.opening = ""  # The message from the command line, until there is a session for it.
         self._commands: Sequence[anvil.Command] | None = None
         self._context: anvil.UsageUpdated | None = None
         self._found_model = "no model"  # For a session that has yet to choose one.
         self._takes_steering = False
         self._waiting: list[str] = []  # Messages that came too late to steer.
+        self._running: UserCommand | None = None
+        self._outputs: list[anvil.Resource] = []  # Of the user's commands, until a prompt has carried them.
+
+    @property
+    def session(self) -> anvil.Session:
+        return self.sessions.current
 
     def commands(self) -> list[anvil.Command]:
         """One of the session's wins a clash."""
@@ -59,33 +78,35 @@ class Conversation:
             self._commands = self.session.commands()
         return [*self._commands, *(own for own in OWN_COMMANDS if not self._is_the_sessions(f"/{own.name}"))]
 
-    def greet(self, runtime: anvil.Runtime, earlier: Sequence[anvil.Event]) -> None:
+    def arguments(self, command: str) -> Iterator[tuple[str, str]]:
+        """Yield what may follow a command, each with its label. It may ask the providers, and so block."""
+        match command:
+            case "mode":
+                yield from ((mode, mode) for mode in get_args(anvil.PermissionMode))
+            case "model":
+                yield from ((name, name) for name in self.session.model_choices)
+                yield from ((name, name) for name in self._served if name not in self.session.model_choices)
+            case "resume":
+                for number, info in enumerate(self.sessions.others(), 1):
+                    yield info.id, f"{number}. {info.title} · {info.updated_at.astimezone():%b %d %H:%M}"
+
+    @functools.cached_property
+    def _served(self) -> list[str]:
+        return [model.id for model in self.sessions.runtime.list_models().models]
+
+    def greet(self) -> None:
         session, problem = self.session, None
         try:
-            self._found_model = session.model or runtime.default_model()
+            self._found_model = session.model or self.sessions.runtime.default_model()
         except anvil.ConfigError as error:
             problem = str(error)
-        facts = f"{self._found_model} · {session.permission_mode} mode · {session.cwd}"
-        self.scrollback.console.print(Text.assemble(("Anvil ", "bold"), one_line(facts)), soft_wrap=True)
-        self.scrollback.console.print(Text("/help lists the keys and commands. Ctrl-D leaves.", "dim"))
+        facts = f"Anvil {self._found_model} · {session.permission_mode} mode · {session.cwd}"
+        self.scrollback.greet(one_line(facts), "/help lists the keys and commands. Ctrl-D leaves.")
         if problem:
             self.scrollback.note(problem, "yellow")
-        starts = [number for number, event in enumerate(earlier) if isinstance(event, anvil.PromptStarted)]
-        self.is_empty = not starts
-        if (more := len(starts) - REPLAYED_PROMPTS) > 0:
-            self.scrollback.note(f"`anvil show {session.id}` also has the {more:,} earlier prompts.")
-        for event in earlier[starts[-REPLAYED_PROMPTS:][0] :] if starts else ():
-            if isinstance(event, anvil.PromptStarted):
-                self.scrollback.echo(event.content)
-            elif isinstance(event, anvil.PromptUndone):
-                self.scrollback.note("The last prompt was undone.")
-            elif isinstance(event, anvil.PromptRedone):
-                self.scrollback.note("That undo was taken back.")
-            else:
-                self.scrollback.show(event)
-        self.scrollback.end_message()
+        self._enter(replays=not self.sessions.is_unused)
 
-    def status(self) -> str:
+    def status(self) -> list[str]:
         facts = [
             cost(self.session.usage),
             self.session.permission_mode,
@@ -94,7 +115,7 @@ class Conversation:
         if context := self._context:
             share = f" ({context.used / context.size:.0%})" if context.size else ""
             facts.insert(0, f"context {context.used:,}{share}")
-        return one_line(" · ".join(facts))
+        return list(map(one_line, facts))
 
     def show(self, event: anvil.Event) -> None:
         self.scrollback.show(event)
@@ -103,31 +124,60 @@ class Conversation:
             self.activity.show(event)
         match event:
             case anvil.PromptStarted(lane=None):
-                self._takes_steering, self.is_empty = True, False
+                self._takes_steering, self._outputs = True, []
             case anvil.UsageUpdated(lane=None):
                 self._context = event
             case anvil.PromptUndone() | anvil.PromptRedone():
                 self._context = None
             case anvil.CommandsUpdated(commands=commands):
                 self._commands = commands
+            case anvil.CallFinished() if self._running and event.call_id == self._running.call_id:
+                self._outputs.append(self._running.for_the_model(event))
+                self._running = None
+                self._go_on()
             case anvil.PromptFinished():
-                self.activity, waiting, self._waiting = None, self._waiting, []
-                if waiting:
-                    self._prompt(text := "\n\n".join(waiting), text)
+                self._go_on()
 
-    def send(self, text: str, typed: str) -> None:
-        """``typed`` has labels for the long pastes. Raises ``AnvilError`` if the message is not taken."""
+    def send(self, text: str, typed: str) -> str:
+        """Take a message, and return the next text of the input. ``typed`` has labels for long pastes.
+
+        Raises ``AnvilError`` if the message is not taken.
+        """
+        if typed == CHOOSING and not self._is_the_sessions(typed) and self.sessions.others():
+            text = f"{CHOOSING}1"
+        text, typed = text.rstrip(), typed.rstrip()
         own = re.fullmatch(rf"/({'|'.join(own.name for own in OWN_COMMANDS)})(\s.*)?", text, re.I | re.S)
-        if self._is_the_sessions(text) and self.activity:
-            raise anvil.BusyError("A command must wait for the prompt to end. Ctrl-C cancels that.")
+        if (self._is_the_sessions(text) or typed.startswith("!")) and self.activity:
+            raise anvil.BusyError(_MUST_WAIT)
         if own and not self._is_the_sessions(text):
-            self._own_command(own[1].lower(), (own[2] or "").strip())
+            return self._own_command(own[1].lower(), (own[2] or "").strip())
+        if typed.startswith("!"):
+            self._run(text[1:].strip())
         elif self.activity:
             self.activity.steering.append(typed)
-            if not self._steer(text):
+            if not self._steer(text, typed):
                 self._waiting.append(text)
         else:
             self._prompt(text, typed)
+        return ""
+
+    def cancel(self) -> None:
+        (self._running or self.session).cancel()
+
+    def step_mode(self) -> None:
+        mode = self.session.permission_mode
+        following = _STEPPED.index(mode) + 1 if mode in _STEPPED else 0
+        self.session.permission_mode = _STEPPED[following % len(_STEPPED)]
+
+    def close(self) -> None:
+        if self._running:
+            self._running.close()
+        self.session.close()
+
+    def _go_on(self) -> None:
+        self.activity, waiting, self._waiting = None, self._waiting, []
+        if waiting:
+            self._prompt(text := "\n\n".join(waiting), text)
 
     def _is_the_sessions(self, text: str) -> bool:
         if not text.startswith("/"):
@@ -135,48 +185,84 @@ class Conversation:
         names = (command.name for command in self._commands or self.session.commands())
         return any(re.match(rf"/{re.escape(name)}(\s|$)", text, re.IGNORECASE) for name in names)
 
-    def _steer(self, text: str) -> bool:
+    def _steer(self, text: str, typed: str) -> bool:
         if self._takes_steering and not self._waiting:
             with contextlib.suppress(anvil.UsageError):
                 self.session.steer(text)
+                if any(mentions.attach(typed, self.session.cwd)):
+                    self.scrollback.note("A message that steers attaches nothing, only names.", "yellow")
                 return True
         return False
 
     def _prompt(self, text: str, typed: str) -> None:
-        files, problems = [], []
-        for name in mentioned(typed, self.session.cwd):
-            try:
-                files.append(attachment(name, self.session.cwd, MAX_MENTIONED_BYTES))
-            except anvil.UsageError as problem:
-                problems.append(f"{problem} The model gets only its name.")
-        self.session.prompt([text, *files])
-        self.activity, self._takes_steering = (
-            Activity(self.scrollback.open_calls),
-            not self._is_the_sessions(text),
-        )
-        self.scrollback.echo([typed, *files])
+        files, problems = mentions.attach(typed, self.session.cwd)
+        self.session.prompt([text, *files, *self._outputs])
+        self.activity = Activity(self.scrollback.open_calls)
+        self._takes_steering = not self._is_the_sessions(text)
+        self.scrollback.echo([typed, *files, *(self._outputs if self._takes_steering else ())])
         for each in problems:
             self.scrollback.note(each, "yellow")
 
-    def _own_command(self, name: str, argument: str) -> None:
+    def _run(self, command: str) -> None:
+        if not command:
+            raise anvil.UsageError("Put a command after the !, as in: !git status")
+        self._running = UserCommand(command, self.session.cwd, self.sessions.runtime, self.sessions.tell)
+        self.activity, self._takes_steering = Activity(self.scrollback.open_calls), False
+
+    def _enter(self, *, replays: bool) -> None:
+        """Begin to show the current session."""
+        earlier = self.sessions.runtime.read_session(self.session.id).events if replays else ()
+        self.scrollback.begin(self.session, earlier, REPLAYED_PROMPTS)
+        self._commands = self._context = None
+
+    def _own_command(self, name: str, argument: str) -> str:
         session = self.session
         match name:
             case "exit":
                 self.wants_to_leave = True
+            case "clear" | "new" | "fork" | "resume":
+                return self._move(name, argument)
             case "model":
                 if argument:
                     session.model = argument
-                others = (
-                    ""
-                    if argument
-                    else f" Choices: {', '.join(session.model_choices) or 'see `anvil models`'}."
-                )
-                self.scrollback.note(f"The model is {session.model or self._found_model}.{others}")
+                choices = f" Choices: {', '.join(session.model_choices) or 'see `anvil models`'}."
+                model = session.model or self._found_model
+                self.scrollback.note(f"The model is {model}.{'' if argument else choices}")
+            case "plan":
+                self._own_command("mode", "plan")
+                return self.send(argument, argument) if argument else ""
             case "mode":
                 if argument:
                     session.permission_mode = cast(anvil.PermissionMode, argument)  # The session checks it.
                 self.scrollback.note(f"The permission mode is {session.permission_mode}.")
             case _:
                 commands = [(f"/{each.name} {each.hint or ''}", each.description) for each in self.commands()]
-                rows = [(f"{one_line(key):<22} ", one_line(what[:200])) for key, what in (*KEYS, *commands)]
-                self.scrollback.lines("note", (Text.assemble((key, "cyan"), what) for key, what in rows))
+                self.scrollback.table(
+                    (Text(one_line(key), "cyan"), Text(one_line(what[:200])))
+                    for key, what in (*KEYS, *commands)
+                )
+        return ""
+
+    def _move(self, name: str, argument: str) -> str:
+        sessions = self.sessions
+        if self.activity:
+            raise anvil.BusyError(_MUST_WAIT)
+        if name == "resume" and not argument:
+            if not sessions.others():
+                raise anvil.UsageError("No other session of this directory is stored.")
+            return CHOOSING
+        if name == "resume":
+            back, news = sessions.resume(argument), f"Resumed: {self.session.title or self.session.id}"
+        elif argument:
+            raise anvil.UsageError(f"/{name} takes no arguments.")
+        elif name == "fork":
+            back, news = sessions.fork(), "This is now a copy of the session. Both share the same files."
+        else:
+            back, news = sessions.clear(), "This is a new session."
+        self._outputs = self._outputs if name == "fork" else []
+        self.scrollback.heading(one_line(news))
+        if back:
+            self.scrollback.note(f"To go back: {back}")
+        self._enter(replays=name == "resume")
+        opening, self.opening = self.opening, ""
+        return self.send(opening, opening) if opening else ""

@@ -1,11 +1,11 @@
-"""The message that is being typed: its long pastes, earlier prompts, ``/commands`` and ``@files``."""
+"""The message that is being typed: its long pastes, the earlier prompts, and its completions."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -13,11 +13,11 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import History
 
 import anvil
+from anvil.cli.chat.conversation import Conversation
+from anvil.cli.chat.mentions import MENTION, FileFinder, escaped, unescaped
 from anvil.cli.terminal import one_line
 
 MAX_COMPLETIONS = 200
-
-_MENTION = r"(?<!\S)@((?:\\ |\S){0,1000})"
 MAX_INLINE_CHARACTERS = 2000
 MAX_INLINE_LINES = 20
 MAX_RECALLED_CHARACTERS = 20_000
@@ -69,48 +69,29 @@ def _said(event: anvil.Event) -> str:
     return event.text if isinstance(event, anvil.PromptSteered) else ""
 
 
-class Mentions(Completer):
-    """Completes a command at the start of the input, and a path after ``@``."""
+class Completions(Completer):
+    """Completes a command at the start of the input, that command's argument, and a path after ``@``."""
 
-    def __init__(self, cwd: Path, commands: Callable[[], Sequence[anvil.Command]]) -> None:
-        self._cwd = cwd
-        self._commands = commands
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._files = FileFinder(conversation.sessions.runtime)
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
-        typed = document.text_before_cursor
+        return itertools.islice(self._all(document.text_before_cursor), MAX_COMPLETIONS)
+
+    def _all(self, typed: str) -> Iterator[Completion]:
+        conversation = self._conversation
         if re.fullmatch(r"/[^\s/]*", typed):
-            for command in self._commands():
+            for command in conversation.commands():
                 if command.name.casefold().startswith(typed[1:].casefold()) and command.name.isprintable():
                     yield Completion(
                         f"/{command.name}", -len(typed), display_meta=one_line(command.description)
                     )
-        elif mention := re.search(rf"{_MENTION}\Z", typed[-1000:]):
-            folder, start = os.path.split(_unescaped(mention[1]))
-            for name in self._names(folder, start)[:MAX_COMPLETIONS]:
-                yield Completion(os.path.join(folder, name).replace(" ", "\\ "), -len(mention[1]), name)
-
-    def _names(self, folder: str, start: str) -> list[str]:
-        with contextlib.suppress(OSError, ValueError), os.scandir(self._cwd / folder) as entries:
-            return sorted(
-                entry.name + "/" * entry.is_dir()
-                for entry in entries
-                if entry.name.casefold().startswith(start.casefold())
-                and entry.name.isprintable()
-                and (start or not entry.name.startswith("."))
-            )
-        return []
-
-
-def mentioned(text: str, cwd: Path) -> list[str]:
-    """The files in the directory that a message names. Punctuation may follow a name."""
-    names = []
-    for written in map(_unescaped, re.findall(_MENTION, text)):
-        for name in (written, written.rstrip(".,;:!?)")):
-            if os.path.isfile(cwd / name) and (cwd / name).resolve().is_relative_to(cwd):
-                names.append(name)
-                break
-    return list(dict.fromkeys(names))
-
-
-def _unescaped(written: str) -> str:
-    return written.replace("\\ ", " ")
+        elif mention := re.search(rf"{MENTION}\Z", typed[-1000:]):
+            for name in self._files.matches(conversation.session.cwd, unescaped(mention[1])):
+                yield Completion(escaped(name), -len(mention[1]), name)
+        elif begun := re.fullmatch(r"/(\w+) +(.*)", typed):
+            with contextlib.suppress(anvil.AnvilError):
+                for value, label in conversation.arguments(begun[1].lower()):
+                    if begun[2].casefold() in label.casefold() and value.isprintable():
+                        yield Completion(value, -len(begun[2]), one_line(label))

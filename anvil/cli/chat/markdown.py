@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from rich.console import Console, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from anvil.cli.terminal import inert
@@ -82,16 +83,21 @@ class MarkdownStream:
         elif fence := _FENCE.match(line):
             self._end_table()
             self._fence, self._highlight = fence[1], _highlighter(fence[2])
+            self._write(self._rule(inert(fence[2][:20])))
         elif len(line) < 200 and _RULE.fullmatch(line):
             self._end_table()
-            self._write(Text("─" * min(self._console.width, 40), "dim"))
+            self._write(self._rule())
         else:
             self._end_prose(self._begin_prose(line))
+
+    def _rule(self, label: str = "") -> Text:
+        return Text((f"── {label} " if label else "").ljust(min(self._console.width, 40), "─"), "dim")
 
     def _code(self, line: str) -> None:
         """The terminal wraps it, so that it can be copied."""
         if line.strip().startswith(self._fence) and not line.strip().strip(self._fence[0]):
             self._fence = ""
+            self._write(self._rule())
         else:
             self._write((self._highlight if len(line) < MAX_HIGHLIGHTED else Text)(inert(line)))
 
@@ -157,12 +163,25 @@ class MarkdownStream:
 
         rows, self._table = self._table, []
         columns = max(map(len, rows))
-        if columns * 6 > self._console.width:  # Cells would be squeezed to nothing.
-            for row in rows:
-                self._write(Text(" | ").join(row))
+        head, *body = padded = [row + [Text()] * (columns - len(row)) for row in rows]
+        cells = list(zip(*padded, strict=True))
+        widths = [max(cell.cell_len for cell in column) for column in cells]
+        least = [
+            max((cell_len(w) for cell in column for w in cell.plain.split()), default=0) for column in cells
+        ]
+        room = self._console.width - 3 * columns + 1
+        if sum(least) > room:  # No table could keep its words whole, so each row becomes a list.
+            for number, row in enumerate(body or [[Text()] * columns]):
+                for line in [Text()] * bool(number):
+                    self._write(line)
+                for name, cell in zip(head, row, strict=True):
+                    self._write(Group(Text.assemble((f"{name.plain}: " if name else "", "bold"), cell)))
             return
-        head, *body = (row + [Text()] * (columns - len(row)) for row in rows)
-        table = Table(*(Column(cell, overflow="fold") for cell in head), box=box.SIMPLE_HEAD, show_edge=False)
+        while sum(widths) > room:
+            widest = max(range(columns), key=lambda n: widths[n] * (widths[n] > least[n]))
+            widths[widest] -= max((widths[widest] - least[widest]) // 20, 1)
+        heads = (Column(cell, width=width, overflow="fold") for cell, width in zip(head, widths, strict=True))
+        table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False)
         for row in body:
             table.add_row(*row)
         self._write(table)

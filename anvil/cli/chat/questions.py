@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 import anvil
 from anvil.cli import permission_question
@@ -17,7 +18,7 @@ PAUSE_SECS = 0.5  # Nor was one that goes on from a run of typing.
 class Questions:
     """Shows one at a time. It takes the keyboard only once the input is empty and the typing has paused."""
 
-    def __init__(self, session: anvil.Session, scrollback: Scrollback) -> None:
+    def __init__(self, session: Callable[[], anvil.Session], scrollback: Scrollback) -> None:
         self.has_keyboard = False
         self._session = session
         self._scrollback = scrollback
@@ -30,8 +31,13 @@ class Questions:
         return bool(self._open) and not self.has_keyboard
 
     @property
-    def choices(self) -> str:
-        return permission_question.choices(self._open[0]) if self.has_keyboard else ""
+    def call_id(self) -> str | None:
+        """The call that the shown question is about."""
+        return self._open[0].call.call_id if self._open else None
+
+    @property
+    def choices(self) -> list[str]:
+        return permission_question.choices(self._open[0]) if self.has_keyboard else []
 
     def show(self, event: anvil.Event) -> None:
         if isinstance(event, anvil.PermissionRequested):
@@ -59,7 +65,7 @@ class Questions:
         request = self._open[0]
         if (answer := permission_question.understand(request, line.strip())) is None:
             return False
-        self._session.answer(request.request_id, *answer)
+        self._session().answer(request.request_id, *answer)
         self._close(request)
         return True
 
@@ -74,4 +80,4 @@ class Questions:
     def _print(self) -> None:
         request = self._open[0]
         title = one_line(self._scrollback.open_calls.title(request.call, request.lane))
-        self._scrollback.question(request, permission_question.details(request, title))
+        self._scrollback.question(request, title)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 import anvil
+from anvil.cli.chat import user_command
 from anvil.cli.chat.markdown import MarkdownStream
+from anvil.cli.permission_question import details
 from anvil.cli.result_json import error_of, kept_changes
-from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert, one_line, was_logged
+from anvil.cli.terminal import PLAN_MARKS, attached, inert, numbered_diff, one_line, was_logged
 from anvil.open_calls import OpenCalls
 
 MAX_DIFF_LINES = 60
 MAX_OUTPUT_LINES = 8
+MAX_OWN_OUTPUT_LINES = 200
 MAX_ECHOED_LINES = 20
 MAX_LINE = 1000
 
@@ -38,6 +43,7 @@ class Scrollback:
         )
         self._markdown = MarkdownStream(self.console, self._write)
         self.open_calls = OpenCalls()
+        self._cwd: Path | None = None
         self._reviewed: set[str] = set()  # Calls whose whole change was shown with a question.
         self._block = ""  # The kind of what was printed last. A blank line parts two kinds.
 
@@ -46,6 +52,29 @@ class Scrollback:
         self._out.seek(0)
         self._out.truncate()
         return text
+
+    def greet(self, facts: str, advice: str) -> None:
+        first, *rest = self._wrapped(facts)
+        first.stylize("bold", 0, len("Anvil"))
+        for line in (first, *rest, *self._wrapped(advice, "dim")):
+            self._write(line)
+
+    def begin(self, session: anvil.Session, earlier: Sequence[anvil.Event], most: int) -> None:
+        """Turn to a session, and show the last ``most`` prompts of its ``earlier`` events."""
+        self._cwd, self.open_calls = session.cwd, OpenCalls()
+        starts = [number for number, event in enumerate(earlier) if isinstance(event, anvil.PromptStarted)]
+        if (more := len(starts) - most) > 0:
+            self.note(f"`anvil show {session.id}` also has the {more:,} earlier prompts.")
+        for event in earlier[starts[-most:][0] :] if starts else ():
+            if isinstance(event, anvil.PromptStarted):
+                self.echo(event.content)
+            elif isinstance(event, anvil.PromptUndone):
+                self.note("The last prompt was undone.")
+            elif isinstance(event, anvil.PromptRedone):
+                self.note("That undo was taken back.")
+            else:
+                self.show(event)
+        self.end_message()
 
     def unfinished(self) -> str:
         """The end of the row that the model is writing."""
@@ -69,10 +98,9 @@ class Scrollback:
             case anvil.ChangeSentBack() if call:
                 self.note(one_line(f"{self.open_calls.title(call.queued, None)}: {call.repair}"), "yellow")
             case anvil.PlanUpdated(steps=steps, lane=None):
-                marked = (
-                    (f"{PLAN_MARKS[s.status]} {one_line(s.step)}", _PLAN_STYLES[s.status]) for s in steps
-                )
-                self.lines("plan", itertools.starmap(Text, marked))
+                for each in steps:
+                    mark, style = f"{PLAN_MARKS[each.status]} ", _PLAN_STYLES[each.status]
+                    self.lines("plan", self._wrapped(one_line(each.step), style, mark))
             case anvil.Notice(level=level, text=text) if level != "progress" and not was_logged(text):
                 self.note(text, "yellow" if level == "warning" else "dim")
             case anvil.PromptFinished(result=result):
@@ -94,17 +122,40 @@ class Scrollback:
             lines[-1] = f"... {lines[-1].count(chr(10)) + 1:,} more lines"
         marks = itertools.chain(["> "], itertools.repeat("  "))
         self._begin("")
-        self.lines(
-            "user", (Text(mark + _clipped(line), "bold") for line, mark in zip(lines, marks, strict=False))
-        )
+        for line, mark in zip(lines, marks, strict=False):
+            self.lines("user", self._wrapped(_clipped(line), "bold", mark))
 
     def note(self, text: str, style: str = "dim") -> None:
-        self.lines("note", [Text(inert(text), style)])
+        for line in inert(text).split("\n"):
+            self.lines("note", self._wrapped(line, style))
 
-    def question(self, request: anvil.PermissionRequested, details: Iterable[Text]) -> None:
+    def heading(self, text: str) -> None:
+        """Part what follows from the session before it."""
+        self._begin("")
+        self.lines("note", [Text("─" * self.console.width, "dim"), *self._wrapped(text, "bold")])
+
+    def table(self, rows: Iterable[tuple[Text, Text]]) -> None:
+        """Print names and their meanings, side by side if there is room."""
+        for name, meaning in rows:
+            if self.console.width < 60 or len(name) > 20:
+                self.lines("note", [name, *self._wrapped(meaning.plain, "", "  ")])
+            else:
+                first, *rest = self._wrapped(meaning.plain, "", " " * 22)
+                self.lines("note", [Text.assemble(name, first[len(name) :]), *rest])
+
+    def question(self, request: anvil.PermissionRequested, title: str) -> None:
+        """Print all that is being approved, and ring the bell."""
         self._reviewed.add(request.call.call_id)
         self._begin("")
-        self.lines("call", details)
+        if request.call.tool == "propose_plan":
+            self.lines("call", [Text(title, "bold")])
+            self._begin("message")
+            self._markdown.add(str(request.call.arguments["plan"]))
+            self._markdown.finish()
+            self._block = "plan"
+        else:
+            self.lines("call", details(request, title, lambda diff: numbered_diff(diff, self._cwd)))
+        self._out.write("\a")
 
     def lines(self, kind: str, lines: Iterable[Text]) -> None:
         self._begin(kind)
@@ -118,18 +169,29 @@ class Scrollback:
         if is_quiet and (event.lane or not event.failed):
             return
         mark = ("✗ ", "red") if event.failed else ("✓ ", "green")
-        self.lines("call", [Text.assemble(mark, one_line(self.open_calls.title(call, event.lane)))])
+        first, *rest = self._wrapped(one_line(self.open_calls.title(call, event.lane)), "", "  ")
+        self.lines("call", [Text.assemble(mark, first[2:]), *rest])
         if call.kind == "execute" or event.failed:
             lines = (event.text if call.kind == "execute" else event.cause or "").strip().split("\n")
-            if (earlier := len(lines) - MAX_OUTPUT_LINES) > 0:
+            is_own = call.tool == user_command.TOOL
+            if (earlier := len(lines) - (MAX_OWN_OUTPUT_LINES if is_own else MAX_OUTPUT_LINES)) > 0:
                 lines = [lines[0], f"... {earlier:,} more lines", *lines[earlier + 1 :]]
-            self.lines("call", (Text(f"  {_clipped(line)}", "dim") for line in lines))
+            for line in map(_clipped, lines):
+                self.lines("call", self._wrapped(line, "" if is_own else "dim", "  "))
         if not was_reviewed:
-            changed = itertools.chain.from_iterable(map(diff_lines, event.diffs))
+            changed = itertools.chain.from_iterable(numbered_diff(each, self._cwd) for each in event.diffs)
             shown = itertools.islice(changed, MAX_DIFF_LINES)
             self.lines("call", (Text(f"  {_clipped(line)}", style) for line, style in shown))
             if next(changed, None):
                 self.lines("call", [Text("  ... /diff shows the rest", "dim")])
+
+    def _wrapped(self, line: str, style: str = "", mark: str = "") -> list[Text]:
+        """Break a line between words. The terminal wraps a longer word, so that a path can be copied."""
+        width = max(self.console.width - len(mark), 1)
+        rows = [line]
+        if len(line) > width:
+            rows = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""]
+        return [Text((" " * len(mark) if n else mark) + row, style) for n, row in enumerate(rows)]
 
     def _begin(self, kind: str) -> None:
         if kind != self._block:

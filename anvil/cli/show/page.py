@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
 import anvil
 from anvil.cli.result_json import fate
@@ -52,6 +55,14 @@ summary b { margin-right: 6px; }
 .failed, .red { color: var(--bad); }
 .open, .cyan { color: var(--user); }
 .bold { font-weight: 600; }
+.markdown > * + *, .markdown li > * + * { margin-top: 8px; }
+.markdown p { white-space: pre-line; }
+.markdown :is(h1, h2, h3, h4, h5, h6) { font-size: 1.1em; color: inherit; }
+.markdown :not(pre) > code { padding: 1px 4px; background: var(--well); border-radius: 4px; font-size: .9em; }
+.markdown table { display: block; overflow-x: auto; border-collapse: collapse; }
+.markdown :is(th, td) { padding: 4px 10px; border: 1px solid var(--line); overflow-wrap: normal; }
+.markdown blockquote { padding-left: 12px; border-left: 3px solid var(--line); color: var(--faint); }
+.markdown a { color: var(--user); }
 """
 
 
@@ -59,6 +70,10 @@ def page(session: Outline) -> Iterator[str]:
     title = _text(session.title or "A session with no prompt")
     yield '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">'
     yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    yield (
+        '<meta http-equiv="x-dns-prefetch-control" content="off">\n<meta '
+        'name="referrer" content="no-referrer">'
+    )
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>Anvil session</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>"
     yield f"<dl>{''.join(f'<dt>{name}<dd>{_text(value)}' for name, value in facts(session))}</dl>"
@@ -77,6 +92,8 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
             case Said(type="thought"):
                 yield '<details class="thought"><summary>Thought</summary>'
                 yield f"<p>{_text(entry.text)}</p></details>"
+            case Said(type="reply"):
+                yield _markdown(entry.text)
             case Said():
                 yield f'<p class="{entry.type}">{_text(entry.text.strip())}</p>'
             case Plan():
@@ -94,14 +111,17 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
 
 
 def _call(call: Call) -> Iterator[str]:
-    yield "<details open>" if call.diffs or call.lanes or call.status == "failed" else "<details>"
+    plan = call.arguments.get("plan") if call.tool == "propose_plan" else None
+    yield "<details open>" if call.diffs or call.lanes or plan or call.status == "failed" else "<details>"
     yield f'<summary><b class="{call.status}">{call.status}</b> {_text(call.title)}</summary>'
     for lane in call.lanes:
         yield from ('<div class="lane">', *_exchange(lane), "</div>")
     yield from (f"<p>Sent back: {_text(reason)}</p>" for reason in call.repairs)
     if call.change:
         yield f"<p>Change {_text(fate(call.change))}</p>"
-    if not (call.lanes or call.diffs):
+    if isinstance(plan, str):
+        yield _markdown(plan)
+    elif not (call.lanes or call.diffs):
         yield f'<pre class="dim">{_text(msgspec.json.encode(call.arguments).decode())}</pre>'
     for diff in call.diffs:
         lines = (f'<span class="{style}">{html.escape(line)}</span>' for line, style in diff_lines(diff))
@@ -118,6 +138,27 @@ def _attachment(part: anvil.Image | anvil.Resource) -> str:
     if re.fullmatch("image/(png|jpeg|gif|webp)", part.media_type):
         return f'<img alt="{name}" src="data:{part.media_type};base64,{_text(part.data)}">'
     return f"<p>{name}</p>"
+
+
+def _markdown(text: str) -> str:
+    return f'<div class="markdown reply">{_parser().render(inert(text))}</div>'
+
+
+@functools.cache
+def _parser() -> MarkdownIt:
+    """HTML stays text, an image becomes a link, and a link must lead to the web or to an e-mail address."""
+
+    class Parser(MarkdownIt):
+        def validateLink(self, url: str) -> bool:
+            return url.lower().startswith(("http://", "https://", "mailto:"))
+
+    def image(_: object, tokens: Sequence[Token], index: int, *__: object) -> str:
+        address = html.escape(str(tokens[index].attrs["src"]))
+        return f'[image: <a href="{address}">{html.escape(tokens[index].content) or address}</a>]'
+
+    parser = Parser("js-default")
+    parser.add_render_rule("image", image)
+    return parser
 
 
 def _text(text: str) -> str:
