@@ -53,10 +53,17 @@ class McpServer(Section, frozen=True, kw_only=True):
 
 
 class ProviderSettings(Section, frozen=True, kw_only=True):
-    api: Api = "openai"
-    base_url: str
+    """A provider of the user's own or, without a ``base_url``, additions to a built-in one."""
+
+    api: Api | None = None
+    base_url: str | None = None
     api_key_env: str | None = None
+    api_key_command: Annotated[str, msgspec.Meta(pattern=r"\S")] | None = None
+    api_key_ttl_secs: TimeLimit = 0
     headers: dict[str, str] = {}
+    models: dict[str, str] = {}  # The model that each deployment or alias is.
+    client_cert: str | None = None
+    client_key: str | None = None
 
 
 class PriceSettings(Section, frozen=True, kw_only=True):
@@ -111,6 +118,9 @@ class Settings(Section, frozen=True, kw_only=True):
     instructions: Annotated[
         str | None, Setting("model", "add this text, or that of @FILE, to the system prompt", "TEXT")
     ] = None
+    cache_ttl: Annotated[
+        Literal["5m", "1h"], Setting("model", "how long Claude keeps its cache: 5m (default) or 1h", "TTL")
+    ] = "5m"
     model_aliases: dict[str, str] = {}
     providers: dict[str, ProviderSettings] = {}
     prices: dict[str, PriceSettings] = {}

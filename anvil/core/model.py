@@ -43,6 +43,9 @@ class ModelRequest(Value, frozen=True):
     schema: OutputSchema | None = None  # Use the provider's own schema mode.
     shown: bool = True  # Whether its text reaches the user, after which it must not be retried.
     dollars_left: Callable[[], float] | None = None  # No try starts once the earlier ones cost as much.
+    found: Sequence[str] = ()  # The ``tools`` that ``find_tools`` added. They come last.
+    cache_key: str = ""  # The same for conversations that start alike.
+    rewritten: int = 0  # So many entries were there just after the latest summary.
 
 
 class TextArrived(Value, frozen=True):

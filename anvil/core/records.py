@@ -198,11 +198,22 @@ class Withheld(Value, frozen=True, tag="withheld"):
     part: Literal["latest", "leftovers"]
 
 
+class Briefing(Value, frozen=True):
+    """What a model is told of the instruction files, the agents and the skills."""
+
+    instructions: str = ""
+    agents: str = ""
+    skills: str = ""
+
+
 class Environment(Value, frozen=True, tag="environment"):
     """What the system prompt says of where the model is, and the day on which that was taken."""
 
     date: str
     text: str
+    briefing: Briefing | None = (
+        None  # The one in the system prompt and the tools, whatever has changed since.
+    )
 
 
 class LaneOpened(Value, frozen=True, tag="lane_opened"):

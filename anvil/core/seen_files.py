@@ -40,6 +40,18 @@ class SeenFiles:
                 seen = FileSeen(seen.path, seen.digest, spans(unread), longest, known.is_own and seen.is_own)
             self._files[seen.path] = seen
 
+    def copy(self) -> SeenFiles:
+        twin = SeenFiles()
+        with self._lock:
+            twin._files = self._files.copy()
+        return twin
+
+    def take_from(self, other: SeenFiles, folder: str, its_copy: str) -> None:
+        """Note all that another model has seen. The files of ``folder`` are now those of ``its_copy``."""
+        for path, seen in other._files.items():
+            is_inside = path.startswith(f"{folder}/")
+            self.note(replace(seen, path=its_copy + path.removeprefix(folder)) if is_inside else seen)
+
     def shorten(self, limit: int) -> None:
         """The model is now sent only ``limit`` bytes of each result, so a longer read no longer counts."""
         with self._lock:

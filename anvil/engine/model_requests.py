@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -12,12 +12,14 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, CancelledError
 from anvil.core.model import Model, ModelFailure, ModelRequest
 from anvil.core.records import ModelRequested, Replied, Stopped, Summarized, Withheld
-from anvil.core.values import ModelReply, Purpose, Turn
+from anvil.core.values import Entry, Hint, ModelReply, Purpose, Turn, UserMessage
 from anvil.engine.compaction import Compaction, Cut, carried, summary_requests
 from anvil.engine.effects import Ask, Exchange, Flow, StopError
 from anvil.engine.images import images_of, ways_to_drop, without_images
-from anvil.engine.prompt_config import PromptConfig
+from anvil.engine.prompt_config import CompactNow, PromptConfig
 from anvil.engine.recorder import Recorder
+from anvil.engine.recovery import Recovery
+from anvil.engine.tool_index import all_found
 from anvil.engine.transcript import Transcript, without_leftovers
 from anvil.engine.usage import UsageMeter
 
@@ -54,12 +56,16 @@ class ModelRequests:
     def next_reply(self, config: PromptConfig, purpose: Purpose) -> Flow[ModelReply]:
         """Get the next reply, making room for it first and again if the provider says there is none."""
         model, transcript = config.model, self._transcript
-        yield from self._make_room(model)
+        yield from self._make_room(config)
+        if config.on_request:
+            config.on_request(config, transcript)
         schema = config.output.schema if config.output and purpose == "correction" else None
         overflows = 0
         while True:
-            entries = tuple(transcript.entries)
-            request = ModelRequest(config.system, entries, config.specs, purpose == "turn", schema)
+            yield from self._tell_changes(config)
+            request = replace(
+                self._request(config, transcript.entries), allow_calls=purpose == "turn", schema=schema
+            )
             try:
                 reply = yield from self._ask(model, request, purpose)
             except ModelError as error:
@@ -71,7 +77,7 @@ class ModelRequests:
                 ):
                     return rescued
                 if error.kind in ("overflow", "too_large") and (
-                    yield from self._shrink(model, error, overflows)
+                    yield from self._shrink(config, error, overflows)
                 ):
                     overflows += 1
                     continue
@@ -88,6 +94,24 @@ class ModelRequests:
                 raise
             transcript.images_taken_by = model.name
             return reply
+
+    def _request(self, config: PromptConfig, entries: Sequence[Entry]) -> ModelRequest:
+        found = all_found(entries, config.on_demand)
+        return ModelRequest(
+            config.system,
+            tuple(entries),
+            [*config.specs, *(config.on_demand[name] for name in found)],
+            found=found,
+            cache_key=config.cache_key,
+            rewritten=min(self._transcript.rewritten, len(entries)),
+        )
+
+    def _tell_changes(self, config: PromptConfig) -> Flow[None]:
+        """Tell of each change once, and again if a summary or an undo has taken that message away."""
+        for change in config.changes:
+            told = self._transcript.latest_hint(change.heading)
+            if told != (text := f"{change.heading}\n{change.text}") and (told or not change.is_in_prefix):
+                yield from self._recorder.record(UserMessage((Hint(text),)))
 
     def _drop_images(self, model: Model, request: ModelRequest, error: ModelError) -> Flow[ModelReply | None]:
         """Ask again with ever fewer images. Only a reply proves that they were to blame."""
@@ -146,17 +170,19 @@ class ModelRequests:
         were_taken = self._transcript.images_taken_by == model.name
         return error.kind != "rejected" or not were_taken or "image" in str(error).lower()
 
-    def _make_room(self, model: Model) -> Flow[None]:
+    def _make_room(self, config: PromptConfig) -> Flow[None]:
+        model = config.model
         if cut := self.compaction.summary_due(self._transcript, model, self.overhead):
             try:
-                yield from self._summarize(model, cut, even_if_cut=self.compaction.cuts_summaries)
+                yield from self._summarize(model, cut, config, even_if_cut=self.compaction.cuts_summaries)
             except ModelError as error:  # The window is not yet full, so the request may still succeed.
                 yield events.Notice("warning", f"The history could not be summarized: {error}")
         if shortening := self.compaction.shortening_due(self._transcript, model, self.overhead):
             yield from self._recorder.record(shortening)
 
-    def _shrink(self, model: Model, error: ModelError, earlier_overflows: int) -> Flow[bool]:
+    def _shrink(self, config: PromptConfig, error: ModelError, earlier_overflows: int) -> Flow[bool]:
         """Returns whether the history is now smaller."""
+        model = config.model
         if earlier_overflows == OVERFLOW_TRIES:
             return False
         if not earlier_overflows and error.kind == "overflow":
@@ -165,26 +191,35 @@ class ModelRequests:
         if isinstance(remedy, Cut) and not remedy.keep and self._transcript.has_images:
             return False  # Fewer images cost less than a summary of results that the model has not seen.
         if isinstance(remedy, Cut):
-            yield from self._summarize(model, remedy, even_if_cut=True)
+            may_fit = remedy.keep and not earlier_overflows  # It did, before the entries that are kept.
+            yield from self._summarize(model, remedy, config if may_fit else None, even_if_cut=True)
         elif remedy:
             yield from self._recorder.record(remedy)
         return remedy is not None
 
-    def compact_now(self, model: Model, focus: str) -> Flow[str]:
-        before = self._transcript.size
+    def compact_now(self, order: CompactNow) -> Flow[str]:
+        model, before = order.model, self._transcript.size
         cut = self.compaction.on_demand(self._transcript, model)
         if cut is None:
             return "There is nothing to compact."
-        yield from self._summarize(model, cut, focus, keep_request=False)
+        yield from self._summarize(model, cut, order.config, order.focus, keep_request=False)
         return f"Compacted the history from {before:,} to {self._transcript.size:,} bytes."
 
     def _summarize(
-        self, model: Model, cut: Cut, focus: str = "", *, keep_request: bool = True, even_if_cut: bool = False
+        self,
+        model: Model,
+        cut: Cut,
+        config: PromptConfig | None,
+        focus: str = "",
+        *,
+        keep_request: bool = True,
+        even_if_cut: bool = False,
     ) -> Flow[None]:
         yield events.Notice("info", "Summarizing older history, to make room in the context window.")
         yield events.CompactionUpdated("in_progress")
         try:
-            summary = yield from self._summary(model, summary_requests(cut, focus), even_if_cut)
+            summary = (yield from self._summary_in_place(config, cut, focus)) if config else ""
+            summary = summary or (yield from self._summary(model, summary_requests(cut, focus), even_if_cut))
         except CancelledError:
             yield events.CompactionUpdated("cancelled")
             raise
@@ -193,6 +228,25 @@ class ModelRequests:
             raise
         in_force = carried(self._transcript, cut, keep_request=keep_request)
         yield from self._recorder.record(Summarized(summary, cut.keep, keep_request, in_force))
+
+    def _summary_in_place(self, config: PromptConfig, cut: Cut, focus: str) -> Flow[str]:
+        """Ask for the summary as the conversation's next message, which reads its cache.
+
+        Empty if that fails.
+        """
+        entries = self.compaction.extension(self._transcript, config.model, self.overhead, cut, focus)
+        if entries is None:
+            return ""
+        try:
+            reply = yield from self._ask(
+                config.model, replace(self._request(config, entries), shown=False), "summary"
+            )
+        except ModelError as error:
+            if error.kind == "other":
+                raise
+            return ""
+        fault = Recovery().judge(replace(reply, may_be_unfinished=False), replace(config, output=None))
+        return "" if fault or reply.calls or reply.stop != "end_turn" else reply.text
 
     def _summary(self, model: Model, requests: Iterator[ModelRequest], even_if_cut: bool) -> Flow[str]:
         reply = yield from self._first_that_fits(model, requests)

@@ -88,6 +88,14 @@ class Retooling(Value, frozen=True):
     apply: Callable[[PromptConfig], PromptConfig]
 
 
+class Change(Value, frozen=True):
+    """The current ``text`` of a part of the briefing, and the ``heading`` of a message that tells of it."""
+
+    heading: str
+    text: str
+    is_in_prefix: bool  # The system prompt or the tools say the same.
+
+
 class PromptConfig(Value, frozen=True):
     """All that one prompt or one lane works with. Only ``retooling`` changes it, between steps.
 
@@ -112,9 +120,16 @@ class PromptConfig(Value, frozen=True):
     attempts: Callable[[Sequence[Entry]], Tool] | None = None  # Is called in the model's place.
     retooling: Retooling | None = None
     out_of_scope: Collection[str] = ()  # The tools that a lane's mode keeps from it. A call to one is denied.
+    on_demand: Mapping[str, ToolSpec] = {}  # The tools that join its requests once ``find_tools`` finds them.
+    changes: Sequence[Change] = ()
+    cache_key: str = ""
+    inherited_specs: Sequence[ToolSpec] | None = None  # A forked lane is told of its parent's tools.
+    on_request: Callable[[PromptConfig, Transcript], object] | None = None  # It must not block.
 
     @property
     def specs(self) -> list[ToolSpec]:
+        if self.inherited_specs is not None:
+            return list(self.inherited_specs)
         shown = {name: tool.spec for name, tool in self.tools.items() if name not in self.rules.deny.tools}
         if self.described is None:
             return list(shown.values())
@@ -143,6 +158,7 @@ class CompactNow(Value, frozen=True):
 
     model: Model
     focus: str
+    config: PromptConfig | None = None  # With it, the request can extend the conversation.
 
 
 class CallFirst(Value, frozen=True):

@@ -151,7 +151,7 @@ class PromptRun:
             case DirectAnswer():
                 self._direct_answer = prepared.text
             case CompactNow():
-                self._direct_answer = yield from self._requests.compact_now(prepared.model, prepared.focus)
+                self._direct_answer = yield from self._requests.compact_now(prepared)
             case UndoNow():
                 self._direct_answer = yield from self._undo(prepared)
         yield events.TextDelta(self._direct_answer)

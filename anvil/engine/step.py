@@ -177,7 +177,7 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, config: Promp
             lanes=label.lanes,
             resumes=label.resumes,
         )
-    offered = ", ".join(spec.name for spec in config.specs) or "none"
+    offered = ", ".join(spec.name for spec in config.specs if spec.name in config.tools) or "none"
     problem = f"The tool {name!r:.100} is not available here. Your tools: {offered}."
     card = labelled(Card("", name, ""), Label(name or "Unnamed tool"))
     return Call(card, arguments, Access.EXTERNAL, problem=problem, is_denied=name in config.out_of_scope)

@@ -1,8 +1,13 @@
-"""One short tool that stands for many, so that tools which are seldom used do not fill every request."""
+"""Short tools that stand for many, so that tools which are seldom used do not fill every request.
+
+What ``find_tools`` has found is read from its results. So that needs no record of its own, and follows an
+undo, a summary and a fork.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -10,7 +15,10 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec
 from anvil.core.tool import Access, Action, Arguments, Label
-from anvil.core.values import Outcome, Value
+from anvil.core.values import Entry, Outcome, Turn, Value
+
+FIND_TOOLS = "find_tools"
+_DEFINITION = re.compile(r'(?m)^\{"name":"([^"\n]+)","description":.*\n?')
 
 
 class ToolIndex(Value, frozen=True):
@@ -50,3 +58,29 @@ class ToolIndex(Value, frozen=True):
         takes = msgspec.json.encode(spec.parameters).decode()
         text = f"{spec.description}\nTo run it, call again with arguments ({{}} for none) that fit: {takes}"
         return Action(lambda: Outcome(text))
+
+
+def definition(spec: ToolSpec) -> str:
+    """Return a tool as one line of a result of ``find_tools``."""
+    return msgspec.json.encode(spec).decode()
+
+
+def without_definitions(result: str) -> str:
+    return _DEFINITION.sub("", result)
+
+
+def found_in(turn: Turn, known: Collection[str]) -> dict[str, list[str]]:
+    """Return the names of the ``known`` tools that each call of ``find_tools`` found, by the call's id."""
+    searches = {call.id for call in turn.reply.calls if call.name == FIND_TOOLS} if known else ()
+    return {
+        result.provider_call_id: [name for name in _DEFINITION.findall(result.text) if name in known]
+        for result in turn.results
+        if result.provider_call_id in searches
+    }
+
+
+def all_found(entries: Sequence[Entry], known: Collection[str]) -> tuple[str, ...]:
+    """Return the names of the ``known`` tools that a conversation has found, in the order of finding."""
+    turns = (entry for entry in entries if isinstance(entry, Turn)) if known else ()
+    found = (names for turn in turns for names in found_in(turn, known).values())
+    return tuple(dict.fromkeys(name for names in found for name in names))

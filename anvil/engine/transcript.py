@@ -73,6 +73,8 @@ class Transcript:
         self.lanes: dict[
             int, Arguments
         ] = {}  # By number: the arguments that a call which resumes one inherits.
+        self.forks: dict[int, tuple[Entry, ...]] = {}  # By number: the entries that a forked lane began with.
+        self.rewritten = 0  # So many entries were there just after the latest summary.
         self.progress: PromptProgress | None = None  # Of the latest request.
         self.skills: dict[str, SkillActivated] = {}  # Those in force, by name.
         self.plan: tuple[PlanStep, ...] = ()
@@ -170,6 +172,11 @@ class Transcript:
                 return index
         return None
 
+    def latest_hint(self, heading: str) -> str | None:
+        """Return the text of the last message of Anvil's own that starts with this heading."""
+        firsts = (e.parts[0] for e in reversed(self.entries) if isinstance(e, UserMessage) and e.parts)
+        return next((p.text for p in firsts if isinstance(p, Hint) and p.text.startswith(heading)), None)
+
     @property
     def has_images(self) -> bool:
         return any(images_of(self.entries))
@@ -181,6 +188,8 @@ class Transcript:
             if card.agent is not None:
                 self.lane_count = max(self.lane_count, number := card.lane_number or self.lane_count + 1)
                 given = msgspec.json.decode(step.reply.calls[position].arguments, type=Arguments)
+                if number not in self.lanes and str(given.get("fork")).lower() in ("true", "1"):
+                    self.forks[number] = tuple(self.entries)
                 self.lanes.setdefault(number, {name: given[name] for name in _INHERITED if name in given})
         self.provider_call_ids.update(call.id for call in step.reply.calls)
         if (usage := step.reply.usage).input_tokens:
@@ -201,13 +210,14 @@ class Transcript:
         )
         text = "\n\n".join(filter(None, (SUMMARY_HEADING + summary.text, summary.carried)))
         self._replace([*pinned, UserMessage((Hint(text),)), *self.entries[cut:]])
+        self.rewritten = len(self.entries)
 
     def _take_back(self, earlier: _Earlier) -> None:
         """A refused prompt is left out with all that came of it, as ACP has it."""
         refused = self.entries[self.request_index or 0 :]
         note = [note_on(refused)] if has_calls(refused) else []
         self._replace([*earlier.entries[: earlier.count], *note])
-        self.skills, self.plan = earlier.skills, earlier.plan
+        self.skills, self.plan, self.rewritten = earlier.skills, earlier.plan, 0
 
     def _drop_reply(self, reply: ModelReply | None) -> None:
         self._replace(

@@ -16,11 +16,13 @@ from anvil.catalog.agent_discovery import Catalog, FoundAgent
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import Model
-from anvil.core.results import storable
-from anvil.core.values import Hint, Text, UserMessage, Value
+from anvil.core.results import listed, storable
+from anvil.core.seen_files import SeenFiles
+from anvil.core.values import Entry, Hint, Text, UserMessage, Value
 from anvil.engine.delegation import Delegation
 from anvil.engine.history import StoredLane
 from anvil.engine.prompt_config import PromptConfig
+from anvil.engine.tool_index import ToolIndex
 from anvil.engine.transcript import Transcript
 from anvil.file_names import escape
 from anvil.lanes.checks import Checks
@@ -30,12 +32,36 @@ from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
 from anvil.prompts.environment import lane_prompt
 from anvil.prompts.read_first import reviser_for
-from anvil.prompts.tool_descriptions import specs_for
+from anvil.prompts.tool_descriptions import specs_for, with_tools_on_demand
 from anvil.store.session_journal import SessionJournal
-from anvil.tools.toolbox import Toolbox
+from anvil.tools.toolbox import FindTools, Toolbox
 from anvil.workspace.workspace import Workspace
 
 N = TypeVar("N", int, float)
+
+_FORKED = (
+    "[You are now the agent {agent}, started from a copy of the conversation above. Do only the job in this "
+    "message: the earlier requests are not yours to finish. Of "
+    "the tools, you may use {usable}. Only your last "
+    "message is delivered, as plain text, so put your whole answer in it.]"
+)
+
+
+class Fork(Value, frozen=True):
+    """The root's conversation as of its latest request.
+
+    A lane that is resumed began at ``earlier`` entries.
+    """
+
+    config: PromptConfig
+    transcript: Transcript  # Its entries stay as they are until the step has ended.
+    seen: SeenFiles
+    earlier: Sequence[Entry] | None = None
+
+    def copy_into(self, transcript: Transcript) -> None:
+        transcript.inherit(self.transcript.entries if self.earlier is None else self.earlier)
+        if self.earlier is None:
+            transcript.rewritten = self.transcript.rewritten
 
 
 class LaneJob(Value, frozen=True):
@@ -48,6 +74,7 @@ class LaneJob(Value, frozen=True):
     tool_names: Sequence[str]
     check: str = ""
     resumes: StoredLane | None = None
+    fork: Fork | None = None
 
 
 class LaneBuilder(Value, frozen=True):
@@ -65,7 +92,11 @@ class LaneBuilder(Value, frozen=True):
     def build(self, job: LaneJob, token: CancelToken, *, notes: bool = True) -> Delegation:
         agent, scope, root = job.agent, job.scope, self.toolbox.context
         found = self.catalog.agent(agent.name) or FoundAgent(agent, None, "code")
-        model, settings, transcript = self.open_model(agent), root.settings, Transcript()
+        # A cache serves only the model that wrote it, so a fork takes the root's.
+        model = self.open_model(replace(agent, model=None) if job.fork else agent)
+        settings, transcript = root.settings, Transcript()
+        if job.fork:
+            job.fork.copy_into(transcript)
         for record in job.resumes.records if job.resumes else ():
             transcript.add(record)
         # A model's own check is added to the user's, and never takes its place.
@@ -101,12 +132,19 @@ class LaneBuilder(Value, frozen=True):
             out_of_scope=tools.keys() - admitted.keys(),
             max_repeats=settings.max_repeats,
             rules=root.workspace.rules,
+            cache_key=f"{root.workspace.cwd}\n{agent.name}",
         )
+        if job.fork:
+            config = self._forked(self.equip(config, found, workspace), job, job.fork, workspace, checks)
+            if not job.resumes:
+                transcript.seen.take_from(job.fork.seen, escape(root.workspace.cwd), escape(workspace.cwd))
+        else:
+            config = self.equip(with_tools_on_demand(config), found, workspace)
         return Delegation(
             agent.name,
             job.description,
             storable(str(workspace.shown_cwd)),
-            self.equip(config, found, workspace),
+            config,
             scope,
             transcript,
             timeout=_lowest(settings.lane_timeout_secs, agent.timeout_secs * is_controlled),
@@ -114,6 +152,40 @@ class LaneBuilder(Value, frozen=True):
             most_repairs=settings.repairs,
             name=job.resumes.name if job.resumes else None,
             is_numbered=notes and settings.resumes_lanes,
+        )
+
+    def _forked(
+        self, config: PromptConfig, job: LaneJob, fork: Fork, workspace: Workspace, checks: Checks
+    ) -> PromptConfig:
+        """Give a lane the root's prefix. What is its own follows as a message, and it keeps its own tools."""
+        parent = fork.config
+        searches = {n: tool for n, tool in parent.tools.items() if isinstance(tool, FindTools | ToolIndex)}
+        refused = [name for name in parent.tools if name not in config.tools and name not in searches]
+        usable = (
+            f"only {listed(list(config.tools), 50) or 'none'}"
+            if len(config.tools) < len(refused)
+            else f"all but {listed(refused, 50)}"
+        )
+        lines = [_FORKED.format(agent=job.agent.name, usable=usable), job.agent.instructions]
+        if workspace.shown_cwd != self.toolbox.context.workspace.shown_cwd:
+            lines.append(
+                f"You now work in a private copy, {escape(workspace.shown_cwd)}. Use relative paths."
+            )
+        if checks:
+            lines.append(checks.notice if job.scope is Scope.ISOLATED else checks.mention)
+        (request,) = config.opening
+        if isinstance(request, UserMessage) and not job.resumes:
+            request = UserMessage((*request.parts, Hint(storable("\n\n".join(filter(None, lines))))))
+        return replace(
+            config,
+            system=parent.system,
+            opening=[request],
+            tools={**config.tools, **searches},
+            out_of_scope=refused,
+            inherited_specs=parent.specs,
+            on_demand=parent.on_demand,
+            changes=parent.changes,
+            cache_key=parent.cache_key,
         )
 
     def _open_worktree(

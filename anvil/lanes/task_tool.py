@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from anvil.catalog import tool_names
 from anvil.catalog.agent import Agent, describe, tool_list
+from anvil.catalog.agent_discovery import Catalog
 from anvil.config.settings import MAX_ATTEMPTS, Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
@@ -20,21 +21,19 @@ from anvil.core.tool import Access, Action, Arguments, Intent, Label
 from anvil.core.values import Entry, UserMessage, Value
 from anvil.engine.delegation import Attempts, Delegation
 from anvil.engine.history import StoredLane, stored_lane
-from anvil.lanes.lane_builder import LaneBuilder, LaneJob
+from anvil.engine.prompt_config import PromptConfig
+from anvil.engine.transcript import Transcript
+from anvil.lanes.lane_builder import Fork, LaneBuilder, LaneJob
 from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
 from anvil.tools.base import BuiltinTool, Param, schema_of, shown
 from anvil.tools.registry import TASK
 from anvil.tools.shell import RunShellCommand
 
-if TYPE_CHECKING:
-    pass
-
-
 _AGENT = Agent(
     "attempt", "One attempt at the whole prompt.", "Do what the user asks.", project_instructions=True
 )
-LISTING_BYTES = 16_000
+LISTING_BYTES = 15_400  # With the rest of the description, that is under 16,000.
 MAX_ENUM = 20  # Beyond this many agents, naming each twice costs more than it helps.
 
 _MODES = {
@@ -57,6 +56,13 @@ class TaskCall(msgspec.Struct, frozen=True):
     resume: Annotated[
         Count, Param("The number of an earlier lane. It gets prompt as its next message, and keeps its work")
     ] = 0
+    fork: Annotated[
+        bool, Param("It starts from this conversation, so nothing need be explained or read again")
+    ] = False
+
+
+def listing_of(catalog: Catalog) -> str:
+    return describe([(found.agent.name, found.agent.description) for found in catalog.agents], LISTING_BYTES)
 
 
 class TaskTool(BuiltinTool[TaskCall]):
@@ -65,14 +71,20 @@ class TaskTool(BuiltinTool[TaskCall]):
     name = TASK
     call_type = TaskCall
 
-    def __init__(self, lanes: LaneBuilder) -> None:
+    def __init__(self, lanes: LaneBuilder, listing: str) -> None:
         super().__init__(lanes.toolbox.context)
         self._settings = settings = self.context.settings
         self._lanes = lanes
         self._catalog = lanes.catalog
         self._modes = [mode for mode in _MODES if mode != "worktree" or settings.worktree_lanes]
         self._names = [found.agent.name for found in lanes.catalog.agents]
-        self.spec = self._spec()
+        self._parent: Fork | None = None
+        self._forks: Mapping[int, Sequence[Entry]] = {}
+        self.spec = self._spec(listing)
+
+    def follow(self, config: PromptConfig, transcript: Transcript) -> None:
+        """Note the root's conversation before each of its requests, since the reply may fork it."""
+        self._parent, self._forks = Fork(config, transcript, transcript.seen.copy()), transcript.forks
 
     def access(self, arguments: Arguments) -> Access:
         mode = arguments.get("permission_mode", "readOnly")
@@ -112,6 +124,7 @@ class TaskTool(BuiltinTool[TaskCall]):
             names,
             check,
             self._earlier(call, agent),
+            self._fork(call),
         )
         start = functools.partial(self._lanes.build, job, token)
         if call.attempts == 1:
@@ -119,6 +132,14 @@ class TaskTool(BuiltinTool[TaskCall]):
         if not (check or self._lanes.checks):
             raise ToolError("attempts needs a check, to choose among them.")
         return Action(lambda: Attempts(call.attempts, start), intent)
+
+    def _fork(self, call: TaskCall) -> Fork | None:
+        """A lane that is resumed starts from what it first started from, whatever the call says."""
+        if call.fork and self._parent is None:
+            raise ToolError("fork needs --worktree-lanes or --lane-controls. Put all it needs in prompt.")
+        if self._parent is None or not (call.resume in self._forks if call.resume else call.fork):
+            return None
+        return replace(self._parent, earlier=self._forks.get(call.resume))
 
     def _earlier(self, call: TaskCall, agent: Agent) -> StoredLane | None:
         """Find the lane that a call resumes."""
@@ -181,7 +202,7 @@ class TaskTool(BuiltinTool[TaskCall]):
             return [name for name in names if name in narrowed]
         return names
 
-    def _spec(self) -> ToolSpec:
+    def _spec(self, listing: str) -> ToolSpec:
         about = (
             "Give a job to an agent. It sees only your prompt and returns one answer. Several calls in one "
             "reply run in parallel. Agents only read; to change anything, set permission_mode to inherit"
@@ -197,21 +218,18 @@ class TaskTool(BuiltinTool[TaskCall]):
                 ". Split such work by files, so that each part passes alone, and leave a file that all need, "
                 "such as a changelog, to one lane or to yourself"
             )
-        agents = [(found.agent.name, found.agent.description) for found in self._catalog.agents]
         schema = schema_of(TaskCall)
         properties = dict(schema["properties"])
         properties["permission_mode"] = properties["permission_mode"] | {"enum": self._modes}
-        if len(agents) <= MAX_ENUM:
+        if len(self._names) <= MAX_ENUM:
             properties["subagent_type"] = properties["subagent_type"] | {"enum": self._names}
         if not self._settings.lane_controls:
             del properties["tools"]
         if not self._settings.resumes_lanes:
-            del properties["resume"]
+            del properties["resume"], properties["fork"]
         if not has_shell:
             del properties["check"], properties["attempts"]
-        about += ". Agents:\n"
-        about += describe(agents, LISTING_BYTES - len(about))
-        return ToolSpec(self.name, about, schema | {"properties": properties})
+        return ToolSpec(self.name, f"{about}. Agents:\n{listing}", schema | {"properties": properties})
 
 
 def _scope(call: TaskCall, agent: Agent) -> Scope:

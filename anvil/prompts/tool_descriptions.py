@@ -14,10 +14,13 @@ from anvil.core.model import ModelTraits, ToolSpec
 from anvil.core.tool import Tool
 from anvil.core.values import Value
 from anvil.engine.prompt_config import PromptConfig
-from anvil.engine.tool_index import ToolIndex
+from anvil.engine.tool_index import FIND_TOOLS, ToolIndex, definition
 from anvil.mcp.tool import McpTool
 from anvil.tools.base import BuiltinTool
-from anvil.tools.registry import UpdatePlan
+from anvil.tools.registry import TASK, UpdatePlan
+from anvil.tools.toolbox import FindTools
+
+ON_DEMAND_BYTES = 20_000
 
 # What follows a tool's own description, for a capable model.
 _ADVICE = {
@@ -100,6 +103,22 @@ def with_bifrost_index(config: PromptConfig) -> PromptConfig:
     return replace(config, tools={**config.tools, _INDEX: index}, described=described)
 
 
+def with_tools_on_demand(config: PromptConfig) -> PromptConfig:
+    """Replace long definitions of host and MCP tools with their names and ``find_tools``."""
+    own = {
+        n
+        for n, tool in config.tools.items()
+        if isinstance(tool, BuiltinTool | ToolIndex) or _is_from_bifrost(tool)
+    }
+    others = {spec.name: spec for spec in config.specs if spec.name not in own}
+    size = sum(len(definition(spec).encode()) for spec in others.values())
+    if size <= ON_DEMAND_BYTES or FIND_TOOLS in config.tools:
+        return config
+    finder = FindTools(others)
+    described = {spec.name: spec for spec in (*config.specs, finder.spec) if spec.name not in others}
+    return replace(config, tools={**config.tools, FIND_TOOLS: finder}, described=described, on_demand=others)
+
+
 def _is_from_bifrost(tool: Tool) -> TypeGuard[McpTool]:
     return isinstance(tool, McpTool) and tool.server == "bifrost"
 
@@ -111,7 +130,12 @@ def _is_beyond_a_small_model(tool: Tool) -> bool:
 
 def _advised(spec: ToolSpec, traits: ModelTraits) -> ToolSpec:
     advice = (_ADVICE.get(spec.name), _FAMILY_ADVICE.get(traits.family, {}).get(spec.name))
-    return ToolSpec(spec.name, " ".join([spec.description, *filter(None, advice)]), spec.parameters)
+    parameters = spec.parameters
+    if spec.name == TASK:  # Without its enum, it also takes an agent that is added later.
+        parameters = parameters | {
+            "properties": parameters["properties"] | {"subagent_type": {"type": "string"}}
+        }
+    return ToolSpec(spec.name, " ".join([spec.description, *filter(None, advice)]), parameters)
 
 
 def _simplified(spec: ToolSpec, simple: _Simple) -> ToolSpec:

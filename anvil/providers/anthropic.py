@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from urllib.parse import quote
 
 import msgspec
 
-from anvil.core.model import ModelRequest
+from anvil.core.model import ModelRequest, ToolSpec
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
+from anvil.engine.tool_index import FIND_TOOLS, found_in, without_definitions
 from anvil.providers.api import Api, Block, Json, Reader, Show, Target, arguments_text, lay_out, layout_of
 from anvil.providers.failures import reported
 
-_CACHE = {"type": "ephemeral"}
+_VERTEX_VERSION = "2026-10-21"
+# The first deferred tool adds to the server's own prompt, so one that Claude never sees is always there.
+_RESERVED = ToolSpec("anvil_reserved", "Not in use.", {"type": "object", "properties": {}})
 _THINKING_BUDGETS = {
     "minimal": 1024,
     "low": 2048,
@@ -143,14 +147,22 @@ class Messages(Api):
     conversation_key = "messages"
     reader = MessagesReader
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if target.provider.names_model_in_path:
+            self.path = f"{quote(target.model, safe='@')}:streamRawPredict"
+
     def fields(self, request: ModelRequest) -> Json:
         profile, effort = self.target.profile, self.effort
         max_output = profile.max_output or _USUAL_MAX_OUTPUT
         fields: Json = {"model": self.target.model, "max_tokens": max_output, "stream": True}
+        if self.target.provider.names_model_in_path:
+            del fields["model"]
+            fields["anthropic_version"] = _VERTEX_VERSION
         # The server moves this mark to the last block, so no message changes from one request to the next.
-        fields["cache_control"] = _CACHE
+        fields["cache_control"] = self.cache_mark
         if request.system.strip():  # This one lets lanes and new sessions share the tools and the prompt.
-            fields["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
+            fields["system"] = [{"type": "text", "text": request.system, "cache_control": self.cache_mark}]
         output: Json = {}
         if profile.adaptive:
             fields["thinking"] = {"type": "adaptive", "display": "summarized"}
@@ -163,9 +175,11 @@ class Messages(Api):
             fields["output_config"] = output
         if request.tools:
             eager = {"eager_input_streaming": True} if profile.streams_calls else {}
+            reserves = profile.defers_tools and any(tool.name == FIND_TOOLS for tool in request.tools)
             fields["tools"] = [
                 {"name": tool.name, "description": tool.description, "input_schema": tool.parameters, **eager}
-                for tool in request.tools
+                | ({"defer_loading": True} if tool is _RESERVED or tool.name in self.deferred else {})
+                for tool in (*request.tools, *[_RESERVED] * reserves)
             ]
             if not request.allow_calls:
                 fields["tool_choice"] = {"type": "none"}
@@ -177,9 +191,13 @@ class Messages(Api):
     def turn_items(self, turn: Turn) -> list[Json]:
         blocks = [_block(part, fields) for part, fields in lay_out(turn.reply, "blocks")]
         items = [{"role": "assistant", "content": blocks}]
-        if turn.results:
-            items.append({"role": "user", "content": [_result(result) for result in turn.results]})
-        return items
+        results, notes, found = [], [], found_in(turn, self.deferred)
+        for result in turn.results:
+            results.append(_result(result))
+            if names := found.get(result.provider_call_id):  # The API refuses any text beside references.
+                results[-1]["content"] = [{"type": "tool_reference", "tool_name": name} for name in names]
+                notes += _content([Text(without_definitions(result.text))])
+        return [*items, {"role": "user", "content": results + notes}] if results else items
 
 
 def _block(part: str | ToolCall | None, fields: Json) -> Json:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from anvil.core.errors import printable_line
-from anvil.core.model import ModelRequest, TextArrived, ThoughtArrived, legal_name
+from anvil.core.model import ModelRequest, TextArrived, ThoughtArrived, ToolSpec, legal_name
 from anvil.core.records import OutputSchema
 from anvil.core.values import Image, ModelReply, ToolCall, Turn, Usage, UserMessage, Value
 from anvil.providers.failures import RequestError
@@ -149,6 +149,8 @@ class Api(abc.ABC):
         self.target = target
         self.effort = nearest_effort(target.profile, target.wanted_effort)
         self.headers: dict[str, str] = {}
+        self.deferred: dict[str, ToolSpec] = {}  # The tools that join the conversation where they were found.
+        self.cache_mark = {"type": "ephemeral"} | ({"ttl": "1h"} if target.profile.caches_for_an_hour else {})
 
     @abc.abstractmethod
     def fields(self, request: ModelRequest) -> Json:

@@ -40,13 +40,19 @@ class BodyWriter:
         self.fewest_tokens = 0  # No tokenizer makes fewer of the last request's entries.
 
     def write(self, request: ModelRequest) -> bytes:
-        entries = request.entries
-        if len(entries) < len(self._entries) or not all(map(operator.is_, entries, self._entries)):
+        entries, profile, before = request.entries, self._api.target.profile, self._api.deferred
+        if profile.defers_tools:
+            self._api.deferred = {tool.name: tool for tool in request.tools if tool.name in request.found}
+        if (
+            len(entries) < len(self._entries)
+            or not all(map(operator.is_, entries, self._entries))
+            or any(self._api.deferred.get(name) != tool for name, tool in before.items())
+        ):
             self._forget()
             self._stripped = 0
         if not self._entries:
             marked = (index for index, entry in enumerate(entries) if _starts_afresh(entry))
-            self._stripped = max(self._stripped, *marked, 0)
+            self._stripped = max(self._stripped, *marked, request.rewritten * profile.binds_reasoning)
         for entry in entries[len(self._entries) :]:
             self._add(entry)
         fields, key = self._api.fields(request), self._api.conversation_key

@@ -180,16 +180,17 @@ class ChatCompletions(Api):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        if target.profile.caches_on_request:  # That is Claude on OpenRouter, which holds calls back too.
+        if target.profile.caches_on_request and target.provider.name == "openrouter":  # It holds calls back.
             self.headers = {"x-anthropic-beta": "fine-grained-tool-streaming-2025-05-14"}
 
     def fields(self, request: ModelRequest) -> Json:
-        profile, model, effort = self.target.profile, self.target.model, self.effort
+        profile, effort = self.target.profile, self.effort
+        model = self.target.provider.model_prefix + self.target.model
         fields: Json = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
         if profile.temperature is not None:
             fields["temperature"] = profile.temperature
         if profile.caches_on_request:
-            fields["cache_control"] = {"type": "ephemeral"}
+            fields["cache_control"] = self.cache_mark
         if effort:
             fields |= (
                 {"reasoning": {"effort": effort}} if profile.nests_effort else {"reasoning_effort": effort}

@@ -46,6 +46,11 @@ SAFE_MAX_OUTPUT = 8192
 # Each sets a field one way only, so a server cannot keep a request going round.
 _CHANGES: dict[str, dict[str, object]] = {
     r"reasoning\.summary|reasoning summaries": {"summarizes_reasoning": False},
+    r"cache_control": {"caches_on_request": False},
+    r"prompt_cache_breakpoint": {"takes_breakpoints": False},
+    r"defer_loading|tool_reference|additional_tools": {"defers_tools": False},
+    r"extra_content": {"needs_signed_calls": False},
+    r"reasoning_content.{0,40}(unsupported|not permitted)": {"needs_reasoning_with_calls": False},
     r"eager_input_streaming|logprobs": {"streams_calls": False},
     r"thinking\.type\.adaptive": {"adaptive": True},
     r"unexpected message role|role.{0,40}developer|developer.{0,20}role": {"has_developer_role": False},
@@ -81,6 +86,7 @@ class _Retries(msgspec.Struct):
     counted: int = 0  # Against ``llm_retries``, as those after a rate limit are not.
     give_up_at: float | None = None
     cost_usd: float = 0  # Of the tries that failed.
+    refused_key: str | None = None  # The key of the try before, if that was refused.
 
     def patience_left(self) -> float:
         """For a rate limit, in seconds. It begins to run out when it is first asked for."""
@@ -158,11 +164,12 @@ class ModelClient:
                     break
                 await asyncio.sleep(min(wait, left))
             await self._ready(stream)
+            provider = await self._network.with_key(self._target.provider, retries.refused_key)
             stream.token.raise_if_cancelled()
             if request.dollars_left and request.dollars_left() <= retries.cost_usd:
                 raise RequestError("the prompt has spent its limit (--max-cost-usd)")
             self._warn_of_effort(stream)
-            provider, body = self._target.provider, self._writer.write(request)
+            body = self._writer.write(request)
             transport = self._transport = self._transport or self._network.connect(provider)
             sending = TimedStream(self._api, self._settings, stream)
             reused, self._kept_alive = self._kept_alive, False
@@ -179,7 +186,9 @@ class ModelClient:
                     continue
                 if request.shown and sending.relay.has_text:
                     raise
-                if sending.relay.has_text or not self._mend(error):
+                renews = error.advice == "key" and provider.key_command and retries.refused_key is None
+                retries.refused_key = provider.key if renews else None
+                if not renews and (sending.relay.has_text or not self._mend(error)):
                     await self._back_off(retries, error, stream)
             else:
                 self._kept_alive = True
@@ -232,10 +241,13 @@ class ModelClient:
         left = retries.patience_left()
         if left <= 0 or (error.retry_after or 0) > math.ceil(left):
             self._rate_limit.rounds = 0
-            error.cause += ", and the rate limit has not lifted in 5 minutes"
+            error.cause += (
+                f", and the {'overload' if error.is_overload else 'rate limit'} has not lifted in 5 minutes"
+            )
             raise error
         if not self._rate_limit.rounds:  # A warning, since a lane's other notices are not shown.
-            stream.deliver(Remark("warning", f"{self.name} is rate limited. Waiting for up to 5 minutes."))
+            state = "overloaded" if error.is_overload else "rate limited"
+            stream.deliver(Remark("warning", f"{self.name} is {state}. Waiting for up to 5 minutes."))
         return min(self._rate_limit.extend(error.retry_after), left)
 
     def _finished(self, reply: ModelReply, sent_bytes: int) -> ModelReply:
@@ -313,4 +325,4 @@ def work_around(error: RequestError, profile: ModelProfile, provider: Provider) 
 def _on_chat_completions(profile: ModelProfile) -> ModelProfile:
     """For a proxy that has no Responses API. Behind it, tools work only with reasoning turned off."""
     efforts = ("none",) if "none" in (profile.efforts or ()) else profile.efforts
-    return replace(profile, api="openai", efforts=efforts)
+    return replace(profile, api="openai", efforts=efforts, defers_tools=False)

@@ -50,7 +50,7 @@ _EMPTY_ACCOUNT = re.compile(
 
 _FILTERED = re.compile(
     r"content[ _](filter|policy|management)|ResponsibleAIPolicyViolation"  # Azure, OpenAI, Anthropic
-    r"|safety system|violating our usage polic|cyber_policy"  # OpenAI
+    r"|safety system|violating our usage polic|(cyber|bio)_policy"  # OpenAI
     r"|Content Exists Risk|data_?inspection_?failed|requires moderation",  # DeepSeek, Qwen, OpenRouter
     re.IGNORECASE,
 )
@@ -61,8 +61,13 @@ _BROKEN_SEAL = re.compile(
     re.IGNORECASE,
 )
 
-# An error inside a stream has no status of its own.
+_BAD_KEY = re.compile(r"(?i)valid api.key|api.key.(is.)?(not.|in)valid|expired.?token|token.{0,30}expired")
+_REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
+
+# An error inside a stream has no status of its own. Every code that names an image is a 400.
 _STATUS_OF_TYPE = {
+    "invalid_prompt": 400,
+    "slow_down": 429,
     "invalid_request_error": 400,
     "authentication_error": 401,
     "rate_limit_error": 429,
@@ -75,7 +80,9 @@ _STATUS_OF_TYPE = {
     "overloaded_error": 529,
 }
 
-Advice = Literal["address", "key", "model", "window", "api", "tools", "memory", "account", "idle", "stall"]
+Advice = Literal[
+    "address", "key", "model", "window", "api", "tools", "memory", "account", "idle", "stall", "proxy"
+]
 
 _ADVICE: dict[Advice | None, str] = {
     "window": "Shorten the request, or set context_window to the model's real window.",
@@ -83,6 +90,8 @@ _ADVICE: dict[Advice | None, str] = {
     "tools": "Choose a model that can call tools; `anvil models` lists only those.",
     "memory": "Lower --context-window, or choose a smaller model.",
     "account": "Waiting will not help: check the account's credit and limits.",
+    "proxy": "Check the proxy's address and password in HTTPS_PROXY, "
+    "HTTP_PROXY or ALL_PROXY, or set NO_PROXY.",
     "idle": "If the model needs longer, raise --llm-idle-timeout-secs.",
     "stall": "If the model needs longer, raise --llm-stall-timeout-secs.",
 }
@@ -104,6 +113,7 @@ class RequestError(Exception):
         self.cause, self.quoted, self.kind = cause, quoted, kind
         self.advice, self.transient = advice, transient
         self.status = 0
+        self.request_id = ""
         self.retry_after: float | None = None
         self.blamed: list[str] = []  # Places in the request, as in ``messages.2.content.0``.
         self.images: tuple[str, ...] = ()
@@ -124,14 +134,20 @@ class RequestError(Exception):
         if len(quoted) > _MAX_QUOTED:
             quoted = quoted[:_MAX_QUOTED] + "…"
         line = ": ".join(filter(None, (provider.name, self.cause, quoted))).removesuffix(".")
+        if self.request_id:
+            line += f" (request id {printable_line(redact(self.request_id))[:100]})"
         return f"{line}. {self._advise(provider)}".rstrip()
 
     def _advise(self, provider: Provider) -> str:
         match self.advice:
+            case "key" if provider.key_command:
+                return f"Check the key that providers.{provider.name}.api_key_command prints."
             case "key" if provider.headers.values and not provider.key_variable:
                 return f"Check providers.{provider.name}.headers."
             case "key":
                 return f"Check {provider.key_variable or 'api_key_env, which is not set for this provider'}."
+            case "model" if provider.is_cloud:
+                return f"Check --model and {provider.url_setting}."
             case "model":
                 address = f" and {_address(provider)}" if provider.has_own_url else ""
                 return f"Check --model{address}; `anvil models` lists the names."
@@ -152,7 +168,11 @@ class StaleConnectionError(RequestError):
 
 
 class RateLimitError(RequestError):
-    """The account has asked for too much too quickly. It passes."""
+    """The account has asked for too much too quickly, or the service is overloaded. It passes."""
+
+    @property
+    def is_overload(self) -> bool:
+        return self.status >= 500
 
 
 class RefusedProviderDataError(RequestError):
@@ -168,10 +188,18 @@ async def refusal(response: httpx.Response) -> RequestError:
     if response.is_redirect:
         text = f"a redirect to {response.headers.get('location')} is not followed"
     error = _classify(f"HTTP {response.status_code}", text, response.status_code)
-    error.retry_after = _retry_after(response.headers) or error.retry_after
+    retry_after = _retry_after(response.headers)
+    if response.status_code == 402 and retry_after is not None:  # OpenRouter's budget for requests in flight.
+        error = RateLimitError(error.cause, error.quoted, transient=True)
+    error.retry_after = retry_after or error.retry_after
     if (verdict := response.headers.get("x-should-retry")) in ("true", "false"):
         error.transient = verdict == "true" and error.advice != "account" and error.kind != "stopped"
     return error
+
+
+def request_id(response: httpx.Response) -> str:
+    """Return the id by which the service's support can find the request."""
+    return next((response.headers[name] for name in _REQUEST_IDS if name in response.headers), "")
 
 
 def reported(text: str) -> RequestError:
@@ -194,7 +222,14 @@ def unreachable(error: httpx.HTTPError, url: httpx.URL) -> RequestError:
     host = url.netloc.decode()
     if isinstance(root, ssl.SSLCertVerificationError):
         return RequestError(f"the certificate of {host} is not trusted (see SSL_CERT_FILE)", detail)
-    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+    if isinstance(error, httpx.ProxyError):  # Its text is the proxy's name.
+        detail = str(error.__cause__ or "") if detail == str(error) else detail
+        cause, is_refusal = (
+            f"cannot connect to {host} through the proxy {error}",
+            re.match(r"40[137]", detail),
+        )
+        return RequestError(cause, detail or "timed out", advice="proxy", transient=not is_refusal)
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return RequestError(
             f"cannot connect to {host}", detail or "timed out", advice="address", transient=True
         )
@@ -230,13 +265,15 @@ def _error_for(cause: str, message: str, text: str, status: int) -> RequestError
         return RequestError(cause, message, advice="tools")
     if "requires more system memory" in message:
         return RequestError(cause, message, advice="memory")
-    if status == 408 or status >= 500:
+    if status in (503, 529):
+        return RateLimitError(cause, message, transient=True)
+    if status in (408, 409) or status >= 500:
         return RequestError(cause, message, transient=True)
     if _FILTERED.search(text):
         return RequestError(cause, message, kind="filtered")
     if _BROKEN_SEAL.search(text):
         return RefusedProviderDataError(cause, message, kind="rejected")
-    if status in (401, 403) or re.search(r"(?i)valid api.key|api.key.(is.)?(not.|in)valid", message):
+    if status in (401, 403) or _BAD_KEY.search(message):
         return RequestError(cause, message, advice="key")
     if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):
         return RequestError(cause, message, advice="model")
@@ -270,6 +307,8 @@ def _read_error(text: str) -> tuple[str, int | None]:
     code = str(error.get("code"))
     if re.fullmatch(r"[45]\d\d", code):
         return message, int(code)
+    if "image" in code.split("_"):
+        return f"{message} ({code})", 400
     return message, _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(error.get("type")))
 
 

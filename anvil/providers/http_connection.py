@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
+import socket
 from collections.abc import Callable
 from typing import cast
 
@@ -12,6 +14,13 @@ import httpx
 
 MAX_HEAD_BYTES = 100 * 1024
 MAX_UNREAD_BYTES = 64 * 1024  # Past this, the server is made to wait.
+
+# A firewall forgets a connection that is silent for some minutes, as one is while a model thinks.
+_PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+KEEP_ALIVE: list[tuple[int, int, int]] = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *((socket.IPPROTO_TCP, getattr(socket, name), n) for name, n in _PROBES.items() if hasattr(socket, name)),
+]
 
 _ENDS_A_HEADER = re.compile(rb"[\r\n\0]")
 
@@ -69,6 +78,9 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        with contextlib.suppress(OSError, AttributeError):  # The connection may already be lost.
+            for option in KEEP_ALIVE:
+                transport.get_extra_info("socket").setsockopt(*option)
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None or self._complete:  # Nobody asked for this.

@@ -22,7 +22,7 @@ CONNECT_SECS = 30
 IDLE_SECS = 60
 SPARE_DESCRIPTORS = 160  # For journals, commands and files.
 
-Origin = tuple[str, int, bool]  # A host, a port, and whether it takes TLS.
+Origin = tuple[str, int, ssl.SSLContext | None]  # The context may hold one provider's client certificate.
 
 
 class ConnectionPool:
@@ -69,10 +69,10 @@ class ConnectionPool:
         else:
             connection.close()
 
-    async def connect(self, origin: Origin, tls: ssl.SSLContext | None) -> HttpConnection:
+    async def connect(self, origin: Origin) -> HttpConnection:
         await self._take_room()
         try:
-            connection = await self._dial(origin, tls)
+            connection = await self._dial(origin)
         except BaseException:
             self._free_room()
             raise
@@ -81,8 +81,8 @@ class ConnectionPool:
             self._lost(connection)
         return connection
 
-    async def _dial(self, origin: Origin, tls: ssl.SSLContext | None) -> HttpConnection:
-        host, port, _ = origin
+    async def _dial(self, origin: Origin) -> HttpConnection:
+        host, port, tls = origin
         race = 0.25 if host.strip("0123456789.") else None  # A name may have several addresses.
         while True:
             try:
@@ -141,11 +141,10 @@ class PooledTransport(httpx.AsyncBaseTransport):
         self._tls = tls
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url, is_secure = request.url, self._tls is not None
-        origin = url.raw_host.decode(), url.port or (443 if is_secure else 80), is_secure
+        origin = request.url.raw_host.decode(), request.url.port or (443 if self._tls else 80), self._tls
         kept = self._pool.take_idle(origin)
         while True:
-            connection = kept or await self._pool.connect(origin, self._tls)
+            connection = kept or await self._pool.connect(origin)
             try:
                 await connection.exchange(request)
             except BaseException as error:

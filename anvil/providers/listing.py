@@ -112,6 +112,7 @@ class NoAnswerError(RequestError):
 
 async def served_by(provider: Provider, network: Network, seconds: float, only: str | None = None) -> Served:
     """Raises ``RequestError``. Ollama describes one model at a time, so ``only`` spares it the others."""
+    provider = await network.with_key(provider)
     transport = network.connect(provider)
     inquiry = _Inquiry(provider, transport)
     try:

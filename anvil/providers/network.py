@@ -13,48 +13,91 @@ import encodings.idna  # noqa: F401  (Or the first request would import it, on t
 import functools
 import importlib.util
 import ipaddress
+import logging
+import os
 import ssl
 import threading
 import urllib.request
 from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import httpx
+from msgspec.structs import replace
 
 from anvil.core.errors import CancelledError, ConfigError
 from anvil.core.redaction import Redactor
 from anvil.event_loop import EventLoopThread
+from anvil.providers.http_connection import KEEP_ALIVE
 from anvil.providers.http_pool import ConnectionPool
-from anvil.providers.presets import AUTH_TOKEN, Provider
+from anvil.providers.presets import BEARER, Provider
 from anvil.version import VERSION
+
+if TYPE_CHECKING:
+    from anvil.providers.key_command import KeyCommands
+
+logger = logging.getLogger("anvil")
 
 _EXTENSIONS = {"timeout": {"connect": 30}}  # Once connected, the idle and stall clocks take over.
 _LIMITS = httpx.Limits(keepalive_expiry=60)
 _HEADERS = {"user-agent": f"anvil/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 
 
+class _ThroughProxy(httpx.AsyncHTTPTransport):
+    """Reports each failure to get past the proxy as a ``ProxyError`` that names it."""
+
+    def __init__(self, verify: ssl.SSLContext, proxy: httpx.Proxy) -> None:
+        super().__init__(verify=verify, proxy=proxy, limits=_LIMITS, socket_options=KEEP_ALIVE)
+        self._name = proxy.url.netloc.decode()
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            response = await super().handle_async_request(request)
+            if response.status_code == 407:
+                await response.aclose()
+                raise httpx.ProxyError("407 Proxy Authentication Required")
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise httpx.ProxyError(self._name) from error
+        return response
+
+
 class Network:
-    def __init__(self, environ: Mapping[str, str], event_loop: EventLoopThread, redact: Redactor) -> None:
+    """The connections and the key commands of one runtime. Relative paths start from ``folder``."""
+
+    def __init__(
+        self, environ: Mapping[str, str], event_loop: EventLoopThread, redact: Redactor, folder: Path
+    ) -> None:
         self.event_loop, self.redact = event_loop, redact
-        self._environ = environ
+        self._environ, self._folder = environ, folder
         self._lock = threading.Lock()
-        self._routes: dict[str, tuple[ssl.SSLContext | None, httpx.Proxy | None]] = {}
+        self._routes: dict[tuple[str, str], tuple[ssl.SSLContext | None, httpx.Proxy | None]] = {}
         self._trusting: ssl.SSLContext | None = None
+        self._keys: KeyCommands | None = None
         self._transports: set[httpx.AsyncBaseTransport] = set()
         self._pool = ConnectionPool()
 
     def prepare(self, provider: Provider) -> None:
         """Do the slow part of reaching a provider. Not for the event loop."""
         with self._lock:
-            if provider.name not in self._routes:
-                self._routes[provider.name] = self._route(provider)
+            if _route_key(provider) not in self._routes:
+                self._routes[_route_key(provider)] = self._route(provider)
+            if provider.key_command and not self._keys:
+                from anvil.providers.key_command import KeyCommands
+
+                self._keys = KeyCommands(self._environ, self._folder, self.redact)
+
+    async def with_key(self, provider: Provider, refused: str | None = None) -> Provider:
+        """Return a prepared provider with the current key of its command, if it has one."""
+        if not (provider.key_command and self._keys):
+            return provider
+        return replace(provider, key=await self._keys.key(provider, refused))
 
     def connect(self, provider: Provider) -> httpx.AsyncBaseTransport:
         """The way to a prepared provider, for one conversation. For the event loop."""
-        tls, proxy = self._routes[provider.name]
+        tls, proxy = self._routes[_route_key(provider)]
         transport: httpx.AsyncBaseTransport
         if proxy:  # For plain HTTP, a context that trusts nobody spares loading the certificates.
-            verify = tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            transport = httpx.AsyncHTTPTransport(verify=verify, proxy=proxy, limits=_LIMITS)
+            transport = _ThroughProxy(tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), proxy)
         else:
             transport = self._pool.attach(tls)
         self._transports.add(transport)
@@ -72,6 +115,8 @@ class Network:
 
         with contextlib.suppress(CancelledError):
             self.event_loop.call(disconnect_all, uses_anyio=False)
+        if self._keys:
+            self._keys.close()
 
     def _route(self, provider: Provider) -> tuple[ssl.SSLContext | None, httpx.Proxy | None]:
         try:
@@ -81,30 +126,28 @@ class Network:
         proxy = None if provider.name == "local" else self._proxy(url)
         if proxy:
             import httpcore  # noqa: F401  (Or the first request would import it, on the event loop.)
-        return self._certificates() if url.scheme == "https" else None, proxy
+        if url.scheme != "https":
+            return None, proxy
+        if not provider.client_cert:
+            return self._certificates(), proxy
+        tls = _trusted(self._environ)
+        certificate, key = (name and self._folder / os.path.expanduser(name) for name in provider.client_cert)
+        try:  # Without a password, OpenSSL would ask for one on the terminal.
+            tls.load_cert_chain(certificate or "", key, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"providers.{provider.name}.client_cert cannot be loaded ({error.strerror}). It needs a "
+                "certificate and an unencrypted private key, in PEM."
+            ) from None
+        return tls, proxy
 
     def _certificates(self) -> ssl.SSLContext:
-        if self._trusting is None:
-            file, folder = (self._environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
-            try:
-                self._trusting = (
-                    ssl.create_default_context(cafile=file, capath=folder)
-                    if file or folder
-                    else httpx.create_ssl_context(trust_env=False)
-                )
-            except OSError as error:
-                raise ConfigError(f"Cannot load the certificates in SSL_CERT_FILE: {error}") from None
+        self._trusting = self._trusting or _trusted(self._environ)
         return self._trusting
 
     def _proxy(self, url: httpx.URL) -> httpx.Proxy | None:
         variable = next((name for name in (f"{url.scheme}_proxy", "all_proxy") if self._read(name)), None)
-        exempt = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if (
-            not variable
-            or _is_loopback(url.host)
-            or exempt(url.netloc.decode(), {"no": self._read("no_proxy")})
-            or _is_in_a_range(url.host, self._read("no_proxy"))
-        ):
+        if not variable or _is_loopback(url.host) or _is_exempt(url, self._read("no_proxy")):
             return None
         address = self._read(variable)
         if address.startswith("socks") and not importlib.util.find_spec("socksio"):
@@ -119,21 +162,55 @@ class Network:
         return self._environ.get(variable, self._environ.get(variable.upper(), "")).strip()
 
 
+def _route_key(provider: Provider) -> tuple[str, str]:
+    """A cloud has several addresses. The embedded server's address changes, but never its route."""
+    return provider.name, provider.base_url if provider.is_cloud else ""
+
+
+def _trusted(environ: Mapping[str, str]) -> ssl.SSLContext:
+    """Trust the system's certificates or those in OpenSSL's variables, and those given to Python and Node."""
+    file, folder = (environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+    try:
+        tls = ssl.create_default_context(cafile=file, capath=folder) if file or folder else _system_store()
+    except OSError as error:
+        raise ConfigError(f"Cannot load the certificates in SSL_CERT_FILE: {error}") from None
+    for name in ("REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"):
+        if path := environ.get(name):
+            try:
+                tls.load_verify_locations(*((None, path) if os.path.isdir(path) else (path, None)))
+            except OSError as error:  # It was set for another program, and may not be needed here.
+                logger.warning("The certificates in %s cannot be loaded: %s", name, error.strerror)
+    return tls
+
+
+def _system_store() -> ssl.SSLContext:
+    import httpx2
+
+    tls = httpx2.create_ssl_context(trust_env=False)
+    if type(tls) is ssl.SSLContext and not tls.cert_store_stats()["x509_ca"]:  # As in a bare container.
+        import certifi
+
+        tls.load_verify_locations(certifi.where())
+    return tls
+
+
 def url_of(provider: Provider, path: str) -> httpx.URL:
     """The address of an endpoint. A query in the base URL, such as Azure's ``api-version``, is kept.
 
     A path that starts with a slash lies beside ``/v1``, not under it.
     """
-    return _endpoint(provider.base_url, provider.api, path)
+    return _endpoint(
+        provider.base_url, provider.api == "anthropic" and not provider.names_model_in_path, path
+    )
 
 
 @functools.lru_cache  # Each lane asks anew, and parsing is slow.
-def _endpoint(base_url: str, api: str, path: str) -> httpx.URL:
+def _endpoint(base_url: str, adds_version: bool, path: str) -> httpx.URL:
     base = httpx.URL(base_url)
     prefix = base.path.rstrip("/")
     if path.startswith("/"):
         return base.copy_with(path=prefix.removesuffix("/v1") + path)
-    if api == "anthropic":
+    if adds_version:
         prefix = prefix.removesuffix("/v1") + "/v1"
     return base.copy_with(path=f"{prefix}/{path}")
 
@@ -145,10 +222,9 @@ def request_to(
     headers = _HEADERS | ({"content-type": "application/json"} if body else {})
     if provider.api == "anthropic":
         headers["anthropic-version"] = "2023-06-01"
-    if provider.key and provider.api == "anthropic" and provider.key_variable != AUTH_TOKEN:
-        headers["x-api-key"] = provider.key
-    elif provider.key:
-        headers["authorization"] = f"Bearer {provider.key}"
+    usual = ("x-api-key",) if provider.api == "anthropic" else BEARER
+    for name in (provider.key_headers or usual) if provider.key else ():
+        headers[name] = f"Bearer {provider.key}" if name in BEARER else provider.key
     if url.userinfo:  # As for a server behind a reverse proxy.
         login = base64.b64encode(f"{url.username}:{url.password}".encode())
         headers["authorization"] = f"Basic {login.decode()}"
@@ -167,10 +243,16 @@ async def read_up_to(response: httpx.Response, limit: int) -> bytes:
     return bytes(body[:limit])
 
 
-def _is_in_a_range(host: str, no_proxy: str) -> bool:
-    for entry in no_proxy.split(","):
+def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
+    by_name = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    for written in no_proxy.replace(",", " ").split():
+        scheme, _, entry = written.lower().rstrip("/").rpartition("://")
+        if scheme not in ("", "all", url.scheme):
+            continue
+        if by_name(url.netloc.decode(), {"no": entry.removeprefix("*.")}):
+            return True
         with contextlib.suppress(ValueError):  # One of the two is a name.
-            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+            if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
                 return True
     return False
 

@@ -16,8 +16,13 @@ from anvil.providers.local.names import STARTER
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 
 # These never carry a secret, and hiding a value such as application/json would garble the user's files.
-_PUBLIC = re.compile(r"accept(-\w+)?|content-type|user-agent|anthropic-(version|beta)|http-referer|x-title")
+_PUBLIC = re.compile(
+    r"accept(-\w+)?|content-type|user-agent|anthropic-(version|beta)|http-referer|x-title"
+    r"|openai-(organization|project)"
+)
 AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"  # For a gateway that wants a bearer token.
+BEARER = ("authorization",)
+_OTHER_KEYS = (AUTH_TOKEN, "OLLAMA_API_KEY", "AZURE_OPENAI_AD_TOKEN", "ANTHROPIC_FOUNDRY_API_KEY")
 
 
 class Headers(Value, frozen=True):
@@ -39,18 +44,36 @@ class Provider(Value, frozen=True):
     key: str = ""
     has_own_url: bool = False
     headers: Headers = Headers()
+    key_command: str = ""  # Its output takes the place of ``key``.
+    key_ttl: float = 0
+    key_headers: tuple[str, ...] = ()  # Those that carry the key, if not the API's usual one.
+    models: tuple[tuple[str, str], ...] = ()  # Each deployment, and the model that it is.
+    client_cert: tuple[str, str | None] | None = None  # Its file, and that of its private key.
+    needs_naming: bool = False  # Its key may be there for another program, so it makes no default.
+    is_cloud: bool = False  # ``clouds.py`` fills in its API, its address and the fields below.
+    names_model_in_path: bool = False
+    model_prefix: str = ""
+    price_factor: float = 1
 
     def __repr__(self) -> str:
         return f"Provider({self.name!r})"  # Keeps the key out of tracebacks and logs.
 
     @property
+    def has_key(self) -> bool:
+        return bool(self.key or self.key_command)
+
+    @property
     def configured(self) -> bool:
-        return bool(self.key) or self.has_own_url
+        return (self.has_key and not self.needs_naming) or self.has_own_url
+
+    def real_name(self, model: str) -> str:
+        """Return the model behind a deployment's name, or else that name."""
+        return dict(self.models).get(model, model)
 
     def check(self) -> None:
         """Raise ``ConfigError`` unless a request can be made. The message never shows the key."""
         key_is_optional = self.key_variable is None or (self.has_own_url and self.name in PRESETS)
-        if not self.key and not key_is_optional:
+        if not self.has_key and not key_is_optional:
             raise ConfigError(
                 f"{self.name}: no API key. Set {self.key_variable}. Or run `anvil login {self.name}`."
             )
@@ -61,7 +84,7 @@ class Provider(Value, frozen=True):
             )
         if self.headers.problem:
             raise ConfigError(self.headers.problem)
-        if self.has_own_url and not is_http(self.base_url):
+        if (self.has_own_url or self.is_cloud) and not is_http(self.base_url):
             raise ConfigError(f"{self.name}: {self.url_setting} must be an http:// or https:// URL.")
 
 
@@ -91,11 +114,31 @@ PRESETS: dict[str, tuple[Api, str, str, str | None, str | None]] = {
 }
 
 
+# The default model and the key's variable of each cloud. Azure's models have the names of their deployments.
+CLOUDS = {
+    "bedrock": ("anthropic.claude-sonnet-5-6", "AWS_BEARER_TOKEN_BEDROCK"),
+    "vertex": ("claude-sonnet-5-6", None),
+    "azure": (None, "AZURE_OPENAI_API_KEY"),
+}
+
+
 def find_providers(own: Mapping[str, ProviderSettings], environ: Mapping[str, str]) -> dict[str, Provider]:
     """Every provider by name, in the order in which a default is looked for."""
-    providers = [_preset(name, environ) for name in PRESETS]
-    providers += [_own(name, entry, environ) for name, entry in own.items()]
-    return {provider.name: provider for provider in providers}
+    providers = {name: _preset(name, environ) for name in PRESETS}
+    for name, (model, variable) in CLOUDS.items():
+        key = _read(environ, variable)
+        providers[name] = Provider(
+            name, "openai", "", model, variable, key=key, needs_naming=True, is_cloud=True
+        )
+    for name, entry in own.items():
+        if entry.base_url is not None:
+            providers[name] = _amended(_own(name, entry), name, entry, environ)
+        elif name not in providers or entry.api:
+            raise ConfigError(f"providers.{name} needs a base_url.")
+        else:
+            for each in (name, "responses") if name == "openai" and "responses" not in own else (name,):
+                providers[each] = _amended(providers[each], name, entry, environ)
+    return providers
 
 
 def _preset(name: str, environ: Mapping[str, str]) -> Provider:
@@ -108,29 +151,93 @@ def _preset(name: str, environ: Mapping[str, str]) -> Provider:
     if name == "openai" and not url:
         model = PRESETS["responses"][2]
     key = _read(environ, key_variable)
-    return Provider(name, api, base_url, model, key_variable, url_variable, key, bool(url))
+    provider = Provider(name, api, base_url, model, key_variable, url_variable, key, bool(url))
+    shared = {"gemini": "GOOGLE_API_KEY", "ollama": "OLLAMA_API_KEY"}.get(name)
+    if not key and (key := _read(environ, shared)):
+        provider = replace(provider, key_variable=shared, key=key, needs_naming=True)
+    if key_variable == AUTH_TOKEN:
+        provider = replace(provider, key_headers=BEARER)
+    return with_sdk_headers(provider, key_slot(provider), environ)
 
 
-def _own(name: str, entry: ProviderSettings, environ: Mapping[str, str]) -> Provider:
+def _own(name: str, entry: ProviderSettings) -> Provider:
+    """One that has a cloud's name takes that cloud's place."""
     if name.lower() in PRESETS:
-        raise ConfigError(f"providers.{name}: that is a built-in provider. Give yours another name.")
+        raise ConfigError(
+            f"providers.{name}: that is a built-in provider. Give yours another name, or leave out base_url."
+        )
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f"providers: the name {name!r} may hold only letters, digits, '_', '.' and '-'.")
-    variable, url, setting = entry.api_key_env, entry.base_url.strip(), f"providers.{name}.base_url"
-    if variable is not None and not variable.isidentifier():
-        raise ConfigError(f"providers.{name}.api_key_env must name an environment variable, not hold a key.")
+    url, setting = (entry.base_url or "").strip(), f"providers.{name}.base_url"
     if not is_http(url):
         raise ConfigError(f"{setting} must be an http:// or https:// URL.")
-    headers = read_headers(f"providers.{name}.headers", entry.headers, environ)
-    return Provider(name, entry.api, url, None, variable, setting, _read(environ, variable), True, headers)
+    return Provider(name, entry.api or "openai", url, url_setting=setting, has_own_url=True)
+
+
+def _amended(provider: Provider, name: str, entry: ProviderSettings, environ: Mapping[str, str]) -> Provider:
+    """Apply the config's entry of this name."""
+    command = (entry.api_key_command or "").strip()
+    if (variable := entry.api_key_env) is not None:
+        if not variable.isidentifier():
+            raise ConfigError(
+                f"providers.{name}.api_key_env must name an environment variable, not hold a key."
+            )
+        if command:
+            raise ConfigError(f"providers.{name} takes either api_key_env or api_key_command, not both.")
+        provider = replace(provider, key_variable=variable, key=_read(environ, variable))
+    if command and provider.api == "anthropic" and provider.has_own_url:  # Gateways want one or the other.
+        provider = replace(provider, key_headers=("x-api-key", *BEARER))
+    if entry.client_key and not entry.client_cert:
+        raise ConfigError(f"providers.{name}.client_key needs a client_cert.")
+    return replace(
+        provider,
+        headers=_joined(provider.headers, read_headers(f"providers.{name}.headers", entry.headers, environ)),
+        key_command=command,
+        key_ttl=entry.api_key_ttl_secs,
+        models=tuple(entry.models.items()),
+        client_cert=(entry.client_cert, entry.client_key) if entry.client_cert else None,
+        needs_naming=provider.needs_naming and (provider.is_cloud or not command),
+    )
+
+
+def with_sdk_headers(provider: Provider, maker: str, environ: Mapping[str, str]) -> Provider:
+    """Add the headers that the maker's own SDK takes from the environment. Those of the config win."""
+    if maker not in ("anthropic", "openai"):
+        return provider
+    variable, written = f"{maker.upper()}_CUSTOM_HEADERS", {}
+    if maker == "openai":
+        ids = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+        written = {header: _read(environ, name) for header, name in ids.items() if _read(environ, name)}
+    lines = (line.partition(":") for line in _read(environ, variable).split("\n"))
+    written |= {name.strip(): value for name, colon, value in lines if colon}
+    try:
+        headers = read_headers(variable, written, None)
+    except ConfigError as error:  # It must not keep anyone from using another provider.
+        headers = Headers(secrets=(_read(environ, variable),), problem=str(error))
+    return replace(provider, headers=_joined(replace(headers, variables=(variable,)), provider.headers))
+
+
+def _joined(first: Headers, winning: Headers) -> Headers:
+    return Headers(
+        tuple(dict((*first.values, *winning.values)).items()),
+        first.variables + winning.variables,
+        first.secrets + winning.secrets,
+        first.problem or winning.problem,
+    )
 
 
 def key_variables(providers: Iterable[Provider]) -> set[str]:
     """The environment variables that may hold a key, whether or not it is in use."""
-    names = {AUTH_TOKEN, *(preset[3] for preset in PRESETS.values())}
+    names = {*_OTHER_KEYS, *(preset[3] for preset in PRESETS.values())}
     for provider in providers:
         names |= {provider.key_variable, *provider.headers.variables}
     return {name for name in names if name}
+
+
+def first_set(environ: Mapping[str, str], *variables: str) -> tuple[str, str]:
+    """Return the first of the variables that is set, and its value. If none is, the value is empty."""
+    variable = next((name for name in variables if _read(environ, name)), variables[0])
+    return variable, _read(environ, variable)
 
 
 def _read(environ: Mapping[str, str], variable: str | None) -> str:
@@ -155,7 +262,8 @@ def is_http(url: str) -> bool:
         return False
 
 
-def read_headers(setting: str, written: Mapping[str, str], environ: Mapping[str, str]) -> Headers:
+def read_headers(setting: str, written: Mapping[str, str], environ: Mapping[str, str] | None) -> Headers:
+    """Check headers, and replace each ``${NAME}`` in their values if there is an ``environ``."""
     values: dict[str, str] = {}
     variables: dict[str, str] = {}
     problem = None
@@ -164,10 +272,14 @@ def read_headers(setting: str, written: Mapping[str, str], environ: Mapping[str,
             raise ConfigError(f"{setting}: a name holds a space, a colon or the like. Write `Name: value`.")
         if name.lower() in ("content-length", "transfer-encoding"):
             raise ConfigError(f"{setting}.{name} cannot be set.")
-        if "${" in _VARIABLE.sub("", text):
-            raise ConfigError(f"{setting}.{name}: write a variable as ${{NAME}}, with nothing else inside.")
-        used = {variable: environ.get(variable, "").strip() for variable in _VARIABLE.findall(text)}
-        value = _VARIABLE.sub(lambda found: environ.get(found[1], "").strip(), text).strip()
+        value, used = text.strip(), {}
+        if environ is not None:
+            if "${" in _VARIABLE.sub("", text):
+                raise ConfigError(
+                    f"{setting}.{name}: write a variable as ${{NAME}}, with nothing else inside."
+                )
+            used = {variable: _read(environ, variable) for variable in _VARIABLE.findall(text)}
+            value = _VARIABLE.sub(lambda found: _read(environ, found[1]), text).strip()
         if unset := [variable for variable, content in used.items() if not content]:
             problem = f"{setting}.{name} needs the environment variable {unset[0]}, which is not set."
         elif not re.fullmatch(r"[ -~]*", value):
@@ -186,7 +298,13 @@ def key_slot(provider: Provider) -> str:
 
 
 def with_saved_keys(providers: Mapping[str, Provider], keys: Mapping[str, str]) -> dict[str, Provider]:
-    """A key from the environment wins."""
-    return {
-        name: replace(each, key=each.key or keys.get(key_slot(each), "")) for name, each in providers.items()
-    }
+    """A key from the environment wins, unless it may be there for another program."""
+
+    def with_key(provider: Provider) -> Provider:
+        if not (saved := keys.get(key_slot(provider))):
+            return provider
+        if provider.name == "gemini" and provider.needs_naming:
+            return replace(provider, key=saved, needs_naming=False)
+        return replace(provider, key=provider.key or saved)
+
+    return {name: with_key(each) for name, each in providers.items()}

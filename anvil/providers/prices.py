@@ -15,7 +15,8 @@ class Price(Value, frozen=True):
     """Dollars for a million tokens. A rate for the cache that is None is the rate for plain input.
 
     A request of more than ``long_from`` tokens of input pays ``long_factors`` times for input and output.
-    From the UTC date ``rises_on``, every rate is ``rise`` times as high.
+    From the UTC date ``rises_on``, every rate is ``rise`` times as high. If there are ``peak_hours``, in UTC
+    on weekdays, all other hours cost half. ``factor`` is what a cloud adds.
     """
 
     input: float
@@ -26,6 +27,8 @@ class Price(Value, frozen=True):
     long_factors: tuple[float, float] = (2, 1.5)
     rises_on: str = ""
     rise: float = 1
+    peak_hours: tuple[int, ...] = ()
+    factor: float = 1
 
     def of(self, read: int, written: int, cached: int = 0, stored: int = 0) -> float:
         """The cost of one request. ``read`` includes the tokens taken from the cache and stored in it."""
@@ -35,11 +38,15 @@ class Price(Value, frozen=True):
             + stored * (self.input if self.cache_write is None else self.cache_write)
         )
         on_input, on_output = self.long_factors if 0 < self.long_from < read else (1, 1)
-        rise = self.rise if time.strftime("%Y-%m-%d", time.gmtime(time.time())) >= self.rises_on else 1
-        return round(rise * (for_input * on_input + written * self.output * on_output) / 1e6, 12)
+        now = time.gmtime(time.time())
+        factor = self.factor * (self.rise if time.strftime("%Y-%m-%d", now) >= self.rises_on else 1)
+        if self.peak_hours and (now.tm_wday > 4 or now.tm_hour not in self.peak_hours):
+            factor /= 2
+        return round(factor * (for_input * on_input + written * self.output * on_output) / 1e6, 12)
 
 
 FREE = Price(0, 0)
+_DEEPSEEK_PEAK = (1, 2, 3, 6, 7, 8, 9)
 
 
 def _claude(read: float, cached: float, long_from: int = 0) -> Price:
@@ -74,6 +81,9 @@ _PRICES = {
     r"gpt-5\.6-luna": _gpt(0.2, 1.2, 0.02),
     r"gpt-5\.5": Price(5, 30, 0.5, long_from=272_000),
     r"gpt-5\.4": Price(2.5, 15, 0.25, long_from=272_000),
+    r"gpt-5\.[45]-pro": Price(30, 180, long_from=272_000),
+    r"gpt-5\.2-pro": Price(21, 168),
+    r"gpt-5-pro": Price(15, 120),
     r"gpt-5\.4-mini": Price(0.75, 4.5, 0.075),
     r"gpt-5\.4-nano": Price(0.2, 1.25, 0.02),
     r"gpt-5\.2|gpt-5\.3-codex": Price(1.75, 14, 0.175),
@@ -90,8 +100,8 @@ _PRICES = {
     r"gemini-4-(argon|carbon)": Price(4, 20, 0.2),
     r"gemini-4-neon": Price(3, 15, 0.15),
     r"gemini-4-hydrogen": Price(1.5, 7.5, 0.075),
-    r"deepseek-(v4-)?flash": Price(0.3, 1.2, 0.006),
-    r"deepseek-v4-pro": Price(1.32, 3.96, 0.044),
+    r"deepseek-(v4-)?flash": Price(0.3, 1.2, 0.006, peak_hours=_DEEPSEEK_PEAK),
+    r"deepseek-v4-pro": Price(1.32, 3.96, 0.044, peak_hours=_DEEPSEEK_PEAK),
 }
 
 

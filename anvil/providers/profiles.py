@@ -45,17 +45,24 @@ class ModelProfile(Value, frozen=True):
     reports_cost: bool = False
     needs_signed_calls: bool = False
     needs_reasoning_with_calls: bool = False
+    caches_for_an_hour: bool = False
+    takes_breakpoints: bool = False  # Responses must mark the end of what lanes share.
+    defers_tools: bool = False  # A tool can join in the middle of a conversation, which keeps its prefix.
+    binds_reasoning: bool = False  # It refuses reasoning once anything before that has changed.
 
 
 _CLAUDE, _GPT, _GEMINI = (ModelTraits(name, accepts_images=True) for name in ("claude", "gpt", "gemini"))
 
-# The first match wins. GPT-5.4 and later take more than 272,000 tokens, but at twice the price.
+_NEW_GPT = ModelProfile(_GPT, 272_000, _TO_MAX, takes_breakpoints=True, defers_tools=True)
+_NEW_CLAUDE = ModelProfile(_CLAUDE, 1_000_000, _TO_MAX, 64_000, adaptive=True, defers_tools=True)
+
+# The first match wins. GPT-5.4 and later, and Haiku 5.5, take more tokens, but at several times the price.
 _FAMILIES = {
     r"gpt-[\d.]+-chat": ModelProfile(_GPT, 128_000, ()),
     r"gpt-5\.\d-pro": ModelProfile(_GPT, 272_000, ("medium", "high", "xhigh")),
     r"gpt-5-pro": ModelProfile(_GPT, 272_000, ("high",)),
-    r"gpt-(5\.[6-9]|6-(sol|luna)|6\.1-terra)": ModelProfile(_GPT, 272_000, ("none", *_TO_MAX)),
-    r"gpt-[6-9]": ModelProfile(_GPT, 272_000, _TO_MAX),
+    r"gpt-(5\.[6-9]|6-(sol|luna)|6\.1-terra)": replace(_NEW_GPT, efforts=("none", *_TO_MAX)),
+    r"gpt-[6-9]": _NEW_GPT,
     r"gpt-5\.[2-5]": ModelProfile(_GPT, 272_000, ("none", *_TO_XHIGH)),
     r"gpt-5(\.1|-codex)": ModelProfile(_GPT, 272_000, _USUAL),
     r"gpt-5": ModelProfile(_GPT, 272_000, ("minimal", *_USUAL)),
@@ -64,26 +71,21 @@ _FAMILIES = {
     r"gpt-oss": ModelProfile(ModelTraits("gpt", accepts_images=False), None, _USUAL),
     r"o[134]\b": ModelProfile(ModelTraits("gpt"), 200_000, _USUAL),
     r"claude-3": ModelProfile(_CLAUDE, 200_000, (), 4096),
-    r"claude-[a-z]+-4-6\b": ModelProfile(_CLAUDE, 1_000_000, (*_USUAL, "max"), 64_000, adaptive=True),
-    r"claude-[a-z]+-(4-[7-9]|[5-9])\b": ModelProfile(_CLAUDE, 1_000_000, _TO_MAX, 64_000, adaptive=True),
-    r"claude-([a-z]+-)?4": ModelProfile(_CLAUDE, 200_000, _USUAL, 32_000),
+    r"claude-haiku-5-5\b": replace(_NEW_CLAUDE, context_window=100_000, binds_reasoning=True),
+    r"claude-[a-z]+-[5-9]\b": replace(_NEW_CLAUDE, binds_reasoning=True),
+    r"claude-[a-z]+-4-[7-9]\b": _NEW_CLAUDE,
+    r"claude-[a-z]+-4-6\b": replace(_NEW_CLAUDE, efforts=(*_USUAL, "max")),
+    r"claude-([a-z]+-)?4": ModelProfile(_CLAUDE, 200_000, ("none", *_USUAL), 32_000),
     r"claude|(opus|sonnet|haiku)\b": ModelProfile(_CLAUDE, 200_000),  # A gateway's alias.
+    r"gemini-4-hydrogen": ModelProfile(_GEMINI, 1_000_000, _TO_XHIGH),
     r"gemini-": ModelProfile(_GEMINI, 1_000_000, _USUAL),
     r"deepseek-(flash|v4)": ModelProfile(ModelTraits("deepseek"), 1_000_000, ("low", "high", "max")),
 }
 
-# The families that each provider sells at their list prices.
-_SELLS = {
-    "openai": "gpt",
-    "responses": "gpt",
-    "anthropic": "claude",
-    "gemini": "gemini",
-    "deepseek": "deepseek",
-}
-
 
 def profile_of(provider: Provider, model: str, effort: str | None = None) -> ModelProfile:
-    name = _makers_name(model)
+    """Return what a model needs and costs. That follows its name, whichever provider or gateway serves it."""
+    name = _makers_name(provider.real_name(model))
     known = next((family for pattern, family in _FAMILIES.items() if re.match(pattern, name)), None)
     family = known or ModelProfile(ModelTraits(is_very_small=_is_very_small(name)))
     match provider.name:
@@ -101,14 +103,27 @@ def profile_of(provider: Provider, model: str, effort: str | None = None) -> Mod
                 caches_on_request=may_be_claude,
                 nests_effort=True,
                 reports_cost=True,
+                defers_tools=False,
             )
+    api, price = "responses" if _needs_responses(provider, name, effort) else provider.api, list_price(name)
+    names = (provider.name, family.traits.family)
     return replace(
         family,
-        api="responses" if _needs_responses(provider, name, effort) else provider.api,
-        price=list_price(name) if _SELLS.get(provider.name) == family.traits.family else None,
-        needs_signed_calls=provider.name == "gemini",
-        needs_reasoning_with_calls=provider.name == "deepseek",
+        api=api,
+        price=price and replace(price, factor=provider.price_factor),
+        caches_on_request="claude" in names,
+        needs_signed_calls="gemini" in names,
+        needs_reasoning_with_calls="deepseek" in names,
+        defers_tools=family.defers_tools and api == ("anthropic" if "claude" in names else "responses"),
     )
+
+
+def with_hour_cache(profile: ModelProfile) -> ModelProfile:
+    """Have Claude keep its cache for an hour, for which a write costs twice as much as plain input."""
+    if not profile.caches_on_request and profile.api != "anthropic":
+        return profile
+    price = profile.price and replace(profile.price, cache_write=2 * profile.price.input)
+    return replace(profile, caches_for_an_hour=True, price=price)
 
 
 def checked_effort(effort: str | None) -> str | None:
@@ -132,7 +147,7 @@ def _makers_name(model: str) -> str:
     name = model.rpartition("/")[2].lower()
     if found := re.search(r"claude-[a-z\d.-]+", name):
         return re.sub(r"-v\d$", "", found[0]).replace(".", "-")
-    return name.removeprefix("openai.")
+    return re.sub(r"^([a-z-]+\.)?(openai|google)\.", "", name)
 
 
 def _is_very_small(name: str) -> bool:

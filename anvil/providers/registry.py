@@ -23,7 +23,7 @@ from anvil.providers.back_off import SessionMemory
 from anvil.providers.local import names as local_names
 from anvil.providers.presets import Provider, find_providers, key_variables, with_saved_keys
 from anvil.providers.prices import Price, own_prices
-from anvil.providers.profiles import ModelProfile, checked_effort, profile_of
+from anvil.providers.profiles import ModelProfile, checked_effort, profile_of, with_hour_cache
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
@@ -115,14 +115,16 @@ class Providers:
         """The model that the user set, else the default of the first provider that has a key."""
         if self._settings.model:
             return self.qualify(self._settings.model)
-        first = next((p for p in self._providers.values() if p.key and p.default_model), None)
+        usable = (p for p in self._providers.values() if p.has_key and not p.needs_naming)
+        first = next((p for p in usable if p.default_model), None)
         if first and first.name == "openai" and not first.has_own_url:
             return self.qualify("responses")
         return self.qualify(first.name) if first else None
 
     def choices(self) -> list[str]:
         """The models to offer in a picker."""
-        names = [p.name for p in self._providers.values() if p.configured and p.default_model]
+        names = [p.name for p in self._providers.values() if (p.configured or p.has_key) and p.default_model]
+        names += (f"{p.name}::{name}" for p in self._providers.values() for name, _ in p.models)
         names += self._settings.model_aliases.values()
         if local_names.installed():
             names.append("local")
@@ -148,7 +150,7 @@ class Providers:
     def usable_default(self) -> str:
         """As ``choose``, but it also raises ``ConfigError`` if no request to the model could be made."""
         model = self.choose(CancelToken())
-        self._resolve(model)[0].check()
+        self._reach(model)
         return model
 
     def open(self, model: str, effort: str | None, session: SessionMemory | None = None) -> Model:
@@ -156,13 +158,17 @@ class Providers:
         from anvil.providers.api import Target
         from anvil.providers.client import ClientServices, LocalModel, ModelClient
 
-        provider, name = self._resolve(model)
-        provider.check()
+        provider, name = self._reach(model)
         network, key = self._open_network(), (provider.name, name, checked_effort(effort))
         network.prepare(provider)
         by_name, catalog = profile_of(provider, name, effort), self._open_catalog()
+        if self._settings.cache_ttl == "1h":
+            by_name = with_hour_cache(by_name)
         is_known = (
-            provider.name == "local" or self._window or (by_name.context_window and not provider.has_own_url)
+            provider.name == "local"
+            or provider.is_cloud
+            or self._window
+            or (by_name.context_window and not provider.has_own_url)
         )
         served = window = None
         if provider.name == "ollama" or (provider.api == "anthropic" and not is_known):
@@ -188,6 +194,10 @@ class Providers:
                     models.append(ModelInfo(f"{provider.name}::{name}", profile.context_window))
             elif provider.configured:
                 problems.append(answer)
+        for cloud in (p for p in self._providers.values() if p.is_cloud):  # They have no list to ask for.
+            for name in filter(None, (cloud.default_model if cloud.has_key else None, *dict(cloud.models))):
+                window = self._window or profile_of(cloud, name).context_window
+                models.append(ModelInfo(f"{cloud.name}::{name}", window))
         if local_names.installed():
             models.append(ModelInfo(self.qualify("local"), self._window))
         return ModelListing(tuple(models), tuple(problems))
@@ -199,6 +209,16 @@ class Providers:
         for part in parts:
             if part is not None:
                 part.close()
+
+    def _reach(self, model: str) -> tuple[Provider, str]:
+        """Resolve a name to an endpoint. Raises ``ConfigError`` if no request to it could be made."""
+        provider, name = self._resolve(model)
+        if provider.is_cloud:
+            from anvil.providers.clouds import endpoint_for
+
+            provider = endpoint_for(provider, name, profile_of(provider, name).traits.family, self._environ)
+        provider.check()
+        return provider, name
 
     def _resolve(self, name: str) -> tuple[Provider, str]:
         head, separator, model = (part.strip() for part in name.partition("::"))
@@ -271,7 +291,9 @@ class Providers:
 
         event_loop = self._event_loop()
         with self._lock:
-            self._network = self._network or Network(self._environ, event_loop, self.redact)
+            self._network = self._network or Network(
+                self._environ, event_loop, self.redact, self._dirs.config
+            )
             return self._network
 
     def _local_servers(self) -> LocalServers:

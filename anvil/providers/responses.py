@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from anvil.core.model import ModelRequest
+from anvil.core.model import ModelRequest, ToolSpec
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
+from anvil.engine.tool_index import found_in
 from anvil.providers.api import (
     Api,
     Block,
@@ -154,14 +155,17 @@ class Responses(Api):
             fields["reasoning"] = {"summary": "auto"} if profile.summarizes_reasoning else {}
             fields["reasoning"] |= {"effort": effort} if effort else {}
         if request.system and profile.has_developer_role:  # GPT-6.2 puts ``instructions`` last, uncached.
-            fields["input"] = [{"type": "message", "role": "developer", "content": request.system}]
+            marked = {
+                "type": "input_text",
+                "text": request.system,
+                "prompt_cache_breakpoint": {"mode": "explicit"},
+            }
+            content = [marked] if profile.takes_breakpoints else request.system
+            fields["input"] = [{"type": "message", "role": "developer", "content": content}]
         elif request.system:
             fields["instructions"] = request.system
-        if request.tools:  # Strict mode, the default here, would make every optional argument required.
-            fields["tools"] = [
-                {"type": "function", **msgspec.structs.asdict(tool), "strict": False}
-                for tool in request.tools
-            ]
+        if request.tools:
+            fields["tools"] = [_tool(tool) for tool in request.tools if tool.name not in self.deferred]
             if not request.allow_calls:
                 fields["tool_choice"] = "none"
         if request.schema:
@@ -175,7 +179,16 @@ class Responses(Api):
         blocks = list(lay_out(turn.reply, "items"))
         while blocks and blocks[-1][0] is None:  # The API refuses reasoning that led to nothing.
             blocks.pop()
-        return [*(_item(part, fields) for part, fields in blocks), *map(_output, turn.results)]
+        items = [*(_item(part, fields) for part, fields in blocks), *map(_output, turn.results)]
+        if names := dict.fromkeys(name for found in found_in(turn, self.deferred).values() for name in found):
+            tools = [_tool(self.deferred[name]) for name in names]
+            items.append({"type": "additional_tools", "role": "developer", "tools": tools})
+        return items
+
+
+def _tool(tool: ToolSpec) -> Json:
+    """Strict mode, the default here, would make every optional argument required."""
+    return {"type": "function", **msgspec.structs.asdict(tool), "strict": False}
 
 
 def _cache_key(request: ModelRequest) -> str:
@@ -183,7 +196,9 @@ def _cache_key(request: ModelRequest) -> str:
     first = request.entries[0] if request.entries else None
     parts = first.parts if isinstance(first, UserMessage) else ()
     opening = "".join(part.text[:1000] for part in parts if not isinstance(part, Image))
-    return hashlib.sha256((request.system + opening).encode(errors="replace")).hexdigest()[:32]
+    return hashlib.sha256(
+        (request.cache_key or request.system + opening).encode(errors="replace")
+    ).hexdigest()[:32]
 
 
 def _item(part: str | ToolCall | None, fields: Json) -> Json:

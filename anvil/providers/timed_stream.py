@@ -38,6 +38,7 @@ class TimedStream:
         self._event_bytes = 0
         self._has_events = False
         self._at_end = False
+        self._request_id = ""
 
     @property
     def usage(self) -> Usage:
@@ -45,12 +46,20 @@ class TimedStream:
 
     async def run(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> ModelReply:
         """Raises ``RequestError``."""
+        try:
+            return await self._exchange(transport, request)
+        except RequestError as error:
+            error.request_id = self._request_id
+            raise
+
+    async def _exchange(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> ModelReply:
         response = None
         try:
             async with self._clock:
                 self._allow(self._settings.llm_idle_timeout_secs)
                 self._clock.reschedule(self._deadline)
                 response = await transport.handle_async_request(request)
+                self._request_id = failures.request_id(response)
                 if not response.is_success:
                     raise await failures.refusal(response)
                 await self._read(response)
@@ -132,7 +141,9 @@ class TimedStream:
     def _why_unfinished(self) -> RequestError:
         if self._clock.expired() and self._reader.progress:
             seconds = self._settings.llm_stall_timeout_secs
-            return RequestError(f"timed out: the reply stalled for {seconds:g} s", advice="stall")
+            return RequestError(
+                f"timed out: the reply stalled for {seconds:g} s", advice="stall", transient=True
+            )
         if self._clock.expired():
             seconds = self._settings.llm_idle_timeout_secs
             return RequestError(f"timed out: no reply began in {seconds:g} s", advice="idle")

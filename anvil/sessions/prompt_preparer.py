@@ -15,7 +15,6 @@ from anvil.core.events import Command, CommandsUpdated, Event, Notice
 from anvil.core.prompt import Converter, Prompt, converter_of, parts_of, schema_of
 from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
-from anvil.core.seen_files import SeenFiles
 from anvil.core.tool import Tool
 from anvil.core.values import Hint, SkillActivated, UserMessage
 from anvil.engine import hints
@@ -32,9 +31,10 @@ from anvil.engine.prompt_config import (
 )
 from anvil.lanes.checks import CheckReviewer
 from anvil.prompts import slash_commands
+from anvil.prompts.briefing import kept_briefing
 from anvil.prompts.environment import start_describing, today
 from anvil.sessions.resources import SessionResources
-from anvil.sessions.root_tools import RootTools
+from anvil.sessions.root_tools import RootTools, briefing_of
 from anvil.sessions.session_team import SessionTeam
 from anvil.tools.base import ToolContext
 from anvil.tools.skills import activation, open_files
@@ -60,7 +60,7 @@ class SessionPromptPreparer:
 
     def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared:
         environment = self._start_describing(state, token)
-        catalog, parts, models = self._scan(), parts_of(prompt), self._session.models
+        catalog, parts = self._scan(), parts_of(prompt)
         command, arguments = slash_commands.parse(parts, catalog)
         match command:
             case "agents":
@@ -81,7 +81,8 @@ class SessionPromptPreparer:
                 return DirectAnswer(commands.diff(snapshots, arguments))
             case "compact":
                 self._team.note_compaction()
-                return CompactNow(models.for_root(models.choose(token)), arguments)
+                config = self._config(catalog, None, state.skills, state, environment, token, checks=False)
+                return CompactNow(config.model, arguments, config)
         skills = [skill for skill in catalog.skills if skill.name == command]
         invoked = [activation(skill, self._session.workspace, arguments) for skill in skills]
         file = _command_file(catalog, command)
@@ -89,7 +90,7 @@ class SessionPromptPreparer:
             catalog,
             schema_of(prompt),
             [*state.skills, *invoked],
-            state.seen,
+            state,
             environment,
             token,
             file,
@@ -110,7 +111,7 @@ class SessionPromptPreparer:
         catalog = self._scan()
         command, _ = slash_commands.parse(progress.request.parts, catalog)
         file = _command_file(catalog, command)
-        config = self._config(catalog, progress.schema, state.skills, state.seen, environment, token, file)
+        config = self._config(catalog, progress.schema, state.skills, state, environment, token, file)
         self._team.start(True, token)
         return config
 
@@ -154,11 +155,13 @@ class SessionPromptPreparer:
         catalog: Catalog,
         schema: OutputSchema | None,
         skills: Sequence[SkillActivated],
-        seen: SeenFiles,
+        state: SessionState,
         environment: Callable[[], Environment],
         token: CancelToken,
         command: CommandFile | None = None,
         convert: Converter | None = None,
+        *,
+        checks: bool = True,
     ) -> PromptConfig:
         """Build the config of a prompt, except for its opening."""
         session, runtime, workspace = self._session, self._runtime, self._session.workspace
@@ -174,9 +177,12 @@ class SessionPromptPreparer:
 
             output = SchemaCheck(schema.name, schema.schema, runtime.environ, convert)
         model = session.models.for_root(choice)
-        self._environment = environment()
-        where, instructions = self._environment.text, self._team.instructions.text
-        root = RootTools(session, self._team, catalog, choice, model, where, instructions, seen)
+        briefing, known = briefing_of(session, catalog, toolbox, self._team.instructions.text), environment()
+        # A very small model would not follow a correction.
+        keeps = state.context_tokens and not model.traits.is_very_small
+        kept = kept_briefing(known.briefing if keeps else None, briefing)
+        self._environment = replace(known, briefing=kept)
+        root = RootTools(session, self._team, catalog, choice, model, known.text, briefing, kept, state.seen)
         config = PromptConfig(
             model,
             "",
@@ -187,7 +193,7 @@ class SessionPromptPreparer:
             attempts=root.attempts(toolbox)
             if session.attempts > 1 and session.permissions.mode != "plan"
             else None,
-            reviewers=self._checking(token),
+            reviewers=self._checking(token) if checks else (),
             max_cost_usd=session.max_cost_usd,
             max_repeats=runtime.settings.max_repeats,
             environment=self._environment,

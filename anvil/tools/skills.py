@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -14,6 +15,7 @@ from anvil.catalog.agent import describe
 from anvil.catalog.agent_files import Skill
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
+from anvil.core.model import ToolSpec
 from anvil.core.results import storable
 from anvil.core.tool import Action, Arguments, Intent, Label
 from anvil.core.values import Outcome, SkillActivated
@@ -24,6 +26,8 @@ LISTING_BYTES = 8_000
 BYTES_FOR_EACH = 150  # More skills get a longer listing, up to MAX_LISTING_BYTES.
 MAX_LISTING_BYTES = 32_000
 MAX_FOUND = 8
+
+Described = TypeVar("Described", bound=Skill | ToolSpec)
 
 
 def activation(skill: Skill, workspace: Workspace, arguments: str = "") -> SkillActivated:
@@ -94,7 +98,7 @@ class ActivateSkill(BuiltinTool[SkillCall]):
     def _search(self, words: str) -> Action:
         if len(self._skills) <= MAX_FOUND:
             raise ToolError(f"There is no skill {words!r:.100}. Valid names: {', '.join(self._skills)}.")
-        if not (found := _best_matches(words, self._skills.values())):
+        if not (found := best_matches(words, self._skills.values())):
             raise ToolError(f"There is no skill {words!r:.100}, and none is described with those words.")
         listing = describe([(skill.name, skill.description) for skill in found], LISTING_BYTES)
         return Action(
@@ -102,8 +106,8 @@ class ActivateSkill(BuiltinTool[SkillCall]):
         )
 
 
-def _best_matches(query: str, skills: Collection[Skill]) -> list[Skill]:
-    """A rare word counts for more than a common one, and twice as much in a name."""
+def best_matches(query: str, skills: Collection[Described]) -> list[Described]:
+    """Rank skills or tools. A rare word counts for more than a common one, and twice as much in a name."""
     wanted = _stems(query)
     hits = [(_stems(skill.name) & wanted, _stems(skill.description) & wanted) for skill in skills]
     spread = Counter(stem for in_name, in_text in hits for stem in in_name | in_text)
@@ -114,5 +118,6 @@ def _best_matches(query: str, skills: Collection[Skill]) -> list[Skill]:
 
 
 def _stems(text: str) -> set[str]:
-    words = re.findall(r"[^\W_]+", text.casefold())
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)  # So getInvoice also counts as two words.
+    words = re.findall(r"[^\W_]+", f"{text} {parted}".casefold())
     return {re.sub(r"(?<=\w{3})(?:ing|ions?|ed|e?s|e)$", "", word) for word in words}

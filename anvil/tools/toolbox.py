@@ -1,14 +1,23 @@
-"""The tools of one prompt, from every source, in a fixed order."""
+"""The tools of one prompt, from every source and in a fixed order, and the search among those held back."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 
 from anvil.catalog.tool_names import KnownTool
-from anvil.core.tool import Tool
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import ToolError
+from anvil.core.model import ToolSpec
+from anvil.core.tool import MAX_RESULT_BYTES, Access, Action, Arguments, Label, Tool
+from anvil.core.values import Outcome
+from anvil.engine.tool_index import FIND_TOOLS, definition
 from anvil.mcp.tool import McpTool
 from anvil.tools.base import ToolContext
 from anvil.tools.registry import BUILT_IN, built_in_tools
+from anvil.tools.skills import best_matches
+
+MAX_MATCHES = 5
 
 
 class Toolbox:
@@ -32,3 +41,41 @@ class Toolbox:
     def tools_for(self, context: ToolContext) -> dict[str, Tool]:
         built_in = {name: tool for name, tool in built_in_tools(context).items() if name in self._offered}
         return {**built_in, **{tool.spec.name: tool for tool in self._others}}
+
+
+class FindTools:
+    """Implements ``Tool``. It gives the definitions of tools of which the model is told only the names."""
+
+    def __init__(self, listed: Mapping[str, ToolSpec]) -> None:
+        self._listed = listed
+        query = {
+            "type": "string",
+            "description": "What you want to do, in a few words, or the names of tools",
+        }
+        self.spec = ToolSpec(
+            FIND_TOOLS,
+            f"Get the definitions of further tools, which you can then call. They are: {', '.join(listed)}",
+            {"type": "object", "properties": {"query": query}, "required": ["query"]},
+        )
+
+    def access(self, arguments: Arguments) -> Access:
+        return Access.READ
+
+    def label(self, arguments: Arguments) -> Label:
+        return Label(f"Find tools: {' '.join(str(arguments.get('query', '')).split()):.100}", "search")
+
+    def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
+        if not isinstance(query := arguments.get("query"), str) or not query.strip():
+            raise ToolError("query must be text: what you want to do, or the names of tools.")
+        words = dict.fromkeys(re.findall(r"[\w-]+", query))
+        named = [word for word in words if word in self._listed]
+        if len(named) < len(words):
+            named += [spec.name for spec in best_matches(query, self._listed.values())[:MAX_MATCHES]]
+        lines, room = list[str](), MAX_RESULT_BYTES - 1000
+        for name in dict.fromkeys(named):
+            line = definition(self._listed[name])
+            if (size := len(line.encode()) + 1) <= room or not lines:
+                lines.append(line)
+                room -= size
+        text = "\n".join(lines) or "No tool fits those words. Try others, or give a name from the list."
+        return Action(lambda: Outcome(text))
