@@ -16,7 +16,6 @@ import httpx
 
 from anvil.core.errors import printable_line
 from anvil.core.model import FailureKind
-from anvil.providers.network import read_up_to
 from anvil.providers.presets import PRESETS, Provider
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -195,6 +194,15 @@ async def refusal(response: httpx.Response) -> RequestError:
     if (verdict := response.headers.get("x-should-retry")) in ("true", "false"):
         error.transient = verdict == "true" and error.advice != "account" and error.kind != "stopped"
     return error
+
+
+async def read_up_to(response: httpx.Response, limit: int) -> bytes:
+    body = bytearray()
+    async for data in response.aiter_bytes():
+        body += data
+        if len(body) >= limit:
+            break
+    return bytes(body[:limit])
 
 
 def request_id(response: httpx.Response) -> str:

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from anvil.core.values import Value
 from anvil.providers import failures
-from anvil.providers.failures import RequestError
-from anvil.providers.network import Network, read_up_to, request_to, url_of
+from anvil.providers.failures import RequestError, read_up_to
+from anvil.providers.network import Network, request_to, url_of
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import VERY_SMALL, ModelProfile
 

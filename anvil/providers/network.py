@@ -234,15 +234,6 @@ def request_to(
     return httpx.Request(method, url, content=body, headers=headers, extensions=_EXTENSIONS)
 
 
-async def read_up_to(response: httpx.Response, limit: int) -> bytes:
-    body = bytearray()
-    async for data in response.aiter_bytes():
-        body += data
-        if len(body) >= limit:
-            break
-    return bytes(body[:limit])
-
-
 def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
     by_name = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
     for written in no_proxy.replace(",", " ").split():

@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 TRANSIENT = {
     "408": Refusal(408, "slow"),
     "429": Refusal(429, "busy"),
-    "503": Refusal(503, "busy"),
+    "502": Refusal(502, "busy"),
     "overloaded inside the stream": [sse({"error": {"type": "overloaded_error"}}, "error")],
     "cut after thoughts": [delta(reasoning="hm"), CUT],
     "cut inside a call": [delta(tool_calls=[{"function": {"name": "read", "arguments": "{"}}]), CUT],
