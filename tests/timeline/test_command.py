@@ -15,7 +15,7 @@ def trace(tmp_path):
 
 def test_a_real_trace_is_understood_whole(command, model, trace, tmp_path):
     def lanes(name, request):
-        return Refusal(503, "overloaded", {"Retry-After": 0}) if name == "b" else says("fine")
+        return Refusal(502, "overloaded", {"Retry-After": 0}) if name == "b" else says("fine")
 
     model.script = in_turn(calls(task("a"), task("b"), write("a.txt")), lanes=lanes)
     flags = ["--permission-mode", "acceptEdits", "--max-parallel", "1", "--llm-retries", "1"]
