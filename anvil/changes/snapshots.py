@@ -59,6 +59,7 @@ class Snapshot(Value, frozen=True):
     tree: str
     stamps: Stamps
     tops: Sequence[Path]
+    hollow: Sequence[str]  # The folders of submodules that are not filled.
 
 
 class Snapshotter:
@@ -93,21 +94,24 @@ class Snapshotter:
 
     def fingerprint(self, token: CancelToken) -> int:
         """Return a number that changes with the files. It reads none, and stores nothing."""
-        return sum(hash((name, stamp_of(status))) for name, status in self._files([self._store.root], token))
+        files = self._files([self._store.root], [], token)
+        return sum(hash((name, stamp_of(status))) for name, status in files)
 
-    def _files(self, tops: list[Path], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:
+    def _files(
+        self, tops: list[Path], hollow: list[str], token: CancelToken
+    ) -> Iterator[tuple[str, os.stat_result]]:
         root = self._store.root
         above = [folder for folder in self._cwd.parents if folder.is_relative_to(root)]
         rule_files = (self._store.name_of(folder / name) for folder in above for name in _RULE_FILES)
-        names: Iterable[str] = itertools.chain(self._names(self._cwd, tops, token), rule_files)
+        names: Iterable[str] = itertools.chain(self._names(self._cwd, tops, hollow, token), rule_files)
         if is_left_out := self._leaves_out(token):
             names = (name for name in names if not is_left_out(f"{root}/{name}"))
         return statuses(root, names, token)
 
     def _take(self, token: CancelToken) -> Snapshot:
-        root, tops, now = self._store.root, [self._store.root], time.time_ns()
+        root, tops, hollow, now = self._store.root, [self._store.root], list[str](), time.time_ns()
         known, stamps, changed, size = self._last.stamps if self._last else {}, dict[str, int](), [], 0
-        for name, status in self._files(tops, token):
+        for name, status in self._files(tops, hollow, token):
             stamps[name], size = stamp_of(status), size + status.st_size
             if stamps[name] != known.get(name):
                 changed.append(name)
@@ -126,10 +130,10 @@ class Snapshotter:
                 yield name, content
 
         return Snapshot(
-            self._store.tree(self._last.tree if self._last else None, files(), token), stamps, tops
+            self._store.tree(self._last.tree if self._last else None, files(), token), stamps, tops, hollow
         )
 
-    def _names(self, folder: Path, tops: list[Path], token: CancelToken) -> Iterator[str]:
+    def _names(self, folder: Path, tops: list[Path], hollow: list[str], token: CancelToken) -> Iterator[str]:
         """Git gives a repository inside another as one name, so each is asked in turn."""
         git = Git(folder, self._runner, token, may_filter=False)
         listing = os.fsdecode(git.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard"))
@@ -140,13 +144,13 @@ class Snapshotter:
             yield name.removesuffix("/")
             if entry[1] == "160000" or name[-1] == "/":
                 inner = self._store.root / name
-                if (
-                    inner not in (folder, *tops)
-                    and os.access(inner / ".git", os.F_OK)
-                    and inner.resolve() == inner
-                ):
+                if inner in (folder, *tops) or inner.resolve() != inner:
+                    continue
+                if os.access(inner / ".git", os.F_OK):
                     tops.append(inner)
-                    yield from self._names(inner, tops, token)
+                    yield from self._names(inner, tops, hollow, token)
+                elif os.path.isdir(inner):
+                    hollow.append(name.removesuffix("/"))
 
 
 def statuses(root: Path, names: Iterable[str], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:
@@ -215,7 +219,7 @@ class Copy:
         """
         wanted = {**more, **snapshot.stamps} if more else snapshot.stamps
         self.forget([name for name, stamp in self.sources.items() if wanted.get(name) != stamp])
-        self._set_folders({name.rpartition("/")[0] for name in wanted})
+        self._set_folders({name.rpartition("/")[0] for name in wanted} | {*snapshot.hollow})
         here, there, raced = f"{self.folder}/", f"{twin.folder if twin else self._store.root}/", []
         for name, stamp in wanted.items():
             if name not in self.sources:

@@ -8,7 +8,7 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import msgspec
 from anvil.core.errors import BusyError, StoreError, UnknownSessionError, UsageError
 from anvil.locks import Owner
 from anvil.store import schema
-from anvil.store.info import Choices, SessionInfo, explained, unknown
+from anvil.store.info import Choices, SessionInfo, unknown
 from anvil.store.journal_file import JournalFile, journal_path
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -149,3 +149,26 @@ class SessionIndex:
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+        if _is_damage(error):
+            raise StoreError(
+                f"The session store {path} is damaged: {error}. It was left as it is. "
+                f"To start a new one, move {path.name}* and the folder journals away. Or pass --no-store."
+            ) from None
+        raise StoreError(
+            f"Sessions cannot be stored in {path}: {error}. "
+            "Check the space and the permissions there, set ANVIL_HOME, or pass --no-store."
+        ) from None
+
+
+def _is_damage(error: Exception) -> bool:
+    """SQLite's plain error code means a missing table or column, and no code a text that is not UTF-8."""
+    if isinstance(error, sqlite3.OperationalError):
+        return getattr(error, "sqlite_errorcode", None) in (None, sqlite3.SQLITE_ERROR)
+    return not isinstance(error, OSError)

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from anvil.core.errors import ClosedError
-from anvil.store.index import SessionIndex
-from anvil.store.info import explained
+from anvil.store.index import SessionIndex, explained
 from anvil.store.journal_file import JournalFile, journal_path
 
 T = TypeVar("T")

@@ -69,7 +69,7 @@ def test_a_child_can_be_cancelled_alone_and_takes_no_other_request(launch, model
     assert set(endings) == {"cancelled", "end_turn", "error"}
     assert "no such model" in endings["error"]["error"]["message"]
     assert "stuck" in model.requests[-1].results[0]
-    assert model.requests[-1].results[1] == "fine"
+    assert model.requests[-1].results[1] == "fine\n[This is lane 2.]"
 
 
 def test_load_replays_children_as_history_and_only_to_a_client_that_knows_them(launch, model):
@@ -100,7 +100,7 @@ def test_any_other_client_gets_a_rolling_line_on_the_card(launch, model):
     assert lines == [
         "Thinking (calls: 0, tokens: 0)",
         "Read a (calls: 1, tokens: 1,005)",
-        "found",
+        "found\n[This is lane 1.]",
     ]
     assert len(editor.cards()) == 1
 

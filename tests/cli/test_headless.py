@@ -31,7 +31,7 @@ def test_json_reports_the_whole_run(command, model):
         "result": "done",
         "stop_reason": "end_turn",
         "usage": {"input_tokens": 3000, "cached_tokens": 0, "output_tokens": 15, "cost_usd": None},
-        "lanes": [{"agent": "general-purpose", "status": "completed", "error": None}],
+        "lanes": [{"agent": "general-purpose", "status": "completed", "error": None, "change": None}],
         "denied": [],
         "check": None,
         "structured_output": None,

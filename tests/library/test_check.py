@@ -25,11 +25,11 @@ def test_the_model_is_sent_back_with_the_output_until_the_check_passes(command, 
     assert json.loads(done.stdout)["check"] == {"command": RIGHT, "status": "passed", "output": ""}
 
 
-def test_a_check_that_still_fails_after_three_returns_gives_exit_code_1(command, model):
+def test_a_model_that_changes_nothing_is_sent_back_once_and_the_exit_code_is_1(command, model):
     model.script = in_turn()
     done = command("-p", "go", "--check", "echo broken >&2; exit 3", "--output-format", "json")
     report = json.loads(done.stdout)
-    assert (done.returncode, report["stop_reason"], len(model.requests)) == (1, "end_turn", 4)
+    assert (done.returncode, report["stop_reason"], len(model.requests)) == (1, "end_turn", 2)
     assert (report["check"]["status"], report["check"]["output"]) == ("failed", "broken\n")
     assert "broken" in done.stderr
 
@@ -47,7 +47,7 @@ def test_the_user_is_told_of_each_check_and_warned_of_the_last_failure(open_sess
     reply = open_session(ScriptedModel(lambda request: "Done."), check="false").prompt("go")
     notices = [(event.level, event.text) for event in reply if isinstance(event, anvil.Notice)]
     running, failed = ("progress", "Running the check: false"), "The check failed: false"
-    assert notices == [running, ("info", failed)] * 3 + [running, ("warning", failed)]
+    assert notices == [running, ("info", failed), ("warning", failed)]
 
 
 def test_a_check_has_a_time_limit(open_session):

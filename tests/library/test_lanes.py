@@ -169,7 +169,10 @@ def test_one_lane_can_be_watched_and_cancelled_alone(open_session):
             session.cancel(lane="no such lane")
             session.cancel(lane=event.lane)
     assert reply.result().stop_reason == "end_turn"
-    assert model.requests[-1].results == ("Error: The agent did not finish. It was cancelled.", "fine")
+    assert model.requests[-1].results == (
+        "Error: The agent did not finish. It was cancelled.\n[This is lane 1.]",
+        "fine\n[This is lane 2.]",
+    )
 
 
 def test_a_definitions_model_counts_only_through_the_aliases(open_session, model):

@@ -45,7 +45,7 @@ def test_the_safe_table_fits_the_real_list_and_an_unlisted_tool_stays_serial(hub
     assert tools["refresh"].access({}) is Access.EXTERNAL
     assert "activate_workspace" not in tools
     assert {tool.server for tool in tools.values()} == {"bifrost"}
-    monkeypatch.setattr(bifrost, "SAFE_TOOLS", ("get_summaries",))
+    monkeypatch.setattr(bifrost, "SAFE_TOOLS", {"get_summaries": "Summarizes."})
     assert offered(hub.attach(repo / "sub", {}))["search_symbols"].access({}) is Access.EXTERNAL
 
 

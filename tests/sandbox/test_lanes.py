@@ -13,7 +13,7 @@ from tests.sandbox.conftest import read, shell, task, write
 
 def lane(project, *steps, **options):
     """The result of one lane that takes these steps."""
-    return project.play(task("w"), lanes={"w": steps}, **options)[0]
+    return project.play(task("w"), lanes={"w": steps}, **options)[0].removesuffix("\n[This is lane 1.]")
 
 
 def tree(project):
@@ -152,7 +152,7 @@ def test_no_symlink_leads_a_landing_outside_the_workspace(project):
         "deletes": [shell("echo mine > dir/y; rm dir/x")],
         "replaces": [shell("rm out; mkdir out; echo mine > out/x")],
     }
-    results = project.play(list(map(task, lanes)), lanes=lanes)
+    results = project.play(list(map(task, lanes)), lanes=lanes, repairs=0)
     assert ["leads through a symlink" in text for text in results] == [False, True, True, False]
     assert {path.name: path.read_text() for path in victim.iterdir()} == {"x": "theirs"}
     assert project.text("out/x") == "mine\n"
@@ -165,7 +165,7 @@ def test_a_mode_merges_with_an_edit_and_a_deletion_conflicts_with_one(project):
         "rm": [shell("rm a.txt")],
     }
     results = project.play(list(map(task, lanes)), lanes=lanes)
-    assert "the lane deleted it, but it was changed meanwhile" in results[2]
+    assert "the lane deleted or moved it" in results[2]
     assert (project.text("a.txt")[-4:], (project.root / "a.txt").stat().st_mode & 0o777) == ("end\n", 0o755)
 
 

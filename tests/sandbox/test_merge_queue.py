@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import anvil
-from anvil.engine.merge_queue import MergeQueue
+from anvil.lanes.checks import Checks
 from tests.sandbox.conftest import shell, task, write
 from tests.support.model_server import calls, says
 from tests.support.scripts import write as scripted_write
@@ -45,13 +45,13 @@ def test_a_change_that_fails_as_merged_is_kept_and_later_ones_go_on(project, mon
 def test_a_lane_is_sent_back_until_its_check_passes_or_three_times(project):
     lanes = {
         "learns": [shell("touch wrong"), "Done.", shell("rm wrong; touch right")],
-        "stuck": [shell("touch wrong")],
+        "stuck": [step for number in range(5) for step in (shell(f"echo {number} > wrong"), "Done.")],
     }
     results = project.play(list(map(task, lanes)), lanes=lanes, check="! ls wrong")
     assert [text.startswith("Error:") for text in results] == [False, True]
     assert "The check `! ls wrong` failed:\nwrong" in results[1]
     assert project.patches(results[1])
-    assert sum(request.prompt == "stuck" for request in project.model.requests) == 5
+    assert sum(request.prompt == "stuck" for request in project.model.requests) == 8
     assert (project.has("right"), project.has("wrong")) == (True, False)
 
 
@@ -89,15 +89,15 @@ def test_a_change_is_checked_again_if_the_workspace_changed_during_the_question(
 
 
 def test_an_edit_that_the_user_makes_during_the_check_is_merged(project, monkeypatch):
-    check, tried = MergeQueue.check, []
+    check, tried = Checks.run, []
 
     def while_the_user_edits(*arguments):
         tried.append(check(*arguments))
-        if len(tried) == 1:
+        if len(tried) == 2:  # The first is the lane's own.
             project.put("a.txt", project.text("a.txt").replace("line 0", "mine"))
         return tried[-1]
 
-    monkeypatch.setattr(MergeQueue, "check", while_the_user_edits)
+    monkeypatch.setattr(Checks, "run", while_the_user_edits)
     project.play(task("w", check="cat a.txt"), lanes={"w": [shell("echo theirs >> a.txt")]})
     first, *_, last = project.text("a.txt").splitlines()
     assert (first, last, tried[-1].output) == ("mine", "theirs", project.text("a.txt"))

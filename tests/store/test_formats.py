@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 import anvil
-from anvil.catalog.team_file import Owner
 from anvil.core.records import Record
 from anvil.core.values import Part
+from anvil.locks import Owner
 from anvil.store import schema
 from tests.store.sample import FIXTURES, NEWEST
 from tests.store.stored import (

@@ -142,7 +142,8 @@ def test_a_tracked_name_that_became_something_else_is_not_followed(repo):
 
 def test_it_says_why_no_copy_can_be_made_and_leaves_nothing(repo, monkeypatch):
     repo.put("build/out.txt")
-    monkeypatch.setattr("anvil.lanes.session_changes.MAX_COPY_BYTES", 10)
+    repo.put("large", "x" * 1001)
+    monkeypatch.setattr("anvil.lanes.session_changes.MAX_COPY_BYTES", 1000)
     for cwd, cause in {"build": "Git ignores", repo.outside: "not in a Git repository", ".": "GiB"}.items():
         repo.open(cwd)
         with pytest.raises(ToolError, match=cause):
