@@ -197,7 +197,7 @@ class Session:
 
         async def decide(request: PermissionRequested) -> None:
             try:
-                option = on_permission(request) if on_permission else "reject"
+                option = on_permission(request) if on_permission else "unattended"
                 option = await option if isinstance(option, Awaitable) else option
             except (Exception, asyncio.CancelledError) as error:
                 if decisions.get(request.request_id):  # Otherwise the question was withdrawn.
