@@ -55,11 +55,11 @@ def change(repo):
     return repo
 
 
-def reviewers(report, failing=None):
+def reviewers(report, failing=None, base="main"):
     def lane(name, request):
         if name == failing:
             return Refusal(400, "down")
-        diff = ("git_inspect", {"operation": "diff", "revision": "main...HEAD", "path": "a.py"})
+        diff = ("git_inspect", {"operation": "diff", "revision": f"{base}...HEAD", "path": "a.py"})
         return says(request.results[0]) if request.turn else calls(diff)
 
     step = calls(task("bugs", "bug-hunter"), task("security", "security-reviewer"))
@@ -100,8 +100,56 @@ def test_the_supervising_actor(model, tmp_path):
     assert sorted(printed.splitlines()) == ["a: ran denied", "b: ran denied"]
 
 
-def test_the_scripted_model_example(repo):
-    assert run_example("ScriptedModel", repo) == "Done. ('3', '7')\n"
+def test_the_asyncio_example(model, repo):
+    model.script = lambda request: says("Salut" if "Answer in French." in request.text else "Geia")
+    assert run_example("asyncio.gather", repo) == "Salut\nGeia\n"
+
+
+def test_the_typed_answer_example(model, repo):
+    model.script = in_turn(says(json.dumps([FINDING])))
+    printed = run_example("dataclass", repo, page="docs/structured-output.rst")
+    assert printed == "[Finding(file='a.py', line=1)]\n"
+
+
+@pytest.fixture
+def ci_job(change, monkeypatch):
+    """Runs a job of the page on CI in a shallow clone of ``change``, with a detached head."""
+    checkout = change.parent / "ci"
+    subprocess.run(["git", "clone", "-q", "--depth=1", f"file://{change}", checkout], check=True)
+    subprocess.run(["git", "checkout", "-q", "--detach"], cwd=checkout, check=True)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    for name, value in {
+        "BASE": "main",
+        "OUT": change.parent,
+        "BRANCH": "fix",
+        "CHECK": "sh -c '! grep / a.py'",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+    def run(containing):
+        (job,) = [block for block in blocks("docs/ci.rst", "sh") if containing in block]
+        return subprocess.run(["sh", "-c", job], cwd=checkout, stdin=subprocess.DEVNULL).returncode
+
+    return run
+
+
+@pytest.mark.parametrize("failing", [None, "security"])
+def test_the_review_job(model, change, ci_job, failing):
+    model.script = reviewers([FINDING], failing, base="origin/base")
+    assert ci_job("review.json") == int(bool(failing))
+    report = json.loads((change.parent / "review.json").read_text())
+    assert report["structured_output"]["validated_output"] == [FINDING]
+    assert "+1 / 0" in model.requests[-1].results[0]
+
+
+@pytest.mark.parametrize(("edit", "code", "pushed"), [("echo 1 > a.py", 0, "1\n"), ("touch b.py", 1, "")])
+def test_the_fix_job(model, change, ci_job, edit, code, pushed):
+    model.script = in_turn(calls(shell(edit)), says("Fixed."), says("I cannot."))
+    assert ci_job("fix.json") == code
+    assert (
+        subprocess.run(["git", "show", "fix:a.py"], cwd=change, capture_output=True, text=True).stdout
+        == pushed
+    )
 
 
 def test_the_readmes_program(model, repo):
