@@ -38,6 +38,15 @@ class Logins:
         # The name is not quoted, since it may be a key that was typed in its place.
         raise UsageError(f"That is no provider that takes a key. They are {', '.join(providers)}.")
 
+    def key_sources(self) -> dict[str, str]:
+        """Say where the key of each provider that has one comes from."""
+        saved = self._file.read().keys
+        return {
+            name: f"From {each.key_variable or 'the config'}" if each.key else "Saved by anvil login"
+            for name, each in self.providers().items()
+            if each.key or key_slot(each) in saved
+        }
+
     def save_key(self, provider: Provider, key: str) -> None:
         if not key:
             raise UsageError("No key was given, so nothing was saved.")

@@ -26,9 +26,10 @@ class Cards:
     def pending(self, call: OpenCall) -> wire.ToolCall:
         queued = call.queued
         locations = [wire.Location(path) for path in queued.locations]
-        return wire.ToolCall(
+        card = wire.ToolCall(
             queued.call_id, "pending", _title(call), queued.kind, locations, queued.arguments
         )
+        return replace(card, name=queued.tool, content=_plan(queued) or None)
 
     def printing(self, call: OpenCall) -> wire.ToolCallUpdate:
         return wire.ToolCallUpdate(call.queued.call_id, content=[_text(_fenced(call.output))])
@@ -42,9 +43,12 @@ class Cards:
             update = self.of_task(call, [_text(event.text), *_diffs(event.diffs)])
             self._borrowed.discard(event.call_id)
         else:
-            text = _text(event.text if call.queued.tool == "task" else _fenced(event.text))
+            plan = _plan(call.queued)
+            text = _text(event.text if plan or call.queued.tool == "task" else _fenced(event.text))
             images = (wire.Content(to_block(image)) for image in event.images)
-            update = wire.ToolCallUpdate(event.call_id, content=[*_diffs(event.diffs)] or [text, *images])
+            update = wire.ToolCallUpdate(
+                event.call_id, content=[*_diffs(event.diffs)] or [*plan, text, *images]
+            )
         # After a refusal, Zed erases a turn in which no finished call has ``raw_output``, edits and all.
         return replace(update, status=status, raw_output=event.text)
 
@@ -54,10 +58,9 @@ class Cards:
         card = wire.CardFields(asked.call_id, None, asked.title, asked.kind, locations, asked.arguments)
         if (task := lane.task if lane else self._open.calls.get(asked.call_id)) and task.number:
             card = replace(card, title=_title(task, asked.title))
-        if event.diffs:
-            card = replace(card, content=[*_diffs(event.diffs)])
+        card = replace(card, name=asked.tool, content=[*_plan(asked), *_diffs(event.diffs)] or None)
         if lane and not self._links_lanes:  # The client has never heard of the lane's own call.
-            card = replace(card, tool_call_id=lane.task.queued.call_id, content=card.content or [])
+            card = replace(card, tool_call_id=lane.task.queued.call_id, content=card.content or [], name=None)
             self._borrowed.add(lane.task.queued.call_id)
         return card
 
@@ -93,6 +96,11 @@ def _title(call: OpenCall, doing: str | None = None) -> str:
     else:
         name = queued.title
     return f"{name} - {doing}" if doing else name
+
+
+def _plan(call: anvil.CallQueued) -> list[wire.Content | wire.Diff | wire.SessionReference]:
+    plan = call.arguments.get("plan") if call.tool == "propose_plan" else None
+    return [_text(plan)] if isinstance(plan, str) else []
 
 
 def _diffs(diffs: Sequence[anvil.Diff]) -> Iterator[wire.Diff]:

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 import anvil
-from anvil.acp import requests, wire
+from anvil.acp import options, requests, wire
 from anvil.acp.requests import from_block
 from anvil.acp.rpc import Connection, Id
 from anvil.acp.updates import Lanes, Translator, commands_update, structured_output
@@ -28,6 +28,7 @@ REPLAYED_AT_ONCE = 64  # Each write wakes the writer's thread, which costs more 
 
 class Channel:
     session: anvil.Session  # Set as soon as it exists, which is before any event.
+    mode: anvil.PermissionMode  # The one that the client was last told of.
 
     def __init__(self, connection: Connection, lanes: Lanes, client: requests.ClientCapabilities) -> None:
         self.translator = Translator(lanes, client)
@@ -72,13 +73,15 @@ class Channel:
 
     def tell(self, event: anvil.Event) -> None:
         self._send(self.translator.updates(event))
+        if isinstance(event, anvil.CallFinished) and self.session.permission_mode != self.mode:
+            self.announce_mode()  # A plan was approved.
         match event:
             case anvil.PermissionRequested():
                 self._ask(event)
             case anvil.CallFinished(call_id=call_id) if call_id in self._questions:
                 self._connection.withdraw(self._questions.pop(call_id))
             case anvil.PromptStarted(lane=None):
-                self._announce_title()
+                self.announce_title()
             case anvil.Notice(text=text):
                 logger.warning("%s", text)
             case anvil.PromptFinished(result=result):
@@ -100,7 +103,7 @@ class Channel:
             if self._connection.writer.is_behind:
                 self._connection.writer.wait()
         self.translator.ids.prompts = translator.ids.prompts
-        self._announce_title()
+        self.announce_title()
 
     def skip_replay(self) -> None:
         """Go on with the ids of messages where a replay would have ended."""
@@ -115,9 +118,14 @@ class Channel:
             with self._lock:
                 if not self._was_prompted:
                     self.update(commands_update(commands))
-                    self._announce_title()
+                    self.announce_title()
 
-    def _announce_title(self) -> None:
+    def announce_mode(self) -> None:
+        self.mode = self.session.permission_mode
+        self.update(wire.CurrentModeUpdate(self.mode))
+        self.update(wire.ConfigOptionUpdate(options.config_options(self.session)))
+
+    def announce_title(self) -> None:
         if (title := self.session.title) and title != self._title:
             self._title = title
             self.update(wire.SessionInfoUpdate(title))

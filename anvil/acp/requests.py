@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import binascii
 import os
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -88,14 +88,27 @@ class McpServer(Params, frozen=True, kw_only=True):
         }
 
 
+class TextBlock(Params, frozen=True, kw_only=True, tag="text"):
+    text: str
+
+
+class SystemPrompt(Params, frozen=True, kw_only=True):
+    mode: Literal["append"]
+    content: Annotated[list[TextBlock], msgspec.Meta(min_length=1)]
+
+
 class NewSession(Params, frozen=True, kw_only=True):
     cwd: str
     mcp_servers: list[McpServer] | None = None
     additional_directories: list[str] | None = None
+    system_prompt: SystemPrompt | None = None
 
     def __post_init__(self) -> None:
         for path in (self.cwd, *(self.additional_directories or ())):
             _require_absolute(path)
+
+    def instructions(self) -> str | None:
+        return "\n\n".join(block.text for block in self.system_prompt.content) if self.system_prompt else None
 
     def servers(self) -> dict[str, dict[str, Any]]:
         servers: dict[str, dict[str, Any]] = {}
@@ -106,6 +119,10 @@ class NewSession(Params, frozen=True, kw_only=True):
 
 class LoadSession(NewSession, frozen=True, kw_only=True):
     session_id: str
+
+
+class ForkSession(LoadSession, frozen=True, kw_only=True):
+    cursor_id: None = None  # Anvil announces no cursor.
 
 
 class ListSessions(Params, frozen=True, kw_only=True):
@@ -130,8 +147,8 @@ class SetConfigOption(OfSession, frozen=True, kw_only=True):
     value: str
 
 
-class TextBlock(Params, frozen=True, kw_only=True, tag="text"):
-    text: str
+class SetTitle(OfSession, frozen=True, kw_only=True):
+    title: str
 
 
 class ImageBlock(Params, frozen=True, kw_only=True, tag="image"):

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -24,6 +24,9 @@ from anvil.acp.rpc import Connection, Id, KeyedExecutor, Request
 from anvil.acp.updates import Lanes
 from anvil.core.errors import shortage
 
+if TYPE_CHECKING:
+    from anvil.logins import Logins
+
 P = TypeVar("P", bound=requests.Params)
 
 logger = logging.getLogger("anvil")
@@ -31,7 +34,8 @@ logger = logging.getLogger("anvil")
 ANNOUNCE_DELAY = 0.1  # Zed drops updates that arrive with the response to session/new.
 
 _ENDINGS = ("session/close", "session/delete")
-_SLOW = ("authenticate", "session/new", "session/load", "session/resume", "session/list", *_ENDINGS)
+_OPENINGS = ("session/new", "session/load", "session/resume", "session/fork")
+_SLOW = ("authenticate", "auth/status", "logout", "session/list", "session/set_title", *_OPENINGS, *_ENDINGS)
 _LATER = object()  # In place of a result: the response is sent from elsewhere.
 _CLIENT_ERRORS = (anvil.UsageError, anvil.BusyError, anvil.ClosedError, anvil.UnknownSessionError)
 
@@ -40,6 +44,7 @@ class Setup(msgspec.Struct, frozen=True):
     runtime: anvil.Runtime
     stores: bool
     lane_controls: bool
+    logins: Callable[[], Logins]
 
 
 class Server:
@@ -87,6 +92,14 @@ class Server:
                 return self._cancel_request(_params(request, requests.CancelRequest).request_id)
             case "authenticate" if self._client.runs_logins:
                 return self._authenticate(_params(request, requests.Authenticate))
+            case "auth/status":
+                return auth.status(self._setup().runtime, self._setup().logins())
+            case "logout":
+                return self._logout()
+            case "session/fork":
+                return self._fork(_params(request, requests.ForkSession))
+            case "session/set_title":
+                return self._set_title(_params(request, requests.SetTitle))
             case "session/prompt":
                 prompt = _params(request, requests.Prompt)
                 self._channel(prompt.session_id).prompt(request.id, prompt)
@@ -126,7 +139,10 @@ class Server:
                 else shortage(error) or f"Anvil failed unexpectedly: {error!r}"
             )
             code = wire.INVALID_PARAMS if isinstance(error, _CLIENT_ERRORS) else wire.INTERNAL_ERROR
-            result = wire.Error(code, cause.encode(errors="replace").decode())
+            data = None
+            if isinstance(error, anvil.UnknownSessionError) and isinstance(request.params, dict):
+                code, data = wire.RESOURCE_NOT_FOUND, {"sessionId": request.params.get("sessionId")}
+            result = wire.Error(code, cause.encode(errors="replace").decode(), data)
             if code == wire.INTERNAL_ERROR:
                 logger.warning("%s", cause)
         if result is not _LATER:
@@ -148,7 +164,8 @@ class Server:
             stores = self._setup().stores
         except anvil.ConfigError:  # session/new reports it, where an editor shows it.
             stores = True
-        always: dict[str, Any] = {"close": {}, "delete": {}, "additionalDirectories": {}}
+        abilities = ["close", "delete", "additionalDirectories", "systemPrompt", "title"]
+        abilities += ["list", "resume", "fork"] if stores else []
         return {
             "protocolVersion": 1,
             "agentInfo": {"name": "anvil", "title": "Anvil", "version": anvil.__version__},
@@ -157,7 +174,8 @@ class Server:
                 "loadSession": stores,
                 "promptCapabilities": {"image": True, "embeddedContext": True},
                 "mcpCapabilities": {"http": True, "sse": True},
-                "sessionCapabilities": always | ({"list": {}, "resume": {}} if stores else {}),
+                "sessionCapabilities": {name: {} for name in abilities},
+                "auth": {"status": {}, "logout": {}},
             },
         }
 
@@ -187,14 +205,14 @@ class Server:
     def _set_mode(self, params: requests.SetMode) -> object:
         channel = self._channel(params.session_id)
         channel.session.permission_mode = params.mode_id
-        channel.update(wire.CurrentModeUpdate(params.mode_id))
-        channel.update(wire.ConfigOptionUpdate(options.config_options(channel.session)))
+        channel.announce_mode()
         return {}
 
     def _set_config_option(self, params: requests.SetConfigOption) -> object:
         channel = self._channel(params.session_id)
         options.set_option(channel.session, params.config_id, params.value)
         if params.config_id == "permission_mode":
+            channel.mode = channel.session.permission_mode
             channel.update(wire.CurrentModeUpdate(params.value))
         return {"configOptions": options.config_options(channel.session)}
 
@@ -205,6 +223,30 @@ class Server:
         if params.method_id != auth.METHOD:
             raise anvil.UsageError(f"There is no authentication method {params.method_id!r:.100}.")
         return auth.refusal(self._setup().runtime) or {}
+
+    def _logout(self) -> object:
+        """Remove the saved keys of providers. A key in the environment is not Anvil's to remove."""
+        logins = self._setup().logins()
+        for provider in logins.providers().values():
+            logins.remove_key(provider)
+        return {}
+
+    def _set_title(self, params: requests.SetTitle) -> object:
+        title = self._setup().runtime.rename_session(params.session_id, params.title)
+        if channel := self._channels.get(params.session_id):
+            channel.announce_title()
+        return {"title": title}
+
+    def _fork(self, params: requests.ForkSession) -> object:
+        channel, source = self._new_channel(), self._channels.get(params.session_id)
+        channel.session = self._setup().runtime.fork_session(
+            params.session_id,
+            params.cwd,
+            permission_mode=source.session.permission_mode if source else None,
+            **self._session_options(params, channel),
+        )
+        channel.skip_replay()
+        return self._opened(channel, channel.session.id)
 
     def _new(self, params: requests.NewSession) -> object:
         runtime, channel = self._setup().runtime, self._new_channel()
@@ -265,6 +307,7 @@ class Server:
         return {
             "additional_directories": params.additional_directories or (),
             "mcp_servers": params.servers(),
+            "instructions": params.instructions(),
             "on_elicitation": channel.elicit,
             "elicitation_modes": self._client.elicitation_modes,
             "sink": channel,
@@ -272,7 +315,7 @@ class Server:
         }
 
     def _opened(self, channel: Channel, session_id: str | None) -> wire.SessionOpened:
-        self._channels[channel.session.id] = channel
+        self._channels[channel.session.id], channel.mode = channel, channel.session.permission_mode
         due = time.monotonic() + ANNOUNCE_DELAY
         self._announcements.add("", lambda: channel.announce(due))
         return wire.SessionOpened(

@@ -45,6 +45,7 @@ class CardFields(Wire, frozen=True):
     raw_input: dict[str, Any] | None = None
     content: list[Content | Diff | SessionReference] | None = None
     raw_output: str | None = None
+    name: str | None = None
 
 
 class PermissionOption(Wire, frozen=True):
@@ -244,3 +245,4 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 REQUEST_CANCELLED = -32800
 AUTH_REQUIRED = -32000
+RESOURCE_NOT_FOUND = -32002

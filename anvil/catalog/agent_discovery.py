@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,9 @@ from anvil.core.values import Value
 __all__ = ["Catalog", "Diagnostic", "Discovery", "FoundAgent", "Skill"]
 
 T = TypeVar("T")
+
+# Where an organisation keeps the settings that hold for every user of a machine.
+MANAGED = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
 
 
 class FoundAgent(Value, frozen=True):
@@ -59,6 +63,7 @@ class Catalog(Value, frozen=True):
     overridden: tuple[FoundAgent, ...] = ()
     commands: tuple[CommandFile, ...] = ()
     team_files: tuple[TeamFile, ...] = ()  # From the lowest precedence to the highest.
+    unused: tuple[Diagnostic, ...] = ()  # What does nothing here, and is too harmless for a warning.
 
     def agent(self, name: str) -> FoundAgent | None:
         """Look up a name or an alias: exactly, or else in any letter case if only one agent fits."""
@@ -111,7 +116,8 @@ class Discovery:
             team_files += tuple(each.hooks for each in (*agents, *overridden) if each.hooks)
             skills = self._skills(_distinct(skill_places))
             commands = self._commands(owners, in_force, cwd)
-            return Catalog(agents, skills, tuple(self._files.diagnostics), overridden, commands, team_files)
+            diagnostics, unused = tuple(self._files.diagnostics), tuple(self._files.unused)
+            return Catalog(agents, skills, diagnostics, overridden, commands, team_files, unused)
 
     def team_files(self, cwd: Path) -> tuple[TeamFile, ...]:
         """That part of a scan alone."""
@@ -144,10 +150,17 @@ class Discovery:
         owners = [(home, Owner(f"{home}/.claude", is_user=True))] if home else []
         owners += [(each, Owner(str(each))) for each in self.project_folders(cwd) if each != real_home]
         settings = [file for base, owner in owners for file in settings_files(self._files, base, owner)]
+        settings += _managed_files(self._files)
         enabled = {name: on for file in settings for name, on in file.contents.enabled_plugins.items()}
-        in_force = list(plugins.installed(self._files, home, enabled, cwd)) if home else []
+        configs: dict[str, object] = {}
+        for file in settings:  # A project must not choose the values that a trusted plugin runs with.
+            if file.owner.is_user:
+                configs |= file.contents.plugin_configs
+            elif file.contents.plugin_configs:
+                self._files.note_unused(file.path, ["pluginConfigs, which only your own settings can give"])
+        in_force = list(plugins.installed(self._files, home, enabled, configs, cwd)) if home else []
         for folder in self._plugin_dirs:
-            in_force += plugins.in_folder(self._files, folder, os.path.basename(folder))
+            in_force += plugins.in_folder(self._files, folder, None, configs)
         of_plugins = [file for plugin in in_force for file in plugin_files(self._files, plugin)]
         return owners, in_force, (*of_plugins, *settings)
 
@@ -192,11 +205,18 @@ class Discovery:
             if definition := self._files.load(path, self._parse_agent):
                 for caveat in definition.caveats:
                     self._files.report(path, f"loaded, but {caveat}")
+                self._files.note_unused(path, definition.unused)
+                agent = definition.agent
+                for option in (each for each in place.owner.options if not each.is_secret):
+                    agent = replace(
+                        agent,
+                        instructions=agent.instructions.replace(f"${{{option.variable}}}", option.value),
+                    )
                 aliases = (f"{place.plugin}:{definition.agent.name}",) if place.plugin else ()
                 hooks = (
                     TeamFile(path, place.owner, definition.hooks, is_agent=True) if definition.hooks else None
                 )
-                yield FoundAgent(definition.agent, encodable(path), place.source, (), aliases, hooks)
+                yield FoundAgent(agent, encodable(path), place.source, (), aliases, hooks)
 
     def _agent_files(self, place: str) -> Iterator[str]:
         if is_markdown(place) and not os.path.isdir(place):
@@ -237,6 +257,9 @@ class Discovery:
         if self._home and any(map(Path(os.path.realpath(self._home)).is_relative_to, opened)):
             self._files.skip(path, "activating it would make the whole home folder readable")
             return None
+        if guards := [key for key in skill.unused if key.casefold() == "hooks"]:
+            self._files.report(path, "loaded, but Anvil does not run its hooks")
+        self._files.note_unused(path, [key for key in skill.unused if key not in guards])
         return replace(skill, folder=encodable(folder), owner=owner)
 
 
@@ -287,6 +310,20 @@ def settings_files(files: Files, base: Path, owner: Owner) -> Iterator[TeamFile]
         yield from _load(files, f"{base}/.mcp.json", owner, "parse_servers")
 
 
+def _managed_files(files: Files) -> Iterator[TeamFile]:
+    """No option switches these off."""
+    more = (
+        files.entries(f"{MANAGED}/managed-settings.d")
+        if os.path.isdir(f"{MANAGED}/managed-settings.d")
+        else []
+    )
+    for path in (
+        f"{MANAGED}/managed-settings.json",
+        *(each.path for each in more if each.name.endswith(".json")),
+    ):
+        yield from _load(files, path, Owner(MANAGED, is_user=True), "parse_settings")
+
+
 def plugin_files(files: Files, plugin: Plugin) -> Iterator[TeamFile]:
     owner = plugin.owner
     yield from _load(files, f"{plugin.folder}/.claude-plugin/plugin.json", owner, "parse_manifest")
@@ -294,6 +331,8 @@ def plugin_files(files: Files, plugin: Plugin) -> Iterator[TeamFile]:
         yield from _load(files, path, owner, "parse_hooks")
     for path in plugin.servers:
         yield from _load(files, path, owner, "parse_servers")
+    if os.path.isdir(folder := f"{plugin.folder}/bin") and os.pathsep not in folder:
+        yield TeamFile(folder, owner, Contents(programs=tuple(each.name for each in files.entries(folder))))
 
 
 def _load(files: Files, path: str, owner: Owner, parser: str) -> Iterator[TeamFile]:

@@ -12,7 +12,7 @@ from anvil.catalog import frontmatter
 from anvil.catalog.agent import Agent, check_heading, means_all, tool_list
 from anvil.catalog.files import encodable
 from anvil.catalog.frontmatter import Fields, canonical
-from anvil.catalog.team_file import Contents, Owner
+from anvil.catalog.team_file import Contents, Owner, with_option_variables
 from anvil.config.settings import Count, Positive
 from anvil.core.values import Value
 
@@ -29,6 +29,10 @@ _AGENT_LIMITS = {
         "hooks",
     ]
 }
+_AGENT_KEYS = {"name", "description", "model", "projectinstructions", *_AGENT_LIMITS}
+_LANE_CONTROLS = {"timeoutsecs", "tokenbudget"}
+_SKILL_KEYS = ("name", "description", "arguments", "argumenthint", "disablemodelinvocation", "userinvocable")
+_NO = ("false", "no", "off", "0")
 _READ_ONLY_MODES = {"plan", "readonly"}
 _OTHER_MODES = {"", "acceptedits", "auto", "bypasspermissions", "default", "dontask", "inherit", "none"}
 
@@ -39,6 +43,7 @@ class Definition(Value, frozen=True):
     agent: Agent
     caveats: tuple[str, ...]
     hooks: Contents | None = None
+    unused: tuple[str, ...] = ()  # The keys that do nothing here.
 
 
 class Skill(Value, frozen=True):
@@ -53,10 +58,11 @@ class Skill(Value, frozen=True):
     takes_numbers: bool = False  # It says that it has arguments, so ``$0`` in it is the first.
     owner: Owner = Owner("")
     user_may_use: bool = True
+    unused: tuple[str, ...] = ()  # The keys that do nothing here.
 
 
 def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:
-    fields, body = frontmatter.parse(text, _AGENT_LIMITS)
+    fields, body = frontmatter.parse(with_option_variables(text), _AGENT_LIMITS)
     caveats = [
         f"the key {key!r} is ignored; did you mean {meant}?" for key in fields if (meant := _near(key))
     ]
@@ -76,22 +82,34 @@ def parse_agent(path: str, text: str, *, lane_controls: bool) -> Definition:
         token_budget=_lowest(fields, "token_budget", Count, "a whole number") if lane_controls else 0,
         project_instructions=canonical(_first(fields, "projectinstructions")) in ("true", "yes", "on", "1"),
     )
+    used = {*_AGENT_KEYS - (set() if lane_controls else _LANE_CONTROLS), *filter(_near, fields)}
+    unused = frontmatter.other_keys(text, fields, used)
     if "hooks" not in fields:
-        return Definition(agent, tuple(caveats))
+        return Definition(agent, tuple(caveats), None, unused)
     from anvil.catalog.team_file_parsing import parse_agent_hooks
 
     hooks = parse_agent_hooks(fields["hooks"])
-    return Definition(agent, (*caveats, *hooks.caveats), hooks)
+    return Definition(agent, (*caveats, *hooks.caveats), hooks, unused)
 
 
 def parse_skill(path: str, text: str) -> Skill:
-    fields, body = frontmatter.parse(text, {"disablemodelinvocation"})
+    fields, body = frontmatter.parse(with_option_variables(text), {"disablemodelinvocation"})
     folder = os.path.dirname(path)
     name, description = _heading(fields, os.path.basename(folder))
     switches = fields.get("disablemodelinvocation", [])
-    may_use = all(canonical(value) in ("false", "no", "off", "0", "none") for value in switches)
+    may_use = all(canonical(value) in (*_NO, "none") for value in switches)
     names = frontmatter.argument_names(fields)
-    return Skill(name, description, body, folder, may_use, names, bool(names) or "argumenthint" in fields)
+    return Skill(
+        name,
+        description,
+        body,
+        folder,
+        may_use,
+        names,
+        bool(names) or "argumenthint" in fields,
+        user_may_use=canonical(_first(fields, "userinvocable")) not in _NO,
+        unused=frontmatter.other_keys(text, fields, _SKILL_KEYS),
+    )
 
 
 @functools.lru_cache

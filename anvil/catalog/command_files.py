@@ -12,9 +12,17 @@ from msgspec.structs import replace
 from anvil.catalog import frontmatter
 from anvil.catalog.agent import MAX_NAME_LENGTH, tool_list
 from anvil.catalog.files import Files, encodable
-from anvil.catalog.team_file import Owner
+from anvil.catalog.team_file import Owner, with_option_variables
 from anvil.core.values import Value
 
+_USED_KEYS = (
+    "description",
+    "argumenthint",
+    "arguments",
+    "allowedtools",
+    "disallowedtools",
+    "disablemodelinvocation",
+)
 _UNUSED_KEYS = ("model", "effort", "context", "agent", "background", "hooks", "shell")
 
 
@@ -28,6 +36,7 @@ class CommandFile(Value, frozen=True):
     allowed: tuple[str, ...] = ()
     denied: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # Its other keys that do nothing here.
     name: str = ""
     path: str = ""
     owner: Owner = Owner("")
@@ -46,11 +55,12 @@ def commands_in(files: Files, place: str, owner: Owner, confined_to: Path | None
         elif command := files.load(path, _parse):
             for caveat in command.caveats:
                 files.report(path, f"loaded, but {caveat}")
+            files.note_unused(path, command.unused)
             yield replace(command, name=name, path=encodable(path), owner=owner)
 
 
 def _parse(path: str, text: str) -> CommandFile:
-    fields, body = frontmatter.parse_optional(text, {"disallowedtools"})
+    fields, body = frontmatter.parse_optional(with_option_variables(text), {"disallowedtools"})
     if not body:
         raise ValueError("it has no text")
     first_line = re.sub(r"^[#>*\s]+", "", body).partition("\n")[0]
@@ -72,6 +82,7 @@ def _parse(path: str, text: str) -> CommandFile:
         allowed,
         _entries(fields, "disallowedtools", "disallowed-tools"),
         tuple(caveats),
+        frontmatter.other_keys(text, fields, (*_USED_KEYS, *_UNUSED_KEYS)),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from anvil.config.json_syntax import load_json
@@ -55,18 +55,24 @@ class Files:
 
     def __init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
+        self.unused: list[Diagnostic] = []  # Too harmless for a warning, but the doctor lists them.
         self._scans = 0
         self._recent: _Cache = {}
         self._older: _Cache = {}
 
     def begin_scan(self) -> None:
-        self.diagnostics = []
+        self.diagnostics, self.unused = [], []
         self._scans += 1
         if self._scans % SCANS_REMEMBERED == 0:  # Forgets the files that no scan has asked for in a while.
             self._recent, self._older = {}, self._recent
 
     def report(self, path: str, message: str) -> None:
         self.diagnostics.append(Diagnostic(encodable(path), encodable(message)))
+
+    def note_unused(self, path: str, names: Sequence[str]) -> None:
+        if names:
+            message = f"loaded, but Anvil does not use its {', '.join(names)}"
+            self.unused.append(Diagnostic(encodable(path), encodable(message)))
 
     def skip(self, path: str, cause: object) -> None:
         if isinstance(cause, FileNotFoundError):

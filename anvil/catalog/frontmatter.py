@@ -102,6 +102,15 @@ def parse_optional(text: str, limits: Collection[str]) -> tuple[Fields, str]:
     return parse(text, limits) if has_header else ({}, text.strip())
 
 
+def other_keys(text: str, fields: Fields, used: Collection[str]) -> tuple[str, ...]:
+    """Return the keys that are not among the canonical ``used`` ones, as the file spells them."""
+    if not (others := [key for key in fields if key not in used]):
+        return ()
+    labels = (found[1] for line in text.split("\n") if (found := _KEY.match(line.strip())))
+    spelt = {canonical(label): label for label in reversed(list(labels))}
+    return tuple(spelt.get(key, key) for key in others)
+
+
 def argument_names(fields: Fields) -> tuple[str, ...]:
     """The names that a command or a skill gives to its arguments, in their order."""
     value = fields.get("arguments", [None])[0] or []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -38,9 +39,19 @@ class Contents(Value, frozen=True):
     disables_bypass: bool = False
     disabled_servers: tuple[str, ...] = ()
     enabled_plugins: Mapping[str, Any] = {}
+    plugin_configs: Mapping[str, Any] = {}
+    programs: tuple[str, ...] = ()  # The names in a plugin's ``bin`` folder.
     caveats: tuple[str, ...] = ()
     fault: str = ""
     source: str = ""
+
+
+class Option(Value, frozen=True):
+    """One entry of a plugin's ``userConfig``, under the name of its variable."""
+
+    variable: str
+    value: str
+    is_secret: bool = False
 
 
 class Owner(Value, frozen=True):
@@ -49,14 +60,16 @@ class Owner(Value, frozen=True):
     folder: str
     is_user: bool = False
     plugin: str = ""
+    options: tuple[Option, ...] = ()
 
     @property
     def is_project(self) -> bool:
         return not (self.is_user or self.plugin)
 
-    def variables(self, root: str) -> dict[str, str]:
-        """What its files may refer to, in a project at ``root``."""
+    def variables(self, root: str, *, secrets: bool = False) -> dict[str, str]:
+        """What its files may refer to, in a project at ``root``. No model may be given the ``secrets``."""
         variables = {"CLAUDE_PROJECT_DIR": self.folder if self.is_project else root}
+        variables |= {each.variable: each.value for each in self.options if secrets or not each.is_secret}
         return variables | ({"CLAUDE_PLUGIN_ROOT": self.folder} if self.plugin else {})
 
     def fill(self, text: str, root: str) -> str:
@@ -72,6 +85,15 @@ class TeamFile(Value, frozen=True):
     owner: Owner
     contents: Contents
     is_agent: bool = False  # Its hooks run only in that agent's lanes.
+
+
+def option_variable(key: str) -> str:
+    return f"CLAUDE_PLUGIN_OPTION_{re.sub(r'[^A-Za-z0-9]', '_', key).upper()}"
+
+
+def with_option_variables(text: str) -> str:
+    """Spell each ``${user_config.KEY}`` as its variable, which is then filled in and quoted as others are."""
+    return re.sub(r"\$\{user_config\.([\w-]+)\}", lambda found: f"${{{option_variable(found[1])}}}", text)
 
 
 def check_bypass(mode: PermissionMode | None, files: Callable[[], Iterable[TeamFile]]) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from anvil.catalog.files import parse_object
 from anvil.catalog.frontmatter import canonical
-from anvil.catalog.team_file import Contents, Hook, line_of
+from anvil.catalog.team_file import Contents, Hook, line_of, with_option_variables
 from anvil.config.loading import tidy_server
 from anvil.config.settings import McpServer, OAuthSettings, Seconds
 from anvil.core.tool import RULE_EFFECTS, RuleEffect
@@ -49,6 +49,7 @@ class _Reader:
     def __init__(self) -> None:
         self._caveats: list[str] = []
         self._ignored: list[str] = []
+        self.disables_bypass = False
 
     def done(self, **contents: Any) -> Contents:
         if self._ignored:
@@ -80,7 +81,8 @@ class _Reader:
             raise ValueError(
                 f"at line {line_of(source, 'permissions')}, permissions must be an object, in {{ }}"
             )
-        lists = self.keys(value, "permissions", *RULE_EFFECTS)
+        lists = self.keys(value, "permissions", *RULE_EFFECTS, "disablebypasspermissionsmode")
+        self.disables_bypass = canonical(lists.get("disablebypasspermissionsmode")) in ("disable", "true")
         for effect in RULE_EFFECTS:
             for item in _listed(lists.get(effect)) if effect != "allow" else ():
                 if not isinstance(item, str):
@@ -160,10 +162,12 @@ class _Reader:
 def parse_settings(path: str, text: str) -> Contents:
     reader = _Reader()
     known = ("permissions", "hooks", "disableallhooks", "disabledmcpjsonservers", "enabledplugins")
-    keys = reader.keys(parse_object(text), "", *known)
-    plugins = keys.get("enabledplugins")
+    keys = reader.keys(parse_object(text), "", *known, "pluginconfigs")
+    plugins, configs = keys.get("enabledplugins"), keys.get("pluginconfigs")
     return reader.done(
         rules=tuple(reader.rules(keys.get("permissions"), text)),
+        disables_bypass=reader.disables_bypass,
+        plugin_configs=configs if isinstance(configs, dict) else {},
         source=text if "permissions" in keys else "",
         hooks=reader.hooks(keys.get("hooks")),
         disables_hooks=canonical(keys.get("disableallhooks")) == "true",
@@ -175,7 +179,7 @@ def parse_settings(path: str, text: str) -> Contents:
 def parse_hooks(path: str, text: str) -> Contents:
     """A plugin's ``hooks.json``."""
     reader = _Reader()
-    return reader.done(hooks=reader.hooks(_inner(parse_object(text), "hooks")))
+    return reader.done(hooks=reader.hooks(_inner(parse_object(with_option_variables(text)), "hooks")))
 
 
 def parse_agent_hooks(values: Sequence[object]) -> Contents:
@@ -191,12 +195,14 @@ def parse_agent_hooks(values: Sequence[object]) -> Contents:
 
 def parse_servers(path: str, text: str) -> Contents:
     reader = _Reader()
-    return reader.done(servers=reader.servers(_inner(parse_object(text), "mcpservers")))
+    return reader.done(
+        servers=reader.servers(_inner(parse_object(with_option_variables(text)), "mcpservers"))
+    )
 
 
 def parse_manifest(path: str, text: str) -> Contents:
     """The hooks and servers that stand in a plugin's manifest itself."""
-    reader, manifest = _Reader(), parse_object(text)
+    reader, manifest = _Reader(), parse_object(with_option_variables(text))
     inline = {key: value for key, value in manifest.items() if isinstance(value, dict)}
     hooks, servers = inline.get("hooks", {}), inline.get("mcpServers", {})
     return reader.done(

@@ -6,14 +6,17 @@ import os
 import queue
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anvil
 from anvil.acp.rpc import BackgroundWriter, Connection
 from anvil.acp.server import Server, Setup
 from anvil.cli import exits
-from anvil.cli.launch import launch
+from anvil.cli.launch import launch, settings_of
 from anvil.cli.terminal import complain, one_line, show_diagnostics
+
+if TYPE_CHECKING:
+    from anvil.logins import Logins
 
 EXIT_SECONDS = 1.8
 
@@ -30,8 +33,13 @@ class _Launcher:
         with self._lock:
             if self.setup is None:
                 runtime, settings = launch(self._flags)
-                self.setup = Setup(runtime, not settings.no_store, settings.lane_controls)
+                self.setup = Setup(runtime, not settings.no_store, settings.lane_controls, self._logins)
             return self.setup
+
+    def _logins(self) -> Logins:
+        from anvil.logins import Logins
+
+        return Logins(settings_of(self._flags))
 
 
 def serve(flags: Mapping[str, Any]) -> int:

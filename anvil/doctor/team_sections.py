@@ -45,6 +45,8 @@ class TeamSections:
 
     def _rules(self) -> Iterator[Finding]:
         yield from (Finding(rule.text, rule.origin.name, rule.effect) for rule in self._written)
+        for file in (each for each in self._catalog.team_files if each.contents.disables_bypass):
+            yield Finding("bypassPermissions", self._short(file.path), "disabled")
         remembered = self._runtime.remembered(self._workspace.root)
         remembered.refresh()
         yield from (Finding(text, "your answer", "allow") for text in sorted(map(str, remembered.rules)))
@@ -85,6 +87,7 @@ class TeamSections:
         for problem in (
             *list_agents(catalog, self._host_tools, runtime.settings.model_aliases).diagnostics,
             *((*setup.problems, *setup.switched_off) if setup else ()),
+            *catalog.unused,
             *self._unknown,
             *self._instructions.problems,
         ):

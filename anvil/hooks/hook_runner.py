@@ -29,7 +29,7 @@ DEFAULT_SECS = {"UserPromptSubmit": 30, "SessionEnd": 1.5}
 USUAL_SECS = 600
 MAX_CLOSING_SECS = 10
 
-_VARIABLE = r"\$\{CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT|PLUGIN_DATA)\}"
+_VARIABLE = r"\$\{CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT|PLUGIN_DATA|PLUGIN_OPTION_\w+)\}"
 
 
 class HookRunner:
@@ -132,7 +132,7 @@ class HookRunner:
         return _with_secrets(reply, asked if isinstance(asked, dict) else {}, workspace.redact)
 
     def _variables(self, owner: Owner) -> dict[str, str]:
-        variables = owner.variables(str(self._workspace.root))
+        variables = owner.variables(str(self._workspace.root), secrets=True)
         if owner.plugin:
             variables["CLAUDE_PLUGIN_DATA"] = str(data := self._dirs.plugin_data(owner.plugin))
             with contextlib.suppress(OSError):  # Most hooks never use it.

@@ -55,6 +55,7 @@ class TeamSetup:
         self.servers: dict[str, tuple[McpServer, str]] = {}  # With the path of each one's file.
         self.command_rules: dict[str, list[WrittenRule]] = {}  # By the command's path.
         self.scripts: set[str] = set()
+        self.program_folders: list[str] = []  # The ``bin`` folders of plugins.
         self.grants: list[Grant] = []
         self.problems: list[Diagnostic] = []
         self.switched_off: list[Diagnostic] = []
@@ -85,13 +86,18 @@ class TeamSetup:
         scripts = {path: digest for hook in hooks for path, digest in hook.scripts.items()}
         for server in servers.values():
             scripts |= self._pinned(shlex.join([server.command or "", *server.args]), file.owner)
+        options = file.owner.options if hooks or servers else ()  # They can say what is run.
         items = [
             *(f"allow {rule.text}" for rule in allowed),
             *(f"hook {describe_hook(each.hook)}" for each in hooks),
             *(f"server {name}: {describe_server(server)}" for name, server in servers.items()),
             *(f"script {path}" for path in scripts),
+            *(f"option {each.variable}={'(secret)' if each.is_secret else each.value}" for each in options),
+            *(f"program {name} on PATH" for name in file.contents.programs),
         ]
-        if self._grant(file.path, items, ([each.hook for each in hooks], servers, sorted(scripts.values()))):
+        content = ([each.hook for each in hooks], servers, sorted(scripts.values()), *options)
+        if self._grant(file.path, items, content):
+            self.program_folders += [file.path] if file.contents.programs else []
             self.rules += allowed
             self.hooks += hooks
             self.scripts.update(scripts)
@@ -169,7 +175,7 @@ class TeamSetup:
         return pinned_scripts(command, variables, cwd, self._root if owner.is_project else owner.folder)
 
     def _expanded(self, server: McpServer, file: TeamFile) -> McpServer:
-        own = file.owner.variables(self._root)
+        own = file.owner.variables(self._root, secrets=True)
         variables = {**self._environ, **own}
 
         def value(found: re.Match[str]) -> str:

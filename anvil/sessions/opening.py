@@ -33,7 +33,7 @@ from anvil.sessions.resources import Questions, SessionResources
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.session_tracer import SessionTracer
 from anvil.sessions.spec import SessionSpec
-from anvil.sessions.team_trust import trusted_servers
+from anvil.sessions.team_trust import trusted_servers, with_trusted_programs
 from anvil.store.info import Choices
 from anvil.store.session_journal import SessionJournal, StoredJournal
 from anvil.undo.session_snapshots import SessionSnapshots
@@ -57,9 +57,10 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             journal.choose(model=spec.model)
         if spec.reasoning_effort:
             journal.choose(reasoning_effort=spec.reasoning_effort)
+        team_files = runtime.discovery.team_files(cwd)
         workspace = Workspace(
             cwd,
-            environ=spec.environ,
+            environ=with_trusted_programs(runtime, cwd, team_files, spec.environ),
             additional=additional,
             private=runtime.dirs.private,
             outputs=KeptOutputs(runtime.dirs.outputs(spec.id)),
@@ -78,7 +79,6 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
         snapshots = _snapshots(runtime, workspace, journal) if spec.undo else None
         workspace.runner.background.outlives = runtime.settings.keep_background and sandbox is None
         history = restore(stored)
-        team_files = runtime.discovery.team_files(cwd)
         servers = {**trusted_servers(runtime, cwd, team_files), **spec.mcp_servers}
         runtime.hide_client_secrets(servers)
         resources = SessionResources(

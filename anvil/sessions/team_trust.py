@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,10 @@ def team_setup(
         return None
     from anvil.permissions.team_setup import TeamSetup
 
+    runtime.providers.redact.learn(
+        each.value for file in files for each in file.owner.options if each.is_secret
+    )
+
     def trusts(path: str, digest: str) -> bool:
         return runtime.settings.trust or (runtime.user_files and _store(runtime).holds(path, digest))
 
@@ -38,6 +43,16 @@ def trusted_servers(runtime: RuntimeServices, cwd: Path, files: Sequence[TeamFil
     setup = team_setup(runtime, cwd, files) if any(file.contents.servers for file in files) else None
     servers = setup.servers if setup else {}
     return {name: server for name, (server, _) in servers.items() if name not in runtime.settings.mcp_servers}
+
+
+def with_trusted_programs(
+    runtime: RuntimeServices, cwd: Path, files: Sequence[TeamFile], environ: Mapping[str, str]
+) -> Mapping[str, str]:
+    """Add the ``bin`` folders of plugins to ``PATH``. They go last, so that they replace no program."""
+    setup = team_setup(runtime, cwd, files) if any(file.contents.programs for file in files) else None
+    if not (setup and setup.program_folders):
+        return environ
+    return {**environ, "PATH": os.pathsep.join([environ.get("PATH") or os.defpath, *setup.program_folders])}
 
 
 def list_grants(runtime: RuntimeServices, cwd: Path) -> list[Grant]:
