@@ -14,7 +14,7 @@ _CLAUDE_STYLE = {
     "write": ("write_file",),
     "edit": ("edit",),
     "multiedit": ("edit",),
-    "bash": ("run_shell_command", "git_inspect"),
+    "bash": ("run_shell_command", "background_command", "git_inspect"),
     "grep": ("grep_search",),
     "glob": ("glob",),
     "ls": ("list_directory",),
@@ -26,6 +26,7 @@ _CLAUDE_STYLE = {
     "agent": ("task",),
 }
 _BUILT_IN = _CLAUDE_STYLE | {name: (name,) for names in _CLAUDE_STYLE.values() for name in names}
+_BUILT_IN["run_shell_command"] += ("background_command",)
 _NEGATIONS = {"but", "except", "excluding", "minus", "never", "no", "not", "without"}
 
 

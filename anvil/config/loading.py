@@ -103,6 +103,8 @@ def _tidy(key: str, value: Any, base: Path) -> object:
     default = getattr(DEFAULTS, key) if key in SETTINGS else None
     if isinstance(default, tuple) and isinstance(value, str | os.PathLike):
         value = [value]
+    if key == "sandbox_port" and isinstance(value, int):
+        value = [value]
     if key in SETTINGS and SETTINGS[key].is_path:
         is_list = isinstance(value, list | tuple)
         return [_absolute(item, base) for item in value] if is_list else _absolute(value, base)

@@ -170,7 +170,7 @@ class Settings(Section, frozen=True, kw_only=True):
     web: WebSettings = WebSettings()
     no_web: Annotated[bool, Setting("tools", "remove web_fetch and web_search")] = False
     keep_background: Annotated[
-        bool, Setting("tools", "leave running what commands started with &, when a session closes")
+        bool, Setting("tools", "leave running background commands when a session closes")
     ] = False
 
     agents_dir: Annotated[
@@ -204,6 +204,14 @@ class Settings(Section, frozen=True, kw_only=True):
     sandbox_hide: Annotated[
         tuple[str, ...],
         Setting("sandbox and checks", "another path that they may not read", "PATH", is_path=True),
+    ] = ()
+    sandbox_host: Annotated[
+        tuple[str, ...],
+        Setting("sandbox and checks", "a host that they may reach, such as *.example.org", "HOST[:PORT]"),
+    ] = ()
+    sandbox_port: Annotated[
+        tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...],
+        Setting("sandbox and checks", "a port of theirs to publish on this machine's loopback"),
     ] = ()
     check: Annotated[
         str | None, Setting("sandbox and checks", "work is done only once this passes", "COMMAND")

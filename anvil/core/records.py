@@ -211,9 +211,9 @@ class Environment(Value, frozen=True, tag="environment"):
 
     date: str
     text: str
-    briefing: Briefing | None = (
-        None  # The one in the system prompt and the tools, whatever has changed since.
-    )
+    # Those in the system prompt and the tools, whatever has changed since.
+    briefing: Briefing | None = None
+    mode: str = ""
 
 
 class LaneOpened(Value, frozen=True, tag="lane_opened"):

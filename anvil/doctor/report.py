@@ -13,6 +13,11 @@ from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.session_sandbox import open_sandbox
 from anvil.workspace.workspace import Workspace
 
+_WITHOUT_OVERLAYS = (
+    "there are no overlays, which need bubblewrap 0.11 and Linux 5.11. So read-only commands cannot write, "
+    "lanes cannot write ignored folders, and package caches start empty or are read-only"
+)
+
 Section = Callable[[RuntimeServices, Path], Iterable[Finding]]
 
 
@@ -53,10 +58,15 @@ def sandbox(runtime: RuntimeServices, cwd: Path) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding(state, note=str(error))
     else:
+        tried.close()
         yield Finding(
-            state, escape(tried.bwrap), "it starts here" + ", with --sandbox" * (not settings.sandbox)
+            state, escape(tried.bwrap.path), "it starts here" + ", with --sandbox" * (not settings.sandbox)
         )
+        if not tried.bwrap.has_overlays:
+            yield Finding("reduced", note=_WITHOUT_OVERLAYS)
     if settings.sandbox:
+        yield from (Finding(host, "sandbox_host", "commands may reach it") for host in settings.sandbox_host)
+        yield from (Finding(str(port), "sandbox_port", "it is published") for port in settings.sandbox_port)
         yield from (
             Finding(escape(path), "sandbox_write", "commands may write it") for path in settings.sandbox_write
         )

@@ -62,6 +62,7 @@ _ARGUMENTS = {
         "command": "cmd",
         "directory": _WORKING_FOLDER,
         "timeout": "timeoutms",
+        "background": "runinbackground isbackground",
     },
     "update_plan": {"plan": "todos steps", "step": "content description"},
     "web_search": {"query": "q searchterm"},

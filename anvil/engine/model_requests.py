@@ -16,7 +16,7 @@ from anvil.core.values import Entry, Hint, ModelReply, Purpose, Turn, UserMessag
 from anvil.engine.compaction import Compaction, Cut, carried, summary_requests
 from anvil.engine.effects import Ask, Exchange, Flow, StopError
 from anvil.engine.images import images_of, ways_to_drop, without_images
-from anvil.engine.prompt_config import CompactNow, PromptConfig
+from anvil.engine.prompt_config import Change, CompactNow, PromptConfig
 from anvil.engine.recorder import Recorder
 from anvil.engine.recovery import Recovery
 from anvil.engine.tool_index import all_found
@@ -108,7 +108,13 @@ class ModelRequests:
 
     def _tell_changes(self, config: PromptConfig) -> Flow[None]:
         """Tell of each change once, and again if a summary or an undo has taken that message away."""
-        for change in config.changes:
+        for change in (*config.changes, *config.news()):
+            if isinstance(change, Hint):
+                yield from self._recorder.record(UserMessage((change,)))
+                continue
+            if not isinstance(change, Change):
+                yield change
+                continue
             told = self._transcript.latest_hint(change.heading)
             if told != (text := f"{change.heading}\n{change.text}") and (told or not change.is_in_prefix):
                 yield from self._recorder.record(UserMessage((Hint(text),)))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from anvil.core.cancel_token import CancelToken
+from anvil.core.events import Notice
 from anvil.core.model import Model, ToolSpec
 from anvil.core.prompt import Prompt
 from anvil.core.records import Environment, OutputSchema, Record, Redone, Undone
@@ -15,6 +16,7 @@ from anvil.core.values import (
     Card,
     CheckResult,
     Entry,
+    Hint,
     ModelReply,
     Outcome,
     SkillActivated,
@@ -96,6 +98,10 @@ class Change(Value, frozen=True):
     is_in_prefix: bool  # The system prompt or the tools say the same.
 
 
+# What has happened since the last request: for the model or, as a notice, for the user. It does no I/O.
+News = Callable[[], Iterable[Change | Hint | Notice]]
+
+
 class PromptConfig(Value, frozen=True):
     """All that one prompt or one lane works with. Only ``retooling`` changes it, between steps.
 
@@ -122,6 +128,7 @@ class PromptConfig(Value, frozen=True):
     out_of_scope: Collection[str] = ()  # The tools that a lane's mode keeps from it. A call to one is denied.
     on_demand: Mapping[str, ToolSpec] = {}  # The tools that join its requests once ``find_tools`` finds them.
     changes: Sequence[Change] = ()
+    news: News = tuple
     cache_key: str = ""
     inherited_specs: Sequence[ToolSpec] | None = None  # A forked lane is told of its parent's tools.
     on_request: Callable[[PromptConfig, Transcript], object] | None = None  # It must not block.

@@ -17,6 +17,7 @@ from anvil.core.errors import ToolError
 from anvil.core.redaction import MARK, Redactor
 from anvil.core.results import storable
 from anvil.core.shell_quoting import fill
+from anvil.hooks.env_file import env_file
 from anvil.hooks.hook_reply import HookReply, reply_of
 from anvil.permissions.policy import Advice
 from anvil.permissions.team_setup import ActiveHook
@@ -77,7 +78,13 @@ class HookRunner:
             failure = f"was not run, since {changed} has changed. Run `anvil trust`."
             reply, blocks = HookReply(failure=failure), hook.event == "PreToolUse"
         else:
-            reply, blocks = self._execute(hook, active.owner, fields, token), hook.blocks_on_failure
+            variables, blocks = self._variables(active.owner), hook.blocks_on_failure
+            with contextlib.ExitStack() as cleanup:
+                if hook.event == "SessionStart":
+                    file = env_file(self._workspace, token, lambda text: self.tell_user(storable(text)))
+                    with contextlib.suppress(OSError):  # Most hooks never use it.
+                        variables["CLAUDE_ENV_FILE"] = cleanup.enter_context(file)
+                reply = self._execute(hook, active.owner, variables, fields, token)
         if reply.message:
             self.tell_user(reply.message)
         if not reply.failure:
@@ -86,14 +93,18 @@ class HookRunner:
         return HookReply(block=told if blocks else None, advice=reply.advice)
 
     def _execute(
-        self, hook: Hook, owner: Owner, fields: Mapping[str, object], token: CancelToken
+        self,
+        hook: Hook,
+        owner: Owner,
+        variables: dict[str, str],
+        fields: Mapping[str, object],
+        token: CancelToken,
     ) -> HookReply:
         if hook.fault:
             return HookReply(failure=f"cannot run: {hook.fault}.", advice=Advice.ASK)
         workspace, is_closing = self._workspace, hook.event == "SessionEnd"
         seconds = hook.timeout or DEFAULT_SECS.get(hook.event, USUAL_SECS)
         seconds = min(seconds, MAX_CLOSING_SECS) if is_closing else seconds
-        variables = self._variables(owner)
         given = {
             "hook_event_name": hook.event,
             "cwd": storable(str(workspace.cwd)),

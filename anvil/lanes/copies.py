@@ -2,6 +2,7 @@
 
 A copy holds a snapshot of the workspace. For a lane with a shell it also holds the small ignored files, and
 each ignored folder and ``.git`` is an overlay: the sandbox shows the real one, and sends writes to a layer.
+Where there are no overlays, ignored folders are read-only, and ``.git`` borrows the user's objects.
 """
 
 from __future__ import annotations
@@ -149,9 +150,10 @@ class ConfinedCopy(LaneCopy):
         if not self._is_mounted:
             for top, folders in self._git.items():
                 self._add_git(top, folders)
-            (self.folder / "tmp").mkdir()
+            (tmp := self.folder / "tmp").mkdir()
+            self.workspace.tmp = tmp
             mounts = CopyMounts(self.cwd, (*self._layers, *self._git_layers))
-            self.sandbox, self._is_mounted = self._session.for_copy(mounts, self.folder / "tmp"), True
+            self.sandbox, self._is_mounted = self._session.for_copy(mounts, tmp), True
 
     def state(self) -> object:
         changed = [name for name in self.copy.scan()[0] if not _never_lands(name)]
@@ -222,7 +224,7 @@ class ConfinedCopy(LaneCopy):
             if not whole.isdisjoint(path.parents) or (is_left_out and is_left_out(str(path))):
                 continue
             if path in whole:
-                keeps_writes = not self.folder.is_relative_to(path)
+                keeps_writes = self._session.bwrap.has_overlays and not self.folder.is_relative_to(path)
                 self._layers.append(
                     overlay_or_read(path, points, self._new_layer() if keeps_writes else None)
                 )
@@ -246,6 +248,13 @@ class ConfinedCopy(LaneCopy):
             self._git_layers.append(in_place("overlay", folders.common))
             return
         own = shared = self._new_layer()
+        if not self._session.bwrap.has_overlays:
+            folders.borrow(own, objects := Path("/run/git", own.name))
+            self._git_layers += (
+                Mount("write", dot_git, (own,)),
+                Mount("read", objects, ((folders.common / "objects").resolve(),)),
+            )
+            return
         if folders.has_own_refs:
             shared = self._new_layer()
             self._git_layers.append(Mount("overlay", dot_git, (folders.own,), own))

@@ -31,9 +31,11 @@ from anvil.lanes.worktree import LaneWorktree
 from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
 from anvil.prompts.environment import lane_prompt
+from anvil.prompts.news import news
 from anvil.prompts.read_first import reviser_for
 from anvil.prompts.tool_descriptions import specs_for, with_tools_on_demand
 from anvil.store.session_journal import SessionJournal
+from anvil.tools.background import BackgroundCommands
 from anvil.tools.toolbox import FindTools, Toolbox
 from anvil.workspace.workspace import Workspace
 
@@ -108,9 +110,12 @@ class LaneBuilder(Value, frozen=True):
         )
         workspace = worktree.copy.workspace if worktree else root.workspace
         sandbox = worktree.copy.sandbox if worktree else root.sandbox
-        context = replace(root, workspace=workspace, sandbox=sandbox, scope=scope)
+        commands = BackgroundCommands(root.commands, shares=worktree is None)
+        context = replace(root, workspace=workspace, sandbox=sandbox, scope=scope, commands=commands)
         tools = self.toolbox.tools_for(context.for_model(model.traits, transcript.seen))
         admitted = {name: tools[name] for name in job.tool_names if scope.admits(tools[name].access({}))}
+        if scope is Scope.READ_ONLY or "run_shell_command" not in admitted:
+            admitted.pop("background_command", None)  # It could start none.
         if worktree:
             worktree.is_editor = any(tool.access({}).mutates for tool in admitted.values())
         # Those of the bundled agents are more than a very small model can follow. A user's are kept.
@@ -132,6 +137,7 @@ class LaneBuilder(Value, frozen=True):
             out_of_scope=tools.keys() - admitted.keys(),
             max_repeats=settings.max_repeats,
             rules=root.workspace.rules,
+            news=news(commands),
             cache_key=f"{root.workspace.cwd}\n{agent.name}",
         )
         if job.fork:

@@ -67,6 +67,23 @@ class GitFolders(Value, frozen=True):
             (target / COMMON).mkdir(exist_ok=True)
             (target / "commondir").write_text(f"{COMMON}\n")
 
+    def borrow(self, target: Path, objects: Path) -> None:
+        """Make a ``.git`` with copies of the refs, which reads the user's objects from another folder."""
+        self.copy_state(
+            target, shared := target / COMMON if self.has_own_refs else target, b"worktree = ..\n"
+        )
+        for name in ("refs", "packed-refs", "reftable", "logs", "info", "shallow"):
+            for copy, source in {
+                shared: self.common,
+                **({target: self.own} if self.has_own_refs else {}),
+            }.items():
+                if (source / name).is_dir():
+                    shutil.copytree(source / name, copy / name, symlinks=True)
+                elif (source / name).exists():
+                    shutil.copy2(source / name, copy)
+        (shared / "objects/info").mkdir(parents=True)
+        (shared / "objects/info/alternates").write_text(f"{objects}\n")
+
 
 class LaneCommits:
     """Those in the repository at ``top``. Its methods raise ``ToolError``.

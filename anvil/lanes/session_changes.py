@@ -208,7 +208,9 @@ class SessionChanges:
             if self.sandbox is None:
                 assert not edits
                 yield Shell(workspace)
-            elif holds_a_mount(workspace.cwd, [*mount_points(), self.dirs.worktrees.resolve()]):
+            elif not self.sandbox.bwrap.has_overlays or holds_a_mount(
+                workspace.cwd, [*mount_points(), self.dirs.worktrees.resolve()]
+            ):
                 copy = self.open_copy(token)  # It is slower, but no overlay could be made.
                 cleanup.callback(self.give_back, copy)
                 copy.put(edits)

@@ -30,7 +30,7 @@ class IsolatedWorkspace(Workspace):
             redact=origin.redact,
         )
         self.rules, self.has_undo = origin.rules, origin.has_undo
-        self._origin = origin
+        self._origin, self.command_environ = origin, origin.command_environ
         self.patches = origin.patches
         self.written: dict[Path, bool] = {}  # By the file tools, and whether under a protected name.
 
@@ -44,7 +44,7 @@ class IsolatedWorkspace(Workspace):
                     f"{escape(path)} is outside your private copy. Use {self.show(twin)} instead."
                 )
             return super().resolve(str(twin)) if os.path.lexists(twin) else real
-        if write:
+        if write and not self._in_tmp(real):
             self._note_write(path, real)
         return real
 

@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
+from anvil.core.results import listed
 from anvil.permissions.rule_set import RuleSet
 from anvil.permissions.rules import Rule, runs_its_arguments
+from anvil.permissions.shell_filters import is_filter, without_harmless_variables
 from anvil.permissions.shell_parser import parse
 from anvil.permissions.shell_programs import Invocations, invocations
 from anvil.permissions.shell_words import Part, Script, Word, program
@@ -63,15 +65,23 @@ class JudgedCommand:
         return self._invocations.doubtful or rules.commands.could_find(self._invocations.calls)
 
     def is_approved(self, rules: RuleSet, approvals: Sequence[Rule], may_edit: Callable[[str], bool]) -> bool:
+        has_any = rules.commands or any(rule.kind in ("command", "prefix") for rule in approvals)
+        return bool(has_any) and not self.fault(rules, approvals, may_edit)
+
+    def fault(self, rules: RuleSet, approvals: Sequence[Rule], may_edit: Callable[[str], bool]) -> str:
+        """Say why the rules and approvals do not cover it, or return no text if they do."""
         approvals = [rule for rule in approvals if rule.kind in ("command", "prefix")]
-        if not (approvals or rules.commands):
-            return False
         is_exact = any(
             rule.kind == "command" and rule.covers(self._text, self._folder) for rule in approvals
         ) or any(pattern.text == self._text for pattern in rules.commands.patterns)
-        if not is_exact and not (self._parts_are_approved(rules, approvals) and self._may_redirect(may_edit)):
-            return False
-        return not self._meets_a_strange_repository()
+        if not is_exact:
+            if not self._script.simple:
+                return "Rules cover only plain commands, with no $variable, loop, here-document or backquote."
+            if parts := self._unapproved_parts(rules, approvals):
+                return f"No rule allows {listed([f'`{part:.100}`' for part in parts], 3)}."
+            if not self._may_redirect(may_edit):
+                return "It redirects to or from a file that no rule allows."
+        return "It may run in another Git repository." if self._meets_a_strange_repository() else ""
 
     @functools.cached_property
     def _script(self) -> Script:
@@ -102,20 +112,23 @@ class JudgedCommand:
             path for name in names for folder in self._folders for path in self._disk.places(folder, name)
         ]
 
-    def _parts_are_approved(self, rules: RuleSet, approvals: Sequence[Rule]) -> bool:
-        script = self._script
-        if not script.simple:
-            return False
+    def _unapproved_parts(self, rules: RuleSet, approvals: Sequence[Rule]) -> list[str]:
+        script, faults = self._script, []
         folder, is_alone = "" if self._moves else self._folder, len(script.parts) == 1 and not script.reads
-        for part in script.parts:
-            text = " ".join(each.text for each in part)
+
+        def is_covered(part: Part) -> bool:
+            text = _text(part)
             # What ``python`` does depends on what it is fed, so its exact approval is for it alone.
             usable = approvals if is_alone or len(part) > 1 or not runs_its_arguments(text) else ()
-            if not part[0].known or not (
+            return part[0].known and bool(
                 rules.commands.match(text) or any(rule.covers(text, folder) for rule in usable)
-            ):
-                return False
-        return True
+            )
+
+        for index, part in enumerate(script.parts):
+            bare = without_harmless_variables(part)
+            if not (is_covered(part) or is_covered(bare) or (index and is_filter(bare))):
+                faults.append(_text(part))
+        return faults
 
     def _may_redirect(self, may_edit: Callable[[str], bool]) -> bool:
         for write, names in (False, self._script.reads), (True, self._script.writes):
@@ -155,6 +168,10 @@ class JudgedCommand:
         programs = [program(part[0]) for part in self._script.parts if part]
         last = max((index for index, name in enumerate(programs) if name == "git"), default=0)
         return any(name not in ("git", "cd") for name in programs[:last])
+
+
+def _text(part: Part) -> str:
+    return " ".join(each.text for each in part)
 
 
 def _is_literal(name: Word) -> bool:

@@ -18,6 +18,7 @@ class Question(Value, frozen=True):
     check: PermissionCheck
     always: Rule | None
     exact: Rule | None = None
+    explanation: str = ""
 
 
 class Gate:
@@ -35,7 +36,7 @@ class Gate:
             return Verdict(refusal)
         if ask is None:
             return self._admit(check)
-        question = Question(f"ask-{check.call_id}", check, ask.always, ask.exact)
+        question = Question(f"ask-{check.call_id}", check, ask.always, ask.exact, ask.explanation)
         self._questions[question.id] = question
         return question
 
@@ -52,8 +53,10 @@ class Gate:
         if option not in offered and reason and reason.strip():
             return Verdict(f"Permission was denied. The user says: {reason.strip()}")
         if option not in offered:
-            why = f"{caution} " if (caution := question.check.intent.caution) else ""
-            return Verdict(f"Permission was denied. {why}Do not try another way to do the same thing.")
+            who = ", since nobody was there to ask" * (option == UNATTENDED)
+            advice = "Use only what is allowed, and do not" if who else "Do not"
+            said = (f"Permission was denied{who}.", question.explanation, advice)
+            return Verdict(f"{' '.join(filter(None, said))} try another way to do the same thing.")
         if refusal := self._refusal(question.check):  # The mode may have changed meanwhile.
             return Verdict(refusal)
         return self._admit(question.check, offered[option])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Protocol
 
+from anvil.core.results import listed
 from anvil.core.tool import READ_ONLY_MODES, Access, Intent, PermissionMode
 from anvil.core.values import Value
 from anvil.permissions.rule_set import NO_RULES, Rules, RuleSet
@@ -60,6 +61,7 @@ class AskUser(Value, frozen=True):
 
     always: Rule | None
     exact: Rule | None = None
+    explanation: str = ""  # Why it needs an answer, and what needs none. A refusal repeats this.
 
 
 class Policy(Value, frozen=True):
@@ -81,12 +83,14 @@ class Policy(Value, frozen=True):
             return AskUser(None)
         if reason := self._reason_to_ask(check, command):
             if check.scope is Scope.FULL:
-                return _question(check)
+                return _question(check, f"It needs approval because of {reason}.")
             # A rule about an edit of a private copy asks when that lands.
             is_private_edit = check.scope is Scope.ISOLATED and check.access is Access.EDIT and not command
             if not is_private_edit or check.advice is Advice.ASK:
                 return Verdict(f"This agent cannot ask the user, which this call needs because of {reason}.")
-        return Verdict() if self._approves(check, command) and not check.intent.caution else _question(check)
+        if self._approves(check, command) and not check.intent.caution:
+            return Verdict()
+        return _question(check, check.intent.caution or self._explanation(check, command))
 
     def refusal(self, check: PermissionCheck) -> str | None:
         """What the mode and the scope refuse. It is quick, so the gate looks again after an answer."""
@@ -130,6 +134,16 @@ class Policy(Value, frozen=True):
         ):
             return True
         return command is not None and command.is_approved(self.rules.allow, self.approvals, self._may_write)
+
+    def _explanation(self, check: PermissionCheck, command: JudgedCommand | None) -> str:
+        if check.intent.protected:
+            return "A change to a protected file always needs approval."
+        allowed = [rule.text for rule in self.rules.written if rule.effect == "allow" and rule.widens]
+        allowed = list(dict.fromkeys([*allowed, *map(str, self.approvals)]))
+        if not allowed:
+            return f"In {self.mode} mode this needs approval, and there is no allow rule."
+        fault = command.fault(self.rules.allow, self.approvals, self._may_write) if command else ""
+        return f"{fault} These need no approval: {listed([f'{each:.100}' for each in allowed], 20)}.".lstrip()
 
     def _approves_tool(self, name: str) -> bool:
         return name in self.rules.allow.tools or Rule("tool", name) in self.approvals
@@ -184,10 +198,11 @@ def _folder(intent: Intent) -> str:
     return intent.paths[-1] if intent.paths else ""
 
 
-def _question(check: PermissionCheck) -> AskUser:
+def _question(check: PermissionCheck, why: str) -> AskUser:
     # An approval of the command itself would hold outside the sandbox too.
     if check.access is Access.CONFINED:
-        return AskUser(Rule("edits"))
+        return AskUser(Rule("edits"), None, why)
     if command := check.intent.command:
-        return AskUser(rule_for_command(command), Rule("command", command.strip(), _folder(check.intent)))
-    return AskUser(Rule("edits") if check.access is Access.EDIT else Rule("tool", check.tool))
+        exact = Rule("command", command.strip(), _folder(check.intent))
+        return AskUser(rule_for_command(command), exact, why)
+    return AskUser(Rule("edits") if check.access is Access.EDIT else Rule("tool", check.tool), None, why)

@@ -69,6 +69,8 @@ def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
         is_claudes_edit = name == "edit" and bool(rule.origin.top)
         return tool_names.select(tools, _FAMILIES["edit"] if is_claudes_edit else [rule.value])
     spared = set(tool_names.select(tools, None, _FAMILIES.get(name, [rule.value])))
+    if rule.effect == "ask":  # The question came when the command was started.
+        spared.add("background_command")
     return [tool.name for tool in tools if tool.name not in spared]
 
 

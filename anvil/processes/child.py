@@ -37,8 +37,8 @@ class Child:
         """Whether some process still holds an output pipe."""
         return bool(self._sinks)
 
-    def wait(self, token: CancelToken, timeout: float) -> int | None:
-        """Pass output on until the exit, whose code is returned, or until a cancel or the timeout."""
+    def wait(self, token: CancelToken, timeout: float, is_enough: Callable[[], bool] = bool) -> int | None:
+        """Pass output on and return the exit code, or None after a cancel, the timeout or ``is_enough``."""
         deadline = time.monotonic() + timeout
         woken, waker = (os.fdopen(fd, mode, 0) for fd, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
         with woken, waker, contextlib.ExitStack() as cleanup:
@@ -47,7 +47,7 @@ class Child:
             cleanup.callback(token.on_cancel(waker.close))  # Unlike a write, a late close is harmless.
             pause = 0.001  # An exit cannot be selected portably, but it mostly comes with the end of output.
             while (code := self._process.poll()) is None:
-                if token.cancelled or time.monotonic() > deadline:
+                if token.cancelled or time.monotonic() > deadline or is_enough():
                     return None
                 pause = 0.001 if self.pump(pause) else min(pause * 2, 0.05)
         deadline = time.monotonic() + DRAIN_SECS

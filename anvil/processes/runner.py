@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -27,6 +28,7 @@ class Finished(Value, frozen=True):
     stdout: bytes
     stderr: bytes
     size: int
+    lingers: bool = False  # Whether something of it runs on in the background.
 
     @property
     def last_error_line(self) -> str:
@@ -35,6 +37,18 @@ class Finished(Value, frozen=True):
 
 class EnoughError(Exception):
     """Raised by a sink that wants no more. The child is ended, and counts as having succeeded."""
+
+
+class Follower(Protocol):
+    """Follows a program into the background, where its output still goes to the sink."""
+
+    is_stopped: bool  # Set to have the program ended.
+
+    def lets_go(self) -> bool:
+        """Tell whether the caller has waited long enough, although the program has not exited."""
+
+    def ended(self, code: int | None) -> None:
+        """Called on the watching thread once nothing is left of a program that lingered."""
 
 
 class ProcessRunner:
@@ -57,13 +71,14 @@ class ProcessRunner:
         sink: Sink | None = None,
         merge_stderr: bool = False,
         may_linger: bool = False,
+        follower: Follower | None = None,
         start: Starter = ProcessGroup,
     ) -> Finished:
         """Run a program until it exits. Raises ``ToolError`` if it cannot start, and ``CancelledError``.
 
         Of each stream, ``keep`` bytes are kept, half from its start and half from its end; None keeps all. A
-        ``sink`` takes stdout instead, as it comes. What is left running is ended, unless it ``may_linger``.
-        A sandbox gives its own ``start``.
+        ``sink`` takes stdout instead, as it comes. What is left running is ended, unless it ``may_linger``
+        or has a ``follower``. A sandbox gives its own ``start``.
         """
         token.raise_if_cancelled()
         out, err = _Capture(keep), _Capture(keep)
@@ -77,15 +92,17 @@ class ProcessRunner:
             cleanup.callback(child.close)
             started()
             try:
-                code = child.wait(token, timeout)
+                code = child.wait(token, timeout, follower.lets_go if follower else bool)
             except EnoughError:
                 child.discard_output()
                 code = 0
             token.raise_if_cancelled()
-            if may_linger and code is not None and (group.alive() or child.printing):
-                self.background.adopt(child, token)
+            may_linger = (may_linger or follower is not None) and code is not None
+            is_let_go = code is None and follower is not None and follower.lets_go()
+            if lingers := is_let_go or (may_linger and (group.alive() or child.printing)):
+                self.background.adopt(child, token, follower)
                 cleanup.pop_all()
-        return Finished(code, out.kept(), err.kept(), out.size)
+        return Finished(code, out.kept(), err.kept(), out.size, lingers)
 
     def run_module(self, name: str, job: object, token: CancelToken, timeout: float) -> Finished:
         """Run a module of ours with a job as JSON on its stdin, where no workspace can shadow its imports."""
@@ -123,9 +140,12 @@ class Background:
         self._lock = threading.Lock()
         self._watchers: list[threading.Thread] = []
 
-    def adopt(self, child: Child, token: CancelToken) -> None:
-        child.discard_output()
-        watcher = threading.Thread(target=self._watch, args=(child, token), name="anvil-job", daemon=True)
+    def adopt(self, child: Child, token: CancelToken, follower: Follower | None) -> None:
+        if follower is None:
+            child.discard_output()
+        watcher = threading.Thread(
+            target=self._watch, args=(child, token, follower), name="anvil-job", daemon=True
+        )
         with self._lock:
             watcher.start()
             self._watchers = [*filter(threading.Thread.is_alive, self._watchers), watcher]
@@ -140,12 +160,13 @@ class Background:
             for watcher in self._watchers:
                 watcher.join()
 
-    def _watch(self, child: Child, token: CancelToken) -> None:
+    def _watch(self, child: Child, token: CancelToken, follower: Follower | None) -> None:
+        group = child.group
         try:
             # The short wait keeps a process that prints without end from taking a whole core.
             while (
-                (child.group.alive() or child.printing)
-                and not token.cancelled
+                (group.leader.poll() is None or group.running() or child.printing)
+                and not (token.cancelled or (follower and follower.is_stopped))
                 and not self._closed.wait(0.005)
             ):
                 child.pump(CHECK_SECS)
@@ -154,3 +175,5 @@ class Background:
                 child.leave()
             else:
                 child.close()
+            if follower:
+                follower.ended(group.leader.poll())

@@ -18,6 +18,7 @@ from anvil.engine.tool_index import FIND_TOOLS, ToolIndex, definition
 from anvil.mcp.tool import McpTool
 from anvil.tools.base import BuiltinTool
 from anvil.tools.registry import TASK, UpdatePlan
+from anvil.tools.shell import BackgroundCommand
 from anvil.tools.toolbox import FindTools
 
 ON_DEMAND_BYTES = 20_000
@@ -125,7 +126,7 @@ def _is_from_bifrost(tool: Tool) -> TypeGuard[McpTool]:
 
 def _is_beyond_a_small_model(tool: Tool) -> bool:
     """Bifrost is attached unasked, and would more than double the request."""
-    return isinstance(tool, UpdatePlan) or _is_from_bifrost(tool)
+    return isinstance(tool, UpdatePlan | BackgroundCommand) or _is_from_bifrost(tool)
 
 
 def _advised(spec: ToolSpec, traits: ModelTraits) -> ToolSpec:

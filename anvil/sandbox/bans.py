@@ -7,7 +7,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,13 +16,14 @@ from anvil.config.app_dirs import home_folder
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.held import is_held, unheld
-from anvil.core.redaction import looks_secret
+from anvil.core.redaction import Redactor, looks_secret, secrets_in
 from anvil.locks import acquired
 from anvil.permissions.path_patterns import PathPatterns
 from anvil.sandbox.guards import Ban, GuardFinder, Guards, guard_at
-from anvil.sandbox.planted import learn_secrets
 from anvil.workspace.git import Git, wholly_ignored
 from anvil.workspace.workspace import PATHS, Workspace, is_protected_name
+
+MAX_LEARNED_BYTES = 1 << 16
 
 _IN_HOME = """
     .ssh .gnupg .netrc .git-credentials .pgpass .my.cnf .password-store .pki .vault-token
@@ -47,7 +48,8 @@ _NAMING_A_FILE = """
 
 # They lead to what the sandbox does not have: the desktop, the network, and the host's temporary folders.
 _USELESS = re.compile(
-    r"DISPLAY|WAYLAND_DISPLAY|DBUS_\w+|XDG_RUNTIME_DIR|TMP|TEMP|TMPDIR|(HTTPS?|ALL)_PROXY", re.IGNORECASE
+    r"DISPLAY|WAYLAND_DISPLAY|DBUS_\w+|XDG_RUNTIME_DIR|TMP|TEMP|TMPDIR|(NPM_CONFIG_)?(HTTPS?_|ALL_|NO_?)?PROXY",
+    re.IGNORECASE,
 )
 _NONE, _BOTH = Ban(0), Ban.READ | Ban.WRITE
 
@@ -138,6 +140,17 @@ class Bans:
             with contextlib.suppress(ToolError):  # Without Git's help, every folder is watched.
                 return wholly_ignored(Git(root, self._workspace.runner, token), inside)
         return []
+
+
+def learn_secrets(paths: Iterable[str], redact: Redactor) -> None:
+    """Redact the secret settings in these files, and each line that is one long word, as a key's are."""
+    for path in filter(os.path.isfile, paths):
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            text = file.read(MAX_LEARNED_BYTES)
+            settings = re.findall(
+                r"""(?m)^\W*(?:export )?([\w.-]+)["']? *[=:] *["']?(.*?)["']?,?\s*$""", text
+            )
+            redact.learn([*secrets_in(dict(settings)), *re.findall(r"(?m)^[\w+/-]{16,}=*$", text)])
 
 
 def xdg_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path:

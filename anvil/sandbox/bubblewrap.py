@@ -18,9 +18,10 @@ from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, printable_line
+from anvil.core.values import Value
 from anvil.processes.group import ProcessGroup
 from anvil.sandbox.job import START_SECS
-from anvil.sandbox.mounts import Mount, arguments
+from anvil.sandbox.mounts import Mount, arguments, without_overlay
 
 LANDLOCK_FOR_SOCKETS = 9  # The first version of Landlock that tells the sandbox's Unix sockets from others.
 STOP_SECS = 5
@@ -28,18 +29,49 @@ STOP_SECS = 5
 # Not --die-with-parent, which fires when the thread that started it ends. The spawner does that job.
 _ISOLATION = """
     --unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts --unshare-cgroup-try
-    --disable-userns --cap-drop ALL --new-session --as-pid-1 --chdir /
+    --cap-drop ALL --new-session --as-pid-1 --chdir /
 """
-_INSTALL = "Install bubblewrap 0.11 or later from your system's packages, or from conda-forge."
+_INSTALL = "Install bubblewrap 0.6 or later from your system's packages, or from conda-forge."
+_DOCKER = (
+    "In Docker, run the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+    "--security-opt systempaths=unconfined."
+)
 _REMEDIES = {
     "Unknown option": _INSTALL,
-    "RTM_NEWADDR|uid map": "On Ubuntu, load the AppArmor profile bwrap-userns-restrict.",
+    "RTM_NEWADDR|uid map": "On Ubuntu 24.04, AppArmor blocks it. Run: sudo apt install apparmor-profiles && "
+    "sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && "
+    "sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict",
     "namespace": "Allow user namespaces: see the sysctls user.max_user_namespaces and "
-    "kernel.unprivileged_userns_clone, or, in a container, its seccomp and AppArmor profiles.",
-    "mount proc": "In a container, leave /proc unmasked (Docker: --security-opt systempaths=unconfined).",
+    f"kernel.unprivileged_userns_clone. {_DOCKER}",
+    "mount proc|make / slave|pivot_root": _DOCKER,
     "overlay": "Overlays need Linux 5.11 or later, and Anvil's cache folder on a local file system such as "
     "ext4. XDG_CACHE_HOME moves that folder.",
 }
+
+
+class Bubblewrap(Value, frozen=True):
+    """One ``bwrap``, and what it can do here. Overlays came with 0.11, and ``--disable-userns`` with 0.8."""
+
+    path: str
+    has_overlays: bool = True
+    disables_userns: bool = True
+
+
+_probed: dict[str, Bubblewrap] = {}
+
+
+def probed(path: str, folder: Path) -> Bubblewrap:
+    """Start bare sandboxes, each asking for less, until one starts. Raises ``ToolError`` if none does."""
+    choices = [Bubblewrap(path), Bubblewrap(path, False), Bubblewrap(path, False, False)]
+    while path not in _probed:
+        try:
+            Container(choices[0], [Mount("overlay", folder, (folder,))], CancelToken()).close()
+            _probed[path] = choices[0]
+        except ToolError as error:
+            choices.pop(0)
+            if not choices or not re.search("overlay|disable-userns", str(error)):
+                raise
+    return _probed[path]
 
 
 def cannot_start(cause: str, remedy: str = "") -> ToolError:
@@ -63,10 +95,14 @@ def find_bwrap(environ: Mapping[str, str], writable: Sequence[Path]) -> str:
 class Container:
     """One running sandbox. Jobs are sent to ``control``, and all ends when that closes."""
 
-    def __init__(self, bwrap: str, mounts: Sequence[Mount], token: CancelToken) -> None:
+    def __init__(self, bwrap: Bubblewrap, mounts: Sequence[Mount], token: CancelToken) -> None:
         """Raises ``ToolError`` or ``CancelledError``."""
-        spawner = [os.path.realpath(sys.executable), "-I", "-S", "-c", _spawner(), str(LANDLOCK_FOR_SOCKETS)]
-        argv = [bwrap, *_ISOLATION.split(), *arguments(mounts), "--", *spawner]
+        self.on_close = contextlib.ExitStack()
+        spawner = [os.path.realpath(sys.executable), "-I", "-S", "-c", _source("spawner.py")]
+        spawner += [str(LANDLOCK_FOR_SOCKETS), str(bwrap.disables_userns), _source("connector.py")]
+        isolation = [*_ISOLATION.split(), *["--disable-userns"] * bwrap.disables_userns]
+        mounts = mounts if bwrap.has_overlays else list(map(without_overlay, mounts))
+        argv = [bwrap.path, *isolation, *arguments(mounts), "--", *spawner]
         with contextlib.ExitStack() as undo:
             try:
                 self.control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -91,8 +127,28 @@ class Container:
     def has_ended(self) -> bool:
         return self._hears(0)
 
+    def new_socket(self, family: int) -> socket.socket:
+        """Return a TCP socket that belongs to the sandbox's network. Raises ``OSError``."""
+        if not (fds := self._request(b"%d" % family)[1]):
+            raise OSError("the sandbox gave no socket")
+        os.set_inheritable(fds[0], False)
+        return socket.socket(fileno=fds[0])
+
+    def listening(self) -> set[int]:
+        """Return the TCP ports on which something listens in the sandbox. Raises ``OSError``."""
+        return set(map(int, self._request(b"ports")[0].split()))
+
+    def _request(self, what: bytes) -> tuple[bytes, list[int]]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs:
+                socket.send_fds(self.control, [what], [theirs.fileno()])
+            ours.settimeout(STOP_SECS)
+            return socket.recv_fds(ours, 1 << 16, 1)[:2]
+
     def stop(self) -> None:
         """Once this returns, no command runs in it. May be called twice."""
+        self.on_close.close()
         with contextlib.suppress(OSError, ValueError):
             self.control.send(b"stop", socket.MSG_NOSIGNAL)
             if not self._hears(STOP_SECS):
@@ -120,6 +176,6 @@ class Container:
 
 
 @functools.cache
-def _spawner() -> str:
+def _source(name: str) -> str:
     """Read once, since a command may be able to write Anvil's own source."""
-    return resources.files(__package__).joinpath("spawner.py").read_text()
+    return resources.files(__package__).joinpath(name).read_text()

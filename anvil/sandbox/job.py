@@ -33,6 +33,7 @@ class Job:
         self.stdin: IO[bytes] | None
         self.stderr: IO[bytes] | None
         self._code: int | None = None
+        self.has_company = True  # Whether any process was left in the sandbox when it exited.
         self._is_over = False
         self._heard = b""
         request = marshal.dumps((list(argv), str(cwd), dict(env)))
@@ -100,7 +101,8 @@ class Job:
                 more = b""
             self._heard, self._is_over, seconds = self._heard + more, not more, 0
         if self._heard.endswith(b"\n"):
-            self._code, others = map(int, self._heard.split())
+            self._code, others, anywhere = map(int, self._heard.split())
+            self.has_company = bool(anywhere)
             self._heard, self._is_over = b"", self._is_over or not others
         if self._is_over and self._code is None:  # The whole sandbox was ended.
             self._code = -signal.SIGKILL

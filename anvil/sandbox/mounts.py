@@ -41,6 +41,15 @@ def thrown_away(mount: Mount) -> Mount:
     return mount
 
 
+def without_overlay(mount: Mount) -> Mount:
+    """The same content where there are no overlays, and so writes fail."""
+    return Mount("read", mount.path, mount.sources[:1]) if mount.kind == "overlay" else mount
+
+
+def is_in(path: Path, folders: Sequence[Path]) -> bool:
+    return any(path.parts[: len(folder.parts)] == folder.parts for folder in folders)
+
+
 def holds_a_mount(folder: Path, points: Iterable[Path]) -> bool:
     """The kernel refuses to overlay such a folder, since that would uncover what lies under the mount."""
     return any(folder in point.parents for point in points)
@@ -130,8 +139,10 @@ def work_folder(upper: Path) -> Path:
     return upper.with_name(f"{upper.name}.work")
 
 
-def discarding(mounts: Sequence[Mount]) -> list[Mount]:
+def discarding(mounts: Sequence[Mount], has_overlays: bool = True) -> list[Mount]:
     """The view of a read-only command. It may write protected paths too, since nothing comes of it."""
+    if not has_overlays:  # Few programs run without a /tmp that they can write.
+        return [Mount("empty", _TMP) if mount.path == _TMP else thrown_away(mount) for mount in mounts]
     points = mount_points()
     for mount in mounts:
         if mount.kind == "write" and holds_a_mount(mount.sources[0], points):

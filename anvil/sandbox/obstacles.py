@@ -9,7 +9,7 @@ _SIGNS = {
         "erofs",
         "device or resource busy",
     ),
-    "has no network, and its own localhost": (
+    "has its own localhost, and no network but an HTTP proxy to the hosts that --sandbox-host names": (
         "network is unreachable",
         "connection refused",
         "name resolution",

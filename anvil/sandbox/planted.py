@@ -1,4 +1,4 @@
-"""Deals with guarded paths that changed during a command, while no mount could guard them.
+"""Deals with guarded paths that changed while a command ran, and no mount could guard them.
 
 A mount guards only a path that exists, and falls off when someone saves that file by renaming another.
 """
@@ -7,19 +7,87 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from anvil.core.cancel_token import CancelToken
 from anvil.core.held import held_name, is_held
-from anvil.core.redaction import Redactor, secrets_in
+from anvil.core.redaction import Redactor
 from anvil.core.results import listed
+from anvil.core.tool import Confirm, Label
 from anvil.file_names import escape
+from anvil.sandbox.bans import Bans, learn_secrets
 from anvil.sandbox.guards import Ban, Guards
+from anvil.workspace.workspace import Workspace
+
+logger = logging.getLogger("anvil")
 
 MAX_NAMED = 20
-MAX_LEARNED_BYTES = 1 << 16
+
+
+class Watch:
+    """Looks for new protected paths in ``places``: after a command, and later while its processes live on."""
+
+    def __init__(self, workspace: Workspace, bans: Bans, places: Sequence[Path], confirm: Confirm) -> None:
+        self._workspace, self._bans, self._places, self._confirm = workspace, bans, places, confirm
+        self._last: Guards | None = None  # As last judged, if processes were left running then.
+        self._notes: list[str] = []
+
+    def judge(self, before: Guards, after: Guards, token: CancelToken, *, goes_on: bool) -> Guards:
+        """Hold what is new, unless the user vouches for it. Returns the guards as they are then."""
+
+        def is_the_users(paths: list[Path]) -> bool:
+            names = listed([self._workspace.show(path) for path in paths], MAX_NAMED)
+            title = (
+                f"Keep {names}, which is protected and appeared during a command? Allow it if it is yours."
+            )
+            return self._confirm(Label(title, "edit", tuple(map(escape, paths))), token)
+
+        notes = hold_planted(before, after, self._places, is_the_users)
+        for note in notes:
+            logger.warning("%s", note)
+        after = self._bans.current(CancelToken()) if notes else after
+        self._notes, self._last = self._notes + notes, after if goes_on else None
+        self._workspace.approved.clear()
+        return after
+
+    def settle(self, token: CancelToken) -> Guards:
+        """Judge what has appeared since the last command. Returns the guards as they are then."""
+        now, last = self._bans.current(token), self._last
+        if last is None:
+            return now
+        approved = {str(at) for path in self._workspace.approved.copy() for at in (path, *path.parents)}
+        # A mount keeps commands from replacing a file, so that was done from outside.
+        replaced = (path for path, guard in last.items() if guard.link is None)
+        innocent = {path: now[path] for path in (*approved, *replaced) if path in now}
+        return self.judge(last | innocent, now, token, goes_on=True)
+
+    def catch_up(self, token: CancelToken) -> None:
+        """As ``settle``, at no cost where no process was left running."""
+        if self._last is not None:
+            self.settle(token)
+
+    @contextlib.contextmanager
+    def excusing(self, token: CancelToken) -> Iterator[None]:
+        """Accept what an approved command makes outside the sandbox."""
+        self.catch_up(token)
+        try:
+            yield
+        finally:
+            if self._last is not None:
+                self._last = self._bans.current(CancelToken())
+
+    def finish(self) -> None:
+        """Look a last time, once the sandbox has stopped. Nobody can be asked any more."""
+        self._confirm = lambda *_: False
+        self.catch_up(CancelToken())
+        self._last = None
+
+    def take_notes(self) -> list[str]:
+        notes, self._notes = self._notes, []
+        return notes
 
 
 def exposed(before: Guards, after: Guards, redact: Redactor) -> list[str]:
@@ -34,17 +102,6 @@ def exposed(before: Guards, after: Guards, redact: Redactor) -> list[str]:
     ]
     learn_secrets(paths, redact)
     return sorted(paths)
-
-
-def learn_secrets(paths: Iterable[str], redact: Redactor) -> None:
-    """Redact the secret settings in these files, and each line that is one long word, as a key's are."""
-    for path in filter(os.path.isfile, paths):
-        with contextlib.suppress(OSError), open(path, errors="replace") as file:
-            text = file.read(MAX_LEARNED_BYTES)
-            settings = re.findall(
-                r"""(?m)^\W*(?:export )?([\w.-]+)["']? *[=:] *["']?(.*?)["']?,?\s*$""", text
-            )
-            redact.learn([*secrets_in(dict(settings)), *re.findall(r"(?m)^[\w+/-]{16,}=*$", text)])
 
 
 def hold_planted(

@@ -6,8 +6,10 @@ bare interpreter as text, so it imports only the standard library, and of that o
 A job arrives as four descriptors: its channel, stdin, stdout and stderr. On the channel Anvil sends the
 request and then any number of signals, a byte each. It is sent a line once the job has started, a line with
 its exit code, and the end of file once nothing is left of it. The message "stop" ends every job, for good.
+A message with one descriptor is answered there: with the listening "ports", or with a socket of that family.
 """
 
+import _thread
 import ctypes
 import errno
 import marshal
@@ -20,15 +22,19 @@ import sys
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-# For each machine: its name to seccomp, and the numbers of socket, socketpair, add_key, request_key, keyctl.
+# For each machine: its name to seccomp, and the numbers of socket, socketpair, connect, seccomp, clone,
+# unshare, add_key, request_key and keyctl.
 _SYSCALLS = {
-    "x86_64": (0xC000003E, 41, 53, 248, 249, 250),
-    "aarch64": (0xC00000B7, 198, 199, 217, 218, 219),
+    "x86_64": (0xC000003E, 41, 53, 42, 317, 56, 272, 248, 249, 250),
+    "aarch64": (0xC00000B7, 198, 199, 203, 277, 220, 97, 217, 218, 219),
 }
+_CLONE3, _NEW_USER = 435, 0x10000000
+_LISTENER, _WAIT_KILLABLE = 8, 32
+_SOCK_DIAG, _BY_FAMILY, _DUMP, _LISTENING = 4, 20, 0x301, 1 << 10
 _IO_URING_SETUP = 425  # A ring can open sockets out of seccomp's sight.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _REFER, _RESOLVE_UNIX = 1 << 13, 1 << 16
-_SET_DUMPABLE, _SET_SECCOMP = 4, 22
+_SET_DUMPABLE = 4
 
 
 def _call(function: "ctypes._NamedFuncPointer", *arguments: int | bytes) -> int:
@@ -55,35 +61,75 @@ def _keep_to_own_sockets() -> None:
     os.close(ruleset)
 
 
-def _filter_calls(*, unix_sockets: bool) -> None:
-    """Refuse what no namespace covers: the keyring, a virtual machine's sockets and, if told, Unix ones."""
+def _filter_calls(unix_sockets: str, bans_userns: bool, flags: int = 0) -> int:
+    """Refuse what no namespace covers: the keyring, a virtual machine's sockets and, if told, Unix ones.
+
+    Those are "open", "supervised" or "banned". The filter binds only this thread, and what it starts.
+    """
     if (machine := os.uname().machine) not in _SYSCALLS:
         raise OSError(f"it has no system call filter for {machine}")
-    name, new_socket, new_pair, *keyring = _SYSCALLS[machine]
-    load, mask, equals, at_least, answer = 0x20, 0x54, 0x15, 0x35, 0x06
-    allow = (answer, 0, 0, 0x7FFF0000)
+    name, new_socket, new_pair, connect, seccomp, clone, unshare, *keyring = _SYSCALLS[machine]
+    load, mask, equals, at_least, has_bits, answer = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
+    allow, hand_over = (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x7FC00000)
     missing, refuse = ((answer, 0, 0, 0x50000 | code) for code in (errno.ENOSYS, errno.EACCES))
     program = [(load, 0, 0, 4), (equals, 1, 0, name), missing]
     program += [(load, 0, 0, 0), (at_least, 0, 1, 1 << 30), missing]  # The x32 numbers.
-    for number in (_IO_URING_SETUP, *keyring):
+    for number in (_IO_URING_SETUP, *keyring, *[_CLONE3] * bans_userns):
         program += [(equals, 0, 1, number), missing]
-    if not unix_sockets:  # One of a pair of datagram sockets can send to any other.
-        kinds = [(equals, 2, 0, socket.SOCK_STREAM), (equals, 1, 0, socket.SOCK_SEQPACKET)]
-        program += [(equals, 0, 6, new_pair), (load, 0, 0, 24), (mask, 0, 0, 0xF), *kinds, refuse, allow]
-    program += [(equals, 1, 0, new_socket), allow, (load, 0, 0, 16)]
-    for family in (socket.AF_VSOCK, *(() if unix_sockets else (socket.AF_UNIX,))):
-        program += [(equals, 0, 1, family), refuse]
-    program.append(allow)
+    for number in (clone, unshare) * bans_userns:
+        program += [(equals, 0, 4, number), (load, 0, 0, 16), (has_bits, 0, 1, _NEW_USER), refuse, allow]
+    if unix_sockets == "supervised":
+        program += [(equals, 0, 1, connect), hand_over]
+    # A datagram socket can send to any other without connecting.
+    kinds = [(equals, 2, 0, socket.SOCK_STREAM), (equals, 1, 0, socket.SOCK_SEQPACKET)]
+    streams_only = [(load, 0, 0, 24), (mask, 0, 0, 0xF), *kinds, refuse, allow]
+    if unix_sockets != "open":
+        program += [(equals, 0, 6, new_pair), *streams_only]
+    program += [(equals, 1, 0, new_socket), allow, (load, 0, 0, 16), (equals, 0, 1, socket.AF_VSOCK), refuse]
+    program += [(equals, 1, 0, socket.AF_UNIX), allow]
+    program += {"open": [allow], "supervised": streams_only, "banned": [refuse]}[unix_sockets]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    _call(_libc.prctl, _SET_SECCOMP, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
+    return _call(_libc.syscall, seccomp, 1, flags, struct.pack("HP", len(program), ctypes.addressof(code)))
 
 
-def _lock_down(landlock_needed: int) -> None:
+def _lock_down(landlock_needed: int, bans_userns: bool, connector: str) -> None:
+    """``bans_userns`` does for an old bwrap what a new one does itself. ``connector`` is that file's text."""
     _call(_libc.prctl, _SET_DUMPABLE, 0, 0, 0, 0)  # No command may trace us, or take our descriptors.
-    has_landlock = _landlock_version() >= landlock_needed
-    if has_landlock:
+    if _landlock_version() >= landlock_needed:
         _keep_to_own_sockets()
-    _filter_calls(unix_sockets=has_landlock)
+        _filter_calls("open", bans_userns)
+        return
+    module = type(sys)("connector")
+    exec(connector, vars(module))
+    inbox, outbox = os.pipe()
+    _thread.start_new_thread(module.supervise, (inbox,))
+    listener = -1
+    for flags in (_LISTENER | _WAIT_KILLABLE, _LISTENER) if module.can_supervise() else ():
+        try:
+            listener = _filter_calls("supervised", bans_userns, flags)
+            break
+        except OSError:
+            continue  # The kernel lacks a flag, or a container around us has the one listener.
+    if listener < 0:
+        _filter_calls("banned", bans_userns)
+    os.write(outbox, b"%d" % listener)
+
+
+def _answer(asker: socket.socket, what: bytes) -> None:
+    if what != b"ports":
+        with socket.socket(int(what)) as made:
+            socket.send_fds(asker, [b"made"], [made.fileno()])
+        return
+    ports = []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:  # /proc/net/tcp is slower.
+        for family in (socket.AF_INET, socket.AF_INET6):
+            request = (72, _BY_FAMILY, _DUMP, family, socket.IPPROTO_TCP, _LISTENING)
+            kernel.send(struct.pack("=IHH8xBB2xI48x", *request))
+            data = kernel.recv(1 << 16)
+            while (head := struct.unpack_from("=IH", data))[1] == _BY_FAMILY:
+                ports.append(b"%d" % struct.unpack_from("!H", data, 20)[0])
+                data = data[head[0] :] or kernel.recv(1 << 16)
+    asker.send(b" ".join(ports))
 
 
 def _sessions() -> dict[int, set[int]]:
@@ -152,6 +198,12 @@ class Spawner:
             self._is_stopped = True
             _end_all()
             _tell(self._control, "stopped")
+        elif len(fds) == 1:
+            try:
+                with socket.socket(fileno=fds.pop()) as asker:
+                    _answer(asker, size)
+            except OSError:
+                return True  # Anvil sees the end of file.
         elif len(fds) == 4 and not self._is_stopped:
             for fd in fds:
                 os.set_inheritable(fd, False)
@@ -206,7 +258,7 @@ class Spawner:
         sessions = _sessions()
         for leader, channel in list(self._jobs.items()):
             if leader in ended:
-                _tell(channel, f"{ended[leader]} {int(leader in sessions)}")
+                _tell(channel, f"{ended[leader]} {int(leader in sessions)} {int(len(sessions) > 1)}")
             if leader not in sessions:
                 self._drop(leader)
 
@@ -217,7 +269,7 @@ class Spawner:
 
 if __name__ == "__main__":
     try:
-        _lock_down(int(sys.argv[1]))
+        _lock_down(int(sys.argv[1]), sys.argv[2] == "False", sys.argv[3])
     except OSError as problem:
         sys.exit(str(problem))
     Spawner(socket.socket(fileno=os.dup(0))).serve()

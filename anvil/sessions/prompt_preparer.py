@@ -33,6 +33,7 @@ from anvil.lanes.checks import CheckReviewer
 from anvil.prompts import slash_commands
 from anvil.prompts.briefing import kept_briefing
 from anvil.prompts.environment import start_describing, today
+from anvil.prompts.news import news
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.root_tools import RootTools, briefing_of
 from anvil.sessions.session_team import SessionTeam
@@ -59,6 +60,8 @@ class SessionPromptPreparer:
         self._environment: Environment | None = None
 
     def prepare(self, prompt: Prompt, state: SessionState, token: CancelToken) -> Prepared:
+        if sandbox := self._session.sandbox:  # Before any file that a command could have planted is read.
+            sandbox.watch.catch_up(token)
         environment = self._start_describing(state, token)
         catalog, parts = self._scan(), parts_of(prompt)
         command, arguments = slash_commands.parse(parts, catalog)
@@ -140,7 +143,9 @@ class SessionPromptPreparer:
         others: list[Tool] = [*session.tools().from_host, *from_servers]
         settings = replace(runtime.settings, max_turns=session.max_turns)  # Lanes inherit the session's.
         toolbox = Toolbox(
-            ToolContext(session.workspace, settings, catalog.skills, sandbox=session.sandbox),
+            ToolContext(
+                session.workspace, settings, catalog.skills, session.sandbox, commands=session.commands
+            ),
             session.tools().offered,
             others,
         )
@@ -181,8 +186,11 @@ class SessionPromptPreparer:
         # A very small model would not follow a correction.
         keeps = state.context_tokens and not model.traits.is_very_small
         kept = kept_briefing(known.briefing if keeps else None, briefing)
-        self._environment = replace(known, briefing=kept)
-        root = RootTools(session, self._team, catalog, choice, model, known.text, briefing, kept, state.seen)
+        mode = known.mode if state.context_tokens and known.mode else session.permissions.mode
+        self._environment = replace(known, briefing=kept, mode=mode)
+        root = RootTools(
+            session, self._team, catalog, choice, model, known.text, briefing, kept, state.seen, mode
+        )
         config = PromptConfig(
             model,
             "",
@@ -197,6 +205,7 @@ class SessionPromptPreparer:
             max_cost_usd=session.max_cost_usd,
             max_repeats=runtime.settings.max_repeats,
             environment=self._environment,
+            news=news(session.commands, mode, lambda: session.permissions.mode),
             retooling=Retooling(
                 root.is_outdated,
                 lambda config: root.given_to(config, self._toolbox(catalog, token, command)),

@@ -22,6 +22,7 @@ from anvil.providers.model_selection import ModelSelection
 from anvil.sessions.on_demand import OnDemand
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.store.session_journal import SessionJournal
+from anvil.tools.background import BackgroundCommands
 from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.workspace import Workspace
 
@@ -71,6 +72,7 @@ class SessionResources(Value, frozen=True, kw_only=True):
     attempts: int
     sandbox: SessionSandbox | None
     changes: OnDemand[SessionChanges]
+    commands: BackgroundCommands = msgspec.field(default_factory=BackgroundCommands)
     on_close: contextlib.ExitStack[None] = msgspec.field(default_factory=contextlib.ExitStack)
 
     @property

@@ -23,6 +23,7 @@ from anvil.lanes.task_tool import TaskTool, listing_of
 from anvil.mcp.tool import with_server_instructions
 from anvil.prompts.briefing import changes_since
 from anvil.prompts.environment import root_prompt
+from anvil.prompts.news import mode_line
 from anvil.prompts.read_first import reviser_for
 from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index, with_tools_on_demand
 from anvil.providers.model_selection import ModelChoice
@@ -46,6 +47,7 @@ class RootTools(Value, frozen=True):
     briefing: Briefing
     kept: Briefing  # The one that the system prompt and the tools hold.
     seen: SeenFiles
+    mode: str  # The one that the system prompt holds.
 
     def given_to(self, config: PromptConfig, toolbox: Toolbox) -> PromptConfig:
         session, traits = self.session, self.model.traits
@@ -102,9 +104,8 @@ class RootTools(Value, frozen=True):
 
     def _system(self, briefing: Briefing, *, can_delegate: bool) -> str:
         traits, workspace = self.model.traits, self.session.workspace
-        system = root_prompt(
-            traits, workspace, self.environment, briefing.instructions, can_delegate=can_delegate
-        )
+        environment = f"{self.environment}\n{mode_line(self.mode)}"
+        system = root_prompt(traits, workspace, environment, briefing.instructions, can_delegate=can_delegate)
         checks = self.session.checks
         return "\n\n".join(filter(None, (system, self.session.instructions, checks.notice if checks else "")))
 

@@ -22,8 +22,6 @@ def open_sandbox(runtime: RuntimeServices, workspace: Workspace, confirm: Confir
     hidden = (*runtime.settings.sandbox_hide, *sorted(filter(os.path.exists, map(str, moved))))
     settings = replace(runtime.settings, sandbox_hide=hidden)
     try:
-        sandbox = SessionSandbox(workspace, settings, scratch, runtime.dirs.data, confirm)
-        sandbox.prove()
+        return SessionSandbox(workspace, settings, scratch, runtime.dirs.data, confirm)
     except ToolError as error:
         raise ConfigError(str(error)) from None
-    return sandbox

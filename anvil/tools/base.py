@@ -37,6 +37,7 @@ from anvil.core.values import Outcome, ToolKind, Value
 from anvil.file_names import escape
 from anvil.permissions.policy import Scope
 from anvil.processes.admission import patiently
+from anvil.tools.background import BackgroundCommands
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class ToolContext(Value, frozen=True):
     sandbox: Sandbox | None = None
     scope: Scope = Scope.FULL
     seen: SeenFiles = msgspec.field(default_factory=SeenFiles)
+    commands: BackgroundCommands = msgspec.field(default_factory=BackgroundCommands)
     accepts_images: bool | None = None  # Of the model. None where that is not known.
 
     def for_model(self, traits: ModelTraits, seen: SeenFiles) -> ToolContext:

@@ -26,7 +26,7 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
     ) -> None:
         self._limit, self._half = limit, limit // 2
         self._outputs = workspace.outputs
-        self._progress = progress
+        self.progress = progress
         self._screen = Redrawing(self._take, workspace.redact.data)
         self._ends = bytearray()  # All of it, or its start and its end.
         self._size = 0
@@ -38,8 +38,8 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
 
     def feed(self, chunk: bytes) -> None:
         self._screen.feed(chunk)
-        if self._progress:
-            self._progress.report(self._screen.tail().decode(errors="replace"))
+        if progress := self.progress:
+            progress.report(self._screen.tail().decode(errors="replace"))
 
     def withhold(self) -> None:
         """Forget all that was printed."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import io
 from collections.abc import Iterable
 from typing import Annotated
@@ -38,6 +37,7 @@ class Page:
         self._lines_to_skip, self._bytes_to_skip = offset - skipped, column
         self._redact = redact  # Only to keep a cut out of a secret, which could then not be recognised.
         self._fed = 0
+        self._of = ""
         self._shown = 0
         self._unfinished_line = False
         self._kept = b""
@@ -55,11 +55,19 @@ class Page:
         if len(self._kept) > PAGE_BYTES:
             raise EnoughError
 
-    def of(self, blocks: Iterable[bytes]) -> str:
-        with contextlib.suppress(EnoughError):
-            for block in blocks:
-                self.feed(block)
-        return self.text()
+    def of(self, blocks: Iterable[bytes], *, counts: bool = True) -> str:
+        """Return the page. If it ``counts``, it reads on to the end, to say how many lines there are."""
+        lines, last, is_full = 0, b"\n", False
+        for block in filter(None, blocks):
+            lines, last = lines + block.count(b"\n"), block
+            try:
+                if not is_full:
+                    self.feed(block)
+            except EnoughError:
+                is_full = True
+                if not counts:
+                    return self.text()
+        return self.text(lines + (not last.endswith(b"\n")))
 
     @property
     def span(self) -> tuple[int, int]:
@@ -67,7 +75,9 @@ class Page:
         start = self._fed - len(self._kept)
         return start, start + self._shown
 
-    def text(self) -> str:
+    def text(self, total: int | None = None) -> str:
+        """``total`` is the number of lines in the source, if that is known."""
+        self._of = "" if total is None else f" of {total}"
         if self._offset and not self._kept:
             total = self._offset - self._lines_to_skip + self._unfinished_line
             raise ToolError(f"offset {self._offset} is past the end: there are {total} lines, from offset 0.")
@@ -88,7 +98,7 @@ class Page:
         return f"{number}\t" if self._numbered else ""
 
     def _noted(self, lines: list[str], advice: str) -> str:
-        return f"{''.join(lines)}\n[Lines {self._offset + 1}-{self._offset + len(lines)}. {advice}]"
+        return f"{''.join(lines)}\n[Lines {self._offset + 1}-{self._offset + len(lines)}{self._of}. {advice}]"
 
     def _part_of_a_line(self) -> str:
         margin = self._margin(self._offset + 1)

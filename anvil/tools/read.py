@@ -27,6 +27,7 @@ from anvil.workspace.atomic_write import file_errors
 from anvil.workspace.images import MAX_IMAGE_BYTES, image_type
 from anvil.workspace.text_edit import MAX_FILE_BYTES
 
+LARGE_BYTES = 1000
 _START_BYTES = 1 << 16
 
 FilePath = Annotated[str, Param("Relative path")]
@@ -80,10 +81,10 @@ class ReadFile(BuiltinTool[ReadCall]):
             is_noted = size <= MAX_FILE_BYTES  # No tool can overwrite a larger one.
             note = hashed.update if is_noted else len
             rest = _blocks(file, note, token) if len(start) == _START_BYTES else iter(())
-            text = page.of(itertools.chain([start[bom:]], rest)) or "[The file is empty.]"
+            text = page.of(itertools.chain([start[bom:]], rest), counts=is_noted) or "[The file is empty.]"
             if not is_noted:
                 return Outcome(text)
-            size = file.tell() + sum(map(len, rest))
+            size = file.tell()
         first, last = page.span
         unread = spans([(bom, bom + first), (bom + last, size)])
         self.context.seen.note(seen := FileSeen(escape(real), hashed.hexdigest(), unread, len(text.encode())))
@@ -105,6 +106,17 @@ def _blocks(file: BinaryIO, each: Callable[[bytes], object], token: CancelToken)
         yield block
 
 
+def _remark(path: str) -> str:
+    """Mark a folder, and give the size of a file that is costly to read."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    if stat.S_ISDIR(status.st_mode):
+        return "/"
+    return f"\t({status.st_size:,} bytes)" if status.st_size >= LARGE_BYTES else ""
+
+
 class ListCall(msgspec.Struct):
     path: Annotated[str, Param("Relative path of the folder")]
     offset: Continuation = 0
@@ -113,7 +125,7 @@ class ListCall(msgspec.Struct):
 class ListDirectory(BuiltinTool[ListCall]):
     call_type = ListCall
     name = "list_directory"
-    description = "List the files and folders in a directory."
+    description = "List a directory, with the sizes of large files."
 
     def label(self, arguments: Arguments) -> Label:
         path = shown(arguments, "path")
@@ -131,7 +143,7 @@ class ListDirectory(BuiltinTool[ListCall]):
         private = {path.name for path in self.workspace.private if path.parent == folder}
         hidden = self.workspace.hidden(folder)
         lines = (
-            f"{escape(name)}{'/' if os.path.isdir(f'{folder}/{name}') else ''}\n".encode()
+            f"{escape(name)}{_remark(f'{folder}/{name}')}\n".encode()
             for name in names
             if name not in private and not hidden.match(os.path.join(folder, name))
         )

@@ -13,7 +13,7 @@ from anvil.tools.base import BuiltinTool, ToolContext
 from anvil.tools.git_inspect import GitInspect
 from anvil.tools.read import ListDirectory, ReadFile
 from anvil.tools.search import FindFiles, GrepSearch
-from anvil.tools.shell import RunShellCommand
+from anvil.tools.shell import BackgroundCommand, RunShellCommand
 from anvil.tools.skills import ActivateSkill
 from anvil.tools.web.tools import WebFetch, WebSearch
 from anvil.tools.write import Edit, WriteFile
@@ -45,6 +45,7 @@ TOOLS: tuple[type[BuiltinTool[Any]], ...] = (
     WriteFile,
     Edit,
     RunShellCommand,
+    BackgroundCommand,
     UpdatePlan,
     WebSearch,
     WebFetch,

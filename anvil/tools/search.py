@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from anvil.tools.base import BuiltinTool, Param, shown
 from anvil.tools.grep_output import GrepReader, worded
 from anvil.tools.paging import Continuation, Page
 from anvil.workspace.atomic_write import file_errors
-from anvil.workspace.walk import tracked_but_ignored, walk, walker
+from anvil.workspace.walk import likely_links, tracked_but_ignored, walk, walker
 from anvil.workspace.workspace import Workspace
 
 DEFAULT_MATCHES = 200
@@ -46,6 +47,18 @@ def _may_show(workspace: Workspace, target: Path) -> Callable[[Path], bool]:
     return lambda file: not (workspace.is_private(file) or hidden.match(str(file)))
 
 
+def _skipped_links(workspace: Workspace, folder: Path, names: Iterable[str], *, files: bool) -> str:
+    """Name the symlinks that lead elsewhere in the workspace, to a folder or, if asked, to a file."""
+    may_show, skipped = _may_show(workspace, folder), []
+    for link in (folder / name for name in names if os.path.islink(f"{folder}/{name}")):
+        with contextlib.suppress(ToolError):
+            real = workspace.resolve(str(link))
+            holds_more = os.path.isdir(real) or (files and os.path.isfile(real))
+            if holds_more and may_show(link) and may_show(real):
+                skipped.append(workspace.show(link))
+    return f"\n[Symlinks were skipped. To search one, give it as path: {listed(skipped, 10)}]" * bool(skipped)
+
+
 class GlobCall(msgspec.Struct):
     pattern: Annotated[str, Param("Such as **/*.py")]
     path: Annotated[str, Param("Folder to search")] = ""
@@ -68,17 +81,15 @@ class FindFiles(BuiltinTool[GlobCall]):
         glob, folder = Glob(pattern), _existing(self.workspace, path)
         if not folder.is_dir():
             raise ToolError(f"{escape(path)} is not a directory. Leave path out, or give a folder.")
-        nothing = f"No files match. To look in subfolders, start the pattern with **/. {_IGNORED}"
-        return self.reading(
-            path, folder, lambda: self._find(glob, folder, call.offset, token) or nothing, token
-        )
+        return self.reading(path, folder, lambda: self._find(glob, folder, call.offset, token), token)
 
     def _find(self, glob: Glob, folder: Path, offset: int, token: CancelToken) -> str:
-        files = (folder / name for name in sorted(filter(glob.matches, walk(self.workspace, folder, token))))
-        lines = (
-            f"{self.workspace.show(file)}\n" for file in filter(_may_show(self.workspace, folder), files)
-        )
-        return Page(offset).of(map(str.encode, lines))
+        names = sorted(walk(self.workspace, folder, token))
+        files = filter(_may_show(self.workspace, folder), (folder / n for n in names if glob.matches(n)))
+        text = Page(offset).of(f"{self.workspace.show(file)}\n".encode() for file in files)
+        links = likely_links(self.workspace, folder, token) if text else names
+        text = text or f"No files match. To look in subfolders, start the pattern with **/. {_IGNORED}"
+        return text + _skipped_links(self.workspace, folder, links, files=False)
 
 
 class GrepCall(msgspec.Struct):
@@ -113,9 +124,15 @@ class GrepSearch(BuiltinTool[GrepCall]):
         if "\n" in call.pattern:
             raise ToolError("A pattern matches within one line. Search for one of the lines.")
         target = _existing(self.workspace, call.path)
-        return self.reading(
-            call.path, target, lambda: self._search(call, target, token) or f"No matches. {_IGNORED}", token
-        )
+
+        def search() -> str:
+            text = self._search(call, target, token)
+            names = (likely_links if text else walk)(self.workspace, target, token) if target.is_dir() else ()
+            return (text or f"No matches. {_IGNORED}") + _skipped_links(
+                self.workspace, target, names, files=True
+            )
+
+        return self.reading(call.path, target, search, token)
 
     def _search(self, call: GrepCall, target: Path, token: CancelToken, too_large: Sequence[str] = ()) -> str:
         folder, scopes = target.parent, [["--", f":(literal){target.name}"]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def walker(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[G
             (scratch / name).mkdir()
         (scratch / "HEAD").write_text("ref: refs/heads/main\n")
         (scratch / "info/attributes").write_text("* !diff\n")  # Content alone says what is binary.
-        (scratch / "info/exclude").symlink_to(top / ".git/info/exclude")
+        (scratch / "info/exclude").symlink_to(_common_folder(top) / "info/exclude")
 
     with scratch_folder(fill, workspace.outputs.folder.parent if workspace.outputs else None) as scratch:
 
@@ -67,6 +68,29 @@ def walk(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[str
             yield from (name + inner for inner in walk(workspace, folder / name, token))
         else:
             yield name
+
+
+def likely_links(workspace: Workspace, folder: Path, token: CancelToken) -> list[str]:
+    """Name the symlinks that can be found without a walk: those in the folder itself, and tracked ones."""
+    names = []
+    with contextlib.suppress(OSError, ToolError):
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries if entry.is_symlink()]
+        if git_root(folder):
+            index = Git(folder, workspace.runner, token, may_filter=False).run("ls-files", "-z", "--stage")
+            names += map(os.fsdecode, re.findall(rb"\x00120000 [^\t]*\t([^\0]*)", b"\0" + index))
+    return sorted(set(names))
+
+
+def _common_folder(top: Path) -> Path:
+    """Find the repository's shared folder. In a linked worktree or a submodule, ``.git`` only names it."""
+    folder = top / ".git"
+    for name, start in ((".git", "gitdir: "), ("commondir", "")):
+        holder = top if start else folder
+        with contextlib.suppress(OSError):
+            if (holder / name).is_file():
+                folder = holder / os.fsdecode((holder / name).read_bytes()).strip().removeprefix(start)
+    return folder
 
 
 def _is_real(path: str) -> bool:

@@ -60,6 +60,9 @@ class Workspace:
         self.shown_cwd = self.cwd  # As its commands see it.
         self.root = git_root(self.cwd) or self.cwd
         self.environ = environ
+        self.command_environ = environ  # With what hooks have set for commands.
+        self.tmp: Path | None = None  # The folder that confined commands know as /tmp. Tools see it so too.
+        self.approved: set[Path] = set()  # What Anvil itself has written, for the sandbox to accept.
         self.additional = tuple(map(_real, additional))
         self.private = tuple(map(_real, private))
         self.outputs = outputs
@@ -91,7 +94,19 @@ class Workspace:
         """A path from the model made absolute, with no I/O and no check."""
         if path.partition("/")[0] == "~" and "HOME" in self.environ:
             path = self.environ["HOME"] + path[1:]
-        return self.cwd / path
+        return self._seen_by_commands(self.cwd / path) if path.startswith("/") else self.cwd / path
+
+    def _seen_by_commands(self, path: Path) -> Path:
+        """Map ``/tmp`` to the sandbox's, except beside a folder that is itself in the host's."""
+        if self.tmp is None or path.parts[1:2] != ("tmp",):
+            return path
+        known = (self.cwd, self.shown_cwd, self.tmp, *self.additional, *self.private, *self.readable)
+        is_the_hosts = any(folder.parts[1:3] == path.parts[1:3] for folder in known)
+        return path if is_the_hosts else self.tmp.joinpath(*path.parts[2:])
+
+    def _in_tmp(self, real: Path) -> Path | None:
+        """Return the name that commands have for a path in the sandbox's ``/tmp``."""
+        return Path("/tmp", real.relative_to(self.tmp)) if self.tmp and _is_in(real, self.tmp) else None
 
     def resolve(self, path: str, *, write: bool = False) -> Path:
         """The real place of a path from the model, which need not exist. Raises ``ToolError`` if refused."""
@@ -120,10 +135,13 @@ class Workspace:
 
     def spellings(self, path: str, real: Path) -> tuple[str, ...]:
         """For an ``Intent``: a path from the model as it was written, and where it leads."""
-        return tuple(dict.fromkeys((os.path.normpath(self.locate(path)), str(real))))
+        places = (Path(os.path.normpath(self.locate(path))), real)
+        return tuple(dict.fromkeys(str(self._in_tmp(place) or place) for place in places))
 
     def base_of(self, real: Path, *, write: bool = False) -> Path | None:
         """The allowed folder that holds a resolved path."""
+        if self._in_tmp(real):
+            return self.tmp
         if own := self._readable_own(real):
             return None if write else own
         bases = (self.cwd, *self.additional, *(() if write else self.readable))
@@ -131,7 +149,7 @@ class Workspace:
 
     def is_private(self, real: Path) -> bool:
         """A ``cwd`` strictly inside a private folder, as a worktree's is, is exempt from that folder."""
-        if self._readable_own(real):
+        if self._readable_own(real) or self._in_tmp(real):
             return False
         return any(
             _holds(private, real) and not (private in self.cwd.parents and _is_in(real, self.cwd))
@@ -162,7 +180,7 @@ class Workspace:
 
     def enters_snapshots(self, real: Path) -> bool:
         """Tell whether undo, where it is on, keeps what an edit of this path replaces."""
-        base = self.base_of(real)
+        base = None if self._in_tmp(real) else self.base_of(real)
         return base is not None and ".git" not in real.relative_to(base).parts and not is_held(str(real))
 
     def caution(self, paths: Iterable[Path]) -> str:
@@ -174,6 +192,8 @@ class Workspace:
 
     def note_approved(self, paths: Iterable[Path]) -> None:
         """Accept the present content of any of the check's scripts among these paths."""
+        paths = list(paths)
+        self.approved.update(paths if self.tmp else ())
         for path in self.check_scripts.keys() & map(str, paths):
             from anvil.permissions.pinned_scripts import script_digest
 
@@ -198,7 +218,7 @@ class Workspace:
 
     def show(self, real: Path) -> str:
         """A resolved path as the model should write it."""
-        return escape(real.relative_to(self.cwd) if _is_in(real, self.cwd) else real)
+        return escape(real.relative_to(self.cwd) if _is_in(real, self.cwd) else self._in_tmp(real) or real)
 
 
 def _real(path: Path) -> Path:

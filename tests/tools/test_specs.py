@@ -17,6 +17,7 @@ def test_the_tools_come_in_a_fixed_order_with_their_effects_and_kinds(bench):
         ("write_file", Access.EDIT, "edit"),
         ("edit", Access.EDIT, "edit"),
         ("run_shell_command", Access.COMMAND, "execute"),
+        ("background_command", Access.INTERNAL, "execute"),
         ("update_plan", Access.INTERNAL, "think"),
         ("web_search", Access.READ, "search"),
         ("web_fetch", Access.READ, "fetch"),
@@ -25,7 +26,7 @@ def test_the_tools_come_in_a_fixed_order_with_their_effects_and_kinds(bench):
 
 def test_the_specs_fit_their_share_of_the_first_request(bench):
     offered = [{"type": "function", "function": tool.spec} for tool in bench.tools.values()]
-    assert len(msgspec.json.encode(offered)) <= 5200
+    assert len(msgspec.json.encode(offered)) <= 5700
 
 
 @pytest.mark.parametrize("value", [5, ["a"], {"a": 1}, "\0", "\ud800", "a\nb", ""], ids=ascii)

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil.config.settings import WebSettings
+from anvil.core.addresses import is_public
 from anvil.core.errors import ToolError
-from anvil.tools.web.download import check_addresses, check_url, is_public
+from anvil.tools.web.download import check_addresses, check_url
 from tests.web.site import Site
 
 NOT_PUBLIC = """

@@ -6,19 +6,17 @@ import contextlib
 import socket
 import zlib
 from collections.abc import Iterable, Mapping
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Network, ip_address
 
 import httpx
 
 from anvil.config.settings import WebSettings
+from anvil.core.addresses import is_public
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
 from anvil.permissions.rule_set import RuleSet
 from anvil.version import VERSION
 
-GLOBAL_UNICAST = IPv6Network("2000::/3")
-NAT64 = IPv6Network("64:ff9b::/96")
-# Clouds serve their own machines here, yet ``is_global`` can be true.
 CLOUD_INTERNAL = (IPv4Network("192.0.0.0/24"), IPv4Network("168.63.129.16/32"))
 MAX_BYTES = 5_000_000
 MAX_REDIRECTS = 10
@@ -147,17 +145,6 @@ def check_addresses(host: str, addresses: Iterable[str], settings: WebSettings) 
         raise ToolError(
             f"{host} is a private or local address. Only the user's web.allow_private opens those."
         )
-
-
-def is_public(address: IPv4Address | IPv6Address) -> bool:
-    if isinstance(address, IPv4Address):
-        internal = any(address in network for network in CLOUD_INTERNAL)
-        return address.is_global and not address.is_multicast and not internal
-    if address in NAT64:
-        return is_public(IPv4Address(address.packed[-4:]))
-    if embedded := address.ipv4_mapped or address.sixtofour:
-        return is_public(embedded)
-    return address in GLOBAL_UNICAST and address.is_global
 
 
 def _covers(entry: str, url: httpx.URL) -> bool:
