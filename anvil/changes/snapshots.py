@@ -103,7 +103,22 @@ class Snapshotter:
         root = self._store.root
         above = [folder for folder in self._cwd.parents if folder.is_relative_to(root)]
         rule_files = (self._store.name_of(folder / name) for folder in above for name in _RULE_FILES)
-        names: Iterable[str] = itertools.chain(self._names(self._cwd, tops, hollow, token), rule_files)
+
+        def listed(folder: Path) -> Iterator[str]:
+            """Git gives a repository inside another as one name, so each is asked in turn."""
+            for name, is_repository in self._names(folder, token):
+                yield name
+                if not is_repository or (inner := root / name) in (folder, *tops) or inner.resolve() != inner:
+                    continue
+                if is_left_out and is_left_out(str(inner)):
+                    continue
+                if os.access(inner / ".git", os.F_OK):
+                    tops.append(inner)
+                    yield from listed(inner)
+                elif os.path.isdir(inner):
+                    hollow.append(name)
+
+        names: Iterable[str] = itertools.chain(listed(self._cwd), rule_files)
         if is_left_out := self._leaves_out(token):
             names = (name for name in names if not is_left_out(f"{root}/{name}"))
         return statuses(root, names, token)
@@ -133,24 +148,14 @@ class Snapshotter:
             self._store.tree(self._last.tree if self._last else None, files(), token), stamps, tops, hollow
         )
 
-    def _names(self, folder: Path, tops: list[Path], hollow: list[str], token: CancelToken) -> Iterator[str]:
-        """Git gives a repository inside another as one name, so each is asked in turn."""
+    def _names(self, folder: Path, token: CancelToken) -> Iterator[tuple[str, bool]]:
+        """Yield the names that Git lists, and whether each is a repository."""
         git = Git(folder, self._runner, token, may_filter=False)
         listing = os.fsdecode(git.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard"))
         start = "" if folder == self._store.root else f"{self._store.name_of(folder)}/"
         for entry in re.finditer(r"(?:\? |\w (\d+) [^\t]+\t)([^\0]+)\0", listing):
-            if is_held(name := start + entry[2]):
-                continue
-            yield name.removesuffix("/")
-            if entry[1] == "160000" or name[-1] == "/":
-                inner = self._store.root / name
-                if inner in (folder, *tops) or inner.resolve() != inner:
-                    continue
-                if os.access(inner / ".git", os.F_OK):
-                    tops.append(inner)
-                    yield from self._names(inner, tops, hollow, token)
-                elif os.path.isdir(inner):
-                    hollow.append(name.removesuffix("/"))
+            if not is_held(name := start + entry[2]):
+                yield name.removesuffix("/"), entry[1] == "160000" or name[-1] == "/"
 
 
 def statuses(root: Path, names: Iterable[str], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:

@@ -282,7 +282,7 @@ def test_a_change_that_is_too_large_is_kept_whole(project, monkeypatch):
     text = lane(project, shell("seq 100 > big"))
     assert "cannot land" in text
     assert not project.has("big")
-    assert os.path.getsize(text.rpartition("kept at ")[2] + "/big") == 292
+    assert os.path.getsize(text.rpartition("kept at ")[2].removesuffix("]") + "/big") == 292
 
 
 def test_nothing_is_left_once_the_runtime_is_closed(project):

@@ -130,10 +130,10 @@ def test_a_read_that_asks_only_through_a_link_is_serial_too(team):
     assert (team.asked, results[0], results[3]) == (["Read link/a"], "old", "new")
 
 
-def test_a_name_with_odd_signs_is_a_servers_or_only_gets_a_warning(team, caplog):
+def test_a_name_with_odd_signs_is_a_servers_or_an_error(team):
     assert parse_rules("deny", "mcp__@acme/db", Origin("a flag"))[0].value == "mcp__@acme/db"
-    team.play(shell("./run.sh"), mode="default", allow=["./run.sh"])
-    assert (len(team.asked), "write Bash(./run.sh:*)" in caplog.text) == (1, True)
+    with pytest.raises(anvil.UsageError, match="is no rule"):
+        team.play(shell("./run.sh"), mode="default", allow=["./run.sh"])
 
 
 def test_a_search_leaves_out_what_a_read_would_ask_about(team):

@@ -198,11 +198,13 @@ def test_a_redirection_is_judged_as_an_edit(judge):
     )
 
 
-def test_an_inner_star_allows_other_text_only_in_claude_codes_files(judge, repo):
+def test_a_star_means_the_same_in_a_flag_and_a_file_and_can_be_escaped(judge, repo):
     commands = ["rm *.o", "rm a.o", "rm -rf x a.o", "rm ../a.o"]
     of_flag = judge("default", allow="Bash(rm *.o)")
     of_file = judge("default", Origin("a file", str(repo)), allow="Bash(rm *.o)")
-    assert [of_flag(command) for command in commands] == ["run", "ask", "ask", "ask"]
+    escaped = judge("default", allow=r"Bash(rm \*.o)")
+    assert [escaped(command) for command in commands] == ["run", "ask", "ask", "ask"]
+    assert [of_flag(command) for command in commands] == ["run"] * 4
     assert [of_file(command) for command in (*commands, "rm a; ls a.o")] == [*["run"] * 4, "ask"]
 
 
