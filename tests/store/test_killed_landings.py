@@ -13,8 +13,10 @@ import sys, anvil
 from anvil.testing import Call, ScriptedModel
 edits = [Call("edit", file_path=name, old_string="old", new_string="new") for name in "ab"]
 task = Call("task", subagent_type="general-purpose", description="w", prompt="w", permission_mode="worktree")
-model = ScriptedModel([task, "Done."], {"general-purpose": [[*edits, Call("write_file", file_path="c/d", content="")], "Done."]})
-with anvil.Runtime(model=model, store=True, worktree_lanes=True, no_bifrost=True, check=sys.argv[1]) as runtime:
+edits.append(Call("write_file", file_path="c/d", content=""))
+model = ScriptedModel([task, "Done."], {"general-purpose": [edits, "Done."]})
+settings = {"store": True, "worktree_lanes": True, "no_bifrost": True, "check": sys.argv[1]}
+with anvil.Runtime(model=model, **settings) as runtime:
     runtime.new_session(".", id="killed", permission_mode="acceptEdits").run("Go.")
 """
 
