@@ -15,6 +15,7 @@ from anvil.actors import messages
 from anvil.actors.context import CALLERS_LOOP
 from anvil.actors.threads import SupervisedActor
 from anvil.arguments import checked_mode, checked_timeout
+from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import AnvilError, ClosedError, UndoError, UsageError
 from anvil.core.events import (
     Command,
@@ -29,7 +30,7 @@ from anvil.core.events import (
 from anvil.core.prompt import Prompt, TypedPrompt, converter_of
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
-from anvil.core.values import Usage
+from anvil.core.values import CheckResult, Usage
 from anvil.engine.replay import replay
 from anvil.prompts import slash_commands
 from anvil.reply import Inbox, Reply
@@ -245,6 +246,19 @@ class Session:
         finally:
             if call_off:
                 call_off()
+
+    def check(self, token: CancelToken | None = None) -> CheckResult:
+        """Run the session's check now, on this thread, as the end of a prompt would. Nothing is stored.
+
+        Call it between prompts. Raises ``UsageError`` if the session has no check.
+        """
+        from anvil.sessions.prompt_preparer import SessionPromptPreparer
+
+        self._check_open()
+        if not self._resources.check:
+            raise UsageError("The session has no check. Open it with check=COMMAND.")
+        preparer = SessionPromptPreparer(self._resources, lambda event: None, lambda files: None)
+        return preparer.check(token or CancelToken())
 
     def steer(self, text: str) -> None:
         """Give the running prompt a message, which the model gets before its next request.

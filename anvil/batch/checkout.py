@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
-import shutil
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 import anvil
-from anvil.batch.sources import GIT_SECS
+from anvil.batch.messages import Change, Submodule
+from anvil.batch.remotes import GIT_SECS
+from anvil.batch.sources import copy_repository, link_objects
+from anvil.changes.apply import write_edits
 from anvil.changes.snapshots import Snapshotter, statuses
 from anvil.changes.store import ChangeStore
 from anvil.processes.runner import ProcessRunner
@@ -20,13 +26,28 @@ from anvil.workspace.removal import remove, remove_all_but_held
 MAX_PATCH_BYTES = 64 * 1024 * 1024
 
 
+class _Notes(msgspec.Struct):
+    """The trees are snapshots.
+
+    ``work`` is ``seen`` without what checks wrote, and no ``seen`` means one runs.
+    """
+
+    commit: str
+    start: str
+    in_submodules: str
+    attempt: str | None = None
+    repair: int = 0
+    work: str | None = None
+    seen: str | None = None
+
+
 class Checkout:
     """A repository in ``tree``, with notes beside it. It raises ``ToolError`` and ``OSError``."""
 
     def __init__(self, tree: Path, runner: ProcessRunner, token: anvil.CancelToken) -> None:
         self.tree = tree
         self._runner, self._token = runner, token
-        self._start = tree.with_name(".start")  # The commit, and a snapshot after setup. Written last.
+        self._start = tree.with_name(".start")  # The notes. They are written last.
         self._store = ChangeStore(tree.with_name(".changes"), tree, runner.environ)
         self._snapshots = Snapshotter(self._store, tree, runner)
         self._changed: tuple[str, str, list[str]] = ("", "", [])  # The trees and the files of the last patch.
@@ -40,16 +61,26 @@ class Checkout:
         )
         return checkouts / session / (name.strip(".")[:100] or "repo")
 
-    @property
-    def is_ready(self) -> bool:
-        return self._start.exists()
+    def is_ready(self, repair: int = 0) -> bool:
+        """Tell whether it is set up for the job's first prompt, or for the repair with this number."""
+        return self._start.exists() and self._notes.repair == repair
 
-    def create(self, source: Path, commit: str, *, hide_later: bool) -> None:
-        """``hide_later`` drops the refs that lead past the commit, where a benchmark's answer would be."""
+    @property
+    def attempt(self) -> str | None:
+        """A name that no other checkout of the job has."""
+        return self._notes.attempt
+
+    def create(self, source: Path, commit: str, *, hide_later: bool, more: Path | None = None) -> None:
+        """Check out a commit, whose objects are in ``source`` and ``more``.
+
+        ``hide_later`` drops the refs that lead past the commit, where a benchmark's answer would be.
+        """
         self._start.unlink(missing_ok=True)
         remove(self.tree)
         remove(self._store.folder)
-        shutil.copytree(source, self.tree / ".git", copy_function=_link_or_copy)
+        copy_repository(source, self.tree / ".git")
+        if more:
+            link_objects(more, self.tree / ".git")
         self.tree.with_name(".gitignore").write_text("*\n")  # The batch's folder may lie in a repository.
         git = self._git()
         git.run("checkout", "--quiet", "--force", "--detach", commit, "--")
@@ -58,20 +89,76 @@ class Checkout:
             git.run("update-ref", "--no-deref", "--stdin", stdin=later)
             remove(self.tree / ".git/logs")
 
-    def mark_ready(self, commit: str) -> None:
-        self._start.write_text(f"{commit} {self._snapshot(commit)} {self._work_in_submodules(commit)}")
+    def fill(self, submodules: Sequence[Submodule], source: Callable[[str], Path]) -> None:
+        for each in submodules:
+            if (folder := self.tree / each.path).is_dir() and folder.resolve() == folder:
+                copy_repository(source(each.source), folder / ".git")
+                git = Git(folder, self._runner, self._token, timeout=GIT_SECS)
+                git.run("checkout", "--quiet", "--force", "--detach", each.commit, "--")
+                self._git().run("config", "submodule.active", ".")
 
-    def patch(self) -> bytes:
-        """Return what the session changed, against the commit. A file that only setup changed is left out."""
-        commit, start, in_submodules = self._start.read_text().split()
-        if self._work_in_submodules(commit) != in_submodules:
+    def mark_ready(self, commit: str, draft: str | None = None, repair: int = 0) -> None:
+        """Take the files as they are now for the start.
+
+        What the commit ``draft`` changes then counts as work.
+        """
+        notes = _Notes(
+            commit, self._snapshot(commit), self._work_in_submodules(commit), uuid.uuid4().hex, repair
+        )
+        if draft and (names := self._store.differing(commit, draft)):
+            git, listed = self._git(), b"".join(os.fsencode(f"{name}\0") for name in names)
+            restoring = (
+                f"--source={draft}",
+                "--staged",
+                "--worktree",
+                "--pathspec-from-file=-",
+                "--pathspec-file-nul",
+            )
+            git.run("restore", *restoring, stdin=listed, env={"GIT_LITERAL_PATHSPECS": "1"})
+        self._save(notes)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Keep what is written meanwhile out of the patch.
+
+        The files stay, so the model can read a check's log.
+        """
+        notes = self._notes
+        notes.work, notes.seen = self._work(notes, self._snapshot(notes.commit)), None
+        self._save(notes)
+        try:
+            yield
+        finally:
+            self.end_check()
+
+    def end_check(self) -> None:
+        """Note the end of a check, if one has begun. After a kill, call it before the session goes on."""
+        if (notes := self._notes).work and not notes.seen:
+            notes.seen = self._snapshot(notes.commit)
+            self._save(notes)
+
+    def patch(self) -> tuple[bytes, Change]:
+        """Return what the session changed, against the commit.
+
+        What only setup or a check wrote is left out.
+        """
+        notes = self._notes
+        commit, start = notes.commit, notes.start
+        if self._work_in_submodules(commit) != notes.in_submodules:
             raise anvil.ToolError("it cannot hold what was changed inside a submodule")
-        end = self._snapshot(commit)
+        end = self._work(notes, now := self._snapshot(commit))
         submodules = tuple(f"{os.fsdecode(name)}/" for name in self._submodules(commit))
         names = [name for name in self._store.differing(start, end) if not f"{name}/".startswith(submodules)]
+        caches = [name for name in names if "/__pycache__/" in f"/{name}"]
+        new_caches = {
+            name for name, old in zip(caches, self._store.read(start, caches), strict=True) if not old
+        }
+        names = [name for name in names if name not in new_caches]
         self._changed = start, end, names
         if not names:
-            return b""
+            return b"", Change(commit, [], 0, 0)
+        if end != now:
+            write_edits(self.tree, self.tree, self._store.diff(now, end))
         # The repository's own Git takes the files, so that the patch has the line ends that it would commit.
         git, there = self._git(self._index), {name for name, _ in statuses(self.tree, names, self._token)}
         self._index.with_name(".index.lock").unlink(missing_ok=True)  # A kill may have left one.
@@ -93,7 +180,10 @@ class Checkout:
                 raise anvil.ToolError(f"it is over the limit of {MAX_PATCH_BYTES >> 20} MiB")
 
         git.run("diff-index", "--cached", "--patch", "--binary", "--no-renames", commit, sink=keep)
-        return bytes(patch)
+        counted = git.run("diff-index", "--cached", "--numstat", "-z", "--no-renames", commit)
+        rows = [row.split("\t", 2) for row in counted.decode(errors="replace").split("\0")[:-1]]
+        added, removed = (sum(int(row[side]) for row in rows if row[side] != "-") for side in (0, 1))
+        return bytes(patch), Change(commit, [row[2] for row in rows], added, removed)
 
     def files_that_gain(self, secrets: Sequence[bytes]) -> list[str]:
         """Name the files in which the last patch leaves one of these secrets more often than it was."""
@@ -112,6 +202,24 @@ class Checkout:
     def discard(self) -> None:
         self._start.unlink(missing_ok=True)
         remove_all_but_held(self.tree.parent)
+
+    @property
+    def _notes(self) -> _Notes:
+        if (text := self._start.read_text()).startswith("{"):
+            return msgspec.json.decode(text, type=_Notes)
+        commit, start, in_submodules = text.split()  # As 0.1 wrote them.
+        return _Notes(commit, start, in_submodules)
+
+    def _save(self, notes: _Notes) -> None:
+        (draft := self._start.with_name(".start.tmp")).write_bytes(msgspec.json.encode(notes))
+        draft.replace(self._start)
+
+    def _work(self, notes: _Notes, now: str) -> str:
+        """Return the snapshot ``now`` as it would be if no check had written anything."""
+        if notes.work is None or notes.work == notes.seen:
+            return now
+        since = self._store.diff(notes.seen, now) if notes.seen else []
+        return self._store.with_edits(notes.work, since, self._token)
 
     def _snapshot(self, commit: str) -> str:
         """The store borrows the checkout's objects, so it holds only what differs from those."""
@@ -134,6 +242,8 @@ class Checkout:
                 git.run("diff", "--binary", "HEAD", "--", sink=digest.update)
                 git.run("ls-files", "--others", "--exclude-standard", sink=digest.update)
                 git.run("rev-list", "HEAD", "--not", "--remotes", "--tags", "--", sink=digest.update)
+                if (folder / ".git").is_dir():  # Anvil filled it, so a move to any other commit is work too.
+                    git.run("rev-parse", "HEAD", sink=digest.update)
             else:
                 digest.update(b"".join(map(os.fsencode, sorted(p.name for p in folder.rglob("*")))))
         return digest.hexdigest()
@@ -142,11 +252,3 @@ class Checkout:
         env = {"GIT_DIR": str(self.tree / ".git"), "GIT_WORK_TREE": str(self.tree)}
         env |= {"GIT_INDEX_FILE": str(index)} if index else {}
         return Git(self.tree, self._runner, self._token, env, timeout=GIT_SECS)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Git never changes an object's file, so checkouts can share those."""
-    if Path(source).parent.parent.name == "objects" and Path(source).parent.name != "info":
-        os.link(source, target)
-    else:
-        shutil.copy(source, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 import uuid
@@ -15,9 +16,9 @@ import anvil
 from anvil.batch.database import Database, DatabaseError
 from anvil.batch.folders import OutFolder, worker_scratch
 from anvil.batch.job_run import JobContext
-from anvil.batch.ledger import BatchMeter
 from anvil.batch.messages import Terms, WorkerSpec
-from anvil.batch.sources import DownloadedSources, source_name
+from anvil.batch.meter import BatchMeter
+from anvil.batch.sources import Downloads
 from anvil.cli.launch import settings_of
 
 IDLE_SECS = 60
@@ -74,25 +75,29 @@ class Contexts:
         cleanup = contextlib.ExitStack()
         if self._spec.out:
             out, options = OutFolder(Path(self._spec.out)), self._spec.options
-            checkouts = out.checkouts
-
-            def source(repo: str) -> Path:
-                return out.sources / source_name(repo)
+            checkouts, local = out.checkouts, out.sources
         else:
-            checkouts, options = worker_scratch(), _merged(terms.options, self._spec.options)
-            downloads = DownloadedSources(checkouts / f"sources-{uuid.uuid4()}", self._database, batch)
-            source = downloads.path
-            cleanup.callback(downloads.close)
+            checkouts, local, options = worker_scratch(), None, _merged(terms.options, self._spec.options)
+        downloads = Downloads((local or checkouts) / f"sources-{uuid.uuid4()}", self._database, batch, local)
+        cleanup.callback(downloads.close)
         meter = BatchMeter(self._database, batch, terms, lambda: runtime.default_model())
         runtime: anvil.Runtime = cleanup.enter_context(
             anvil.Runtime(store=True, request_meter=meter, **options)
         )
+        making = threading.Lock()
+        unstored = functools.cache(lambda: cleanup.enter_context(anvil.Runtime(**options)))
+
+        def for_trials() -> anvil.Runtime:
+            with making:
+                return unstored()
+
         context = JobContext(
+            for_trials=for_trials,
             terms=terms,
             runtime=runtime,
             meter=meter,
             checkouts=checkouts,
-            source=source,
+            downloads=downloads,
         )
         return _Open(context, cleanup)
 

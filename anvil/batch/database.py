@@ -1,16 +1,13 @@
-"""The database that a batch shares with its workers, and three tables beside those of DBOS."""
+"""The database that a batch shares with its workers, and a few tables beside those of DBOS."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
 
 import msgspec
 import sqlalchemy as sa
@@ -18,13 +15,25 @@ from dbos import DBOS
 from dbos import error as dbos_error
 
 import anvil
+from anvil.batch.database_url import without_password
 from anvil.batch.messages import PoolInfo, Terms
 
-_FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 T = TypeVar("T")
 
 SCHEMA = "anvil_batch"
 SILENCE_SECS = 10  # A pool that has not been heard from for this long is dead.
+
+# A client that vanishes in a transaction holds its locks until the server ends that, which must come sooner.
+IDLE_IN_TRANSACTION_SECS = 8
+# These make a client notice a server that has vanished.
+_CONNECTING = {
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+}
+_READ_ONLY = "25006"
 
 _NOW = {  # By the database's clock, since those of the machines may differ.
     "sqlite": "(julianday('now') - 2440587.5) * 86400",
@@ -56,9 +65,18 @@ _sources = sa.Table(
     sa.Column("part", sa.Integer, primary_key=True),
     sa.Column("data", sa.LargeBinary),
 )
+_usage = sa.Table(  # What running jobs have used so far, in case their worker dies.
+    "usage",
+    _metadata,
+    sa.Column("batch", sa.Text),
+    sa.Column("session", sa.Text),
+    sa.Column("attempt", sa.Text),
+    sa.Column("usage", sa.LargeBinary),
+)
 
 DatabaseError = sa.exc.SQLAlchemyError
-OutageError = sa.exc.OperationalError  # The kind that may pass.
+# The kinds that may pass. A read-only server, and one that has ended an idle transaction, give the second.
+OutageError = (sa.exc.OperationalError, sa.exc.InternalError, sa.exc.TimeoutError)
 
 
 class Database:
@@ -72,8 +90,10 @@ class Database:
         self.is_shared = not url.startswith("sqlite")
         if self.is_shared:
             self._url = sa.make_url(url)
-            self._url = self._url.update_query_dict({"connect_timeout": "10", **self._url.query})
+            self._url = self._url.update_query_dict({**_CONNECTING, **self._url.query})
             self.engine = sa.create_engine(self._url, pool_size=4, max_overflow=4, pool_pre_ping=True)
+            sa.event.listen(self.engine, "connect", _set_up_postgres)
+            sa.event.listen(self.engine, "handle_error", _reconnect_if_read_only)
         else:
             self._url = sa.URL.create("sqlite", database=url.removeprefix("sqlite:///"))
             # With one connection, threads wait in line for it. SQLite would have them sleep and try again.
@@ -83,6 +103,16 @@ class Database:
             schema_translate_map={} if self.is_shared else {SCHEMA: None}
         )
         self._now = sa.literal_column(f"({_NOW[self.engine.name]})", sa.Double)
+
+    def wait_while_read_only(self, wait: Callable[[float], object]) -> None:
+        """``wait`` sleeps, and returns true to give up. Any other trouble is left for ``prepare`` to name."""
+        query, has_said = sa.text("SHOW transaction_read_only"), False
+        with contextlib.suppress(DatabaseError):
+            while self.is_shared and self._one(query)[0] == "on" and not wait(1):
+                if not has_said:
+                    logging.getLogger("anvil").warning("The database is read-only. Waiting for it.")
+                has_said = True
+                self.engine.dispose()
 
     def prepare(self) -> None:
         """Make what is missing, the database itself included."""
@@ -102,7 +132,7 @@ class Database:
     def patiently(self, use: Callable[[], T]) -> T:
         """Wait out an outage of the server, as DBOS does, so that it fails no job."""
         while self.is_shared:
-            with contextlib.suppress(OutageError, sa.exc.TimeoutError):
+            with contextlib.suppress(*OutageError):
                 return use()
             time.sleep(1)
         return use()
@@ -129,6 +159,16 @@ class Database:
         spent = _batches.c.spent
         change = sa.update(_batches).where(_batches.c.id == batch).values(spent=spent + dollars)
         return float(self._one(change.returning(spent))[0])
+
+    def put_usage(self, batch: str, session: str, attempt: str, usage: anvil.Usage) -> None:
+        row = {"batch": batch, "session": session, "attempt": attempt, "usage": msgspec.json.encode(usage)}
+        with self._own.begin() as sql:
+            sql.execute(_usage.insert(), row)
+
+    def take_usage(self, batch: str) -> list[tuple[str, str, anvil.Usage]]:
+        with self._own.begin() as sql:
+            rows = sql.execute(_usage.delete().where(_usage.c.batch == batch).returning(_usage)).all()
+        return [(row.session, row.attempt, msgspec.json.decode(row.usage, type=anvil.Usage)) for row in rows]
 
     def book_request(self, batch: str, interval: float) -> float:
         """Take the next free moment for a model request. Returns the seconds until then."""
@@ -179,43 +219,22 @@ class Database:
             return sql.execute(statement).one()
 
 
+def _set_up_postgres(connection: Any, _: object) -> None:
+    connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECS}s'")
+    connection.commit()
+
+
+def _reconnect_if_read_only(context: sa.engine.ExceptionContext) -> None:
+    """After a failover, a new connection reaches the new primary.
+
+    DBOS then waits, as for any lost connection.
+    """
+    if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+        context.is_disconnect = True
+
+
 def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     """As DBOS sets up its own, but a commit does not wait for the disk: only a power cut can undo one."""
     connection.isolation_level = "IMMEDIATE"
     for pragma in ("busy_timeout=30000", "foreign_keys=ON", "journal_mode=WAL", "synchronous=NORMAL"):
         connection.execute(f"PRAGMA {pragma}")
-
-
-def checked_url(url: str) -> str:
-    """No error quotes the URL. ``PGPASSWORD`` moves into it, so that no job's command inherits that."""
-    scheme, _, rest = url.strip().partition("://")
-    if scheme.lower() not in ("postgresql", "postgres", "postgresql+psycopg"):
-        raise anvil.UsageError(f"--database takes a URL of the form {_FORM}.")
-    if not re.fullmatch(r"([^@/?]*@)?(\[[^]@]*\]|[^@/?:]*)(:\d{1,5})?(/[^@?]*)?(\?[^@]*)?", rest):
-        raise anvil.UsageError(
-            f"--database is not of the form {_FORM}. In a password, write @ as %40, / as %2F and ? as %3F."
-        )
-    url = f"postgresql+psycopg://{rest}"
-    if (password := os.environ.pop("PGPASSWORD", None)) and not _passwords(url):
-        url += f"{'&' if '?' in url else '?'}password={quote(password, safe='')}"
-    return url
-
-
-def without_password(text: str, url: str) -> str:
-    for password in _passwords(url):
-        text = text.replace(password, "***")
-    return text
-
-
-def environ_without(url: str) -> dict[str, str]:
-    """For workers and their commands: less any variable that holds the URL."""
-    secrets = [form for each in _passwords(url) for form in (f":{each}@", f"password={each}")]
-    return {
-        name: value for name, value in os.environ.items() if not any(secret in value for secret in secrets)
-    }
-
-
-def _passwords(url: str) -> list[str]:
-    """As written and as meant, the longest first."""
-    written = re.findall(r"://[^@/:]*:([^@]+)@", url) + re.findall(r"[?&]password=([^&]+)", url)
-    return sorted({*written, *map(unquote, written)}, key=len, reverse=True)

@@ -9,9 +9,11 @@ from pathlib import Path
 from anvil.config.app_dirs import AppDirs
 from anvil.locks import file_lock
 
+TRIAL = "trial-"  # It starts the name of a checkout in which a commit is checked.
+
 
 class OutFolder:
-    """The places in ``--out``. Names in it come from keys and session ids, never from a job's id."""
+    """The places in ``--out``."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -22,6 +24,9 @@ class OutFolder:
         self.queue = self.state / "queue.db"
         self.batch_lock = self.state / "batch.lock"
         self.workers_lock = self.state / "workers.lock"
+        self.running_lock = self.state / "running.lock"  # A report tests it, which must keep no batch out.
+        self.superseded = self.state / "superseded"
+        self.branches = path / "branches"
         self.sources = self.state / "sources"
         self.checkouts = path / "checkouts"  # Some test runners skip all that lies in a hidden folder.
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import graphlib
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -18,8 +20,31 @@ from anvil.config.settings import MAX_ATTEMPTS, Count, Dollars, TimeLimit
 
 MAX_LINE_BYTES = 64 * 1024 * 1024
 
+HELP = """\
+Each line of FILE is a JSON object with these keys:
+  id, prompt        required; the id is text or a number, unique in the file
+  repo, revision    a Git repository (path or URL) for a private checkout, and
+                    the commit to start from (default HEAD)
+  cwd               in place of repo: a folder to work in
+  branch, title     the branch that the job lands on, and its commit's subject
+  needs             a list of the ids that must be done before it starts
+  setup, env        a command that runs first, and variables for its commands
+  meta              any JSON, which is copied to its result
+  check, attempts, model, response_schema, timeout_secs, max_turns, max_cost_usd
+                    as the flags of those names
+
+Every setting in `anvil --help` is a default for the jobs. Nobody can answer a
+question, so they need --permission-mode, --allow or --sandbox to change files.
+`anvil report DIR` shows how far a batch has come."""
+
 Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*$")]
 JobId = Annotated[str, msgspec.Meta(min_length=1)] | int | float
+
+
+# What ``git check-ref-format --branch`` refuses, and names that would be taken for a whole ref.
+_NO_BRANCH = (
+    r"[\x00-\x20\x7f~^:?*[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|^[-/]|[./]$|^(@|HEAD|)$|^refs/|[^/]{201}"
+)
 
 
 class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -38,6 +63,34 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     timeout_secs: TimeLimit | None = None
     max_turns: Count | None = None
     max_cost_usd: Dollars | None = None
+    branch: str | None = None
+    title: Text | None = None
+    needs: tuple[JobId, ...] = ()
+    env: dict[Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], str] | None = None
+    meta: Any = None
+
+    @property
+    def name(self) -> str:
+        """Its id, for a line of a log."""
+        return f"{self.id!s:.200}"
+
+    @property
+    def subject(self) -> str:
+        words = (self.title or "").split() or str(self.id).replace("\0", " ").split()
+        return " ".join(words) or repr(self.id)
+
+
+def checked_branch(name: str) -> str:
+    if re.search(_NO_BRANCH, name):
+        raise anvil.UsageError(
+            f"{name!r:.200} cannot be the name of a branch. See git help check-ref-format."
+        )
+    return name
+
+
+def file_name(text: str) -> str:
+    """Make any text safe as the start of a file's name."""
+    return re.sub(r"[^\w.-]|^[.-]", "_", text).encode()[:150].decode(errors="ignore")
 
 
 def is_url(repo: str) -> bool:
@@ -45,9 +98,9 @@ def is_url(repo: str) -> bool:
     return ":" in repo.partition("/")[0]
 
 
-def read_jobs(path: Path, default_cwd: str | None) -> Iterator[tuple[str, Job]]:
+def read_jobs(path: Path, default_cwd: str | None, branch: str | None = None) -> Iterator[tuple[str, Job]]:
     """Each job with absolute paths, and the key of its id and content. Raises ``UsageError``."""
-    reader = _LineReader(path.absolute().parent, default_cwd)
+    reader = _LineReader(path.absolute().parent, default_cwd, branch)
     try:
         with open(path, "rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
@@ -57,12 +110,19 @@ def read_jobs(path: Path, default_cwd: str | None) -> Iterator[tuple[str, Job]]:
                     raise anvil.UsageError(f"{path}, line {number}: {_reworded(error)}") from None
                 if found:
                     yield found
+        if problem := reader.problem_with_needs():
+            raise anvil.UsageError(f"{path}, {problem}")
     except OSError as error:
         raise anvil.UsageError(f"The file of jobs cannot be read: {error}") from None
 
 
 class _LineReader:
-    def __init__(self, folder: Path, default_cwd: str | None) -> None:
+    def __init__(self, folder: Path, default_cwd: str | None, branch: str | None) -> None:
+        self._branch = branch
+        self._needs: dict[JobId, tuple[JobId, ...]] = {}
+        self._branch_of: dict[JobId, tuple[str, str]] = {}
+        self._follows: dict[JobId, JobId] = {}  # The job that lands just before each.
+        self._last_on: dict[tuple[str, str], tuple[JobId, str]] = {}  # With its revision.
         self._folder = folder
         self._default_cwd = default_cwd
         self._lines_by_id: dict[JobId, int] = {}
@@ -74,6 +134,7 @@ class _LineReader:
         if not (text := line.decode("utf-8-sig").strip()):
             return None
         job = msgspec.json.decode(text, type=Job)
+        json.loads(text, object_pairs_hook=_refuse_repeats)
         if (first := self._lines_by_id.setdefault(job.id, number)) != number:
             raise ValueError(f"the id {job.id!r:.200} is already that of line {first}.")
         anvil.Prompt(job.prompt)
@@ -83,13 +144,53 @@ class _LineReader:
             raise ValueError("a job has either repo, for a private checkout, or cwd, to work in place.")
         if job.revision and not job.repo:
             raise ValueError("revision goes with repo, not with cwd.")
+        if job.branch is not None and not job.repo:
+            raise ValueError("branch goes with repo, not with cwd.")
+        if any("\0" in value for value in (job.env or {}).values()):
+            raise ValueError("a value of env holds a NUL character.")
         if job.response_schema is not None:
             job = replace(job, response_schema=self._schema(job.response_schema))
         # Paths count as they are written, so that a folder can move without its jobs running again.
-        key = hashlib.sha256(msgspec.json.encode(job, order="sorted")).hexdigest()[:32]
-        if job.cwd:
-            return key, replace(job, cwd=self._absolute(job.cwd))
-        return key, replace(job, repo=self._absolute(job.repo)) if job.repo and not is_url(job.repo) else job
+        key = hashlib.sha256(msgspec.json.encode(replace(job, meta=None), order="sorted")).hexdigest()[:32]
+        if job.needs:
+            self._needs[job.id] = job.needs
+        if job.repo is None:
+            return key, replace(job, cwd=self._absolute(job.cwd or ""))
+        repo = job.repo if is_url(job.repo) else self._absolute(job.repo)
+        if (branch := self._branch if job.branch is None else checked_branch(job.branch)) is not None:
+            self._line_up(job, (repo, branch))
+        return key, replace(job, repo=repo, branch=branch)
+
+    def problem_with_needs(self) -> str | None:
+        lines = self._lines_by_id
+        for job, needs in self._needs.items():
+            for need in needs:
+                start = f"line {lines[job]}: {job!r:.200} needs {need!r:.200}, which"
+                if need not in lines:
+                    return f"{start} is the id of no job."
+                if lines[need] > lines[job] and self._branch_of.get(job, 0) == self._branch_of.get(need):
+                    return f"{start} lands later on the same branch. Put it earlier in the file."
+        order = graphlib.TopologicalSorter(self._needs)
+        for job, earlier in self._follows.items() if self._needs else ():
+            order.add(job, earlier)
+        try:
+            order.prepare()
+        except graphlib.CycleError as error:
+            circle = error.args[1][::-1]
+            names = " -> ".join(f"{each!r:.200}" for each in circle[:50])
+            return f"line {lines[circle[0]]}: these jobs wait for each other in a circle: {names}."
+        return None
+
+    def _line_up(self, job: Job, branch: tuple[str, str]) -> None:
+        revision = job.revision or "HEAD"
+        if last := self._last_on.get(branch):
+            if last[1] != revision:
+                other = self._lines_by_id[last[0]]
+                raise ValueError(
+                    f"the jobs of one branch need the same revision, and line {other} has another."
+                )
+            self._follows[job.id] = last[0]
+        self._branch_of[job.id], self._last_on[branch] = branch, (job.id, revision)
 
     def _absolute(self, path: str) -> str:
         real = os.path.realpath(self._folder / os.path.expanduser(path))
@@ -104,6 +205,14 @@ class _LineReader:
             else:
                 self._last_schema = given, checked_schema(given)
         return self._last_schema[1]
+
+
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    seen = set[str]()
+    for key, _ in pairs:
+        if key in seen:
+            raise ValueError(f"the key {key!r:.200} is given twice.")
+        seen.add(key)
 
 
 def _reworded(error: Exception) -> str:

@@ -13,10 +13,11 @@ import contextlib
 import logging
 import math
 import os
+import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,21 @@ import msgspec
 from msgspec.structs import replace
 
 import anvil
+from anvil.batch import transcripts
 from anvil.batch.checkout import Checkout
+from anvil.batch.database import Database
 from anvil.batch.folders import machine_folder
-from anvil.batch.ledger import BatchMeter
-from anvil.batch.messages import Assignment, Outcome, Terms, without_a_result
+from anvil.batch.messages import Assignment, Origin, Outcome, Terms, without_a_result
+from anvil.batch.meter import BatchMeter
+from anvil.batch.remotes import with_config
+from anvil.batch.sources import Downloads, source_name
 from anvil.cli.result_json import error_of, result_json
+from anvil.cli.terminal import was_logged
 from anvil.core.cancel_token import CancelSource
+from anvil.core.redaction import secrets_in
 from anvil.processes.runner import ProcessRunner
 from anvil.processes.shell import UNATTENDED, shell_argv
+from anvil.workspace.removal import remove
 
 ALONE_AFTER_KILLS = 2
 MAX_KILLS = 5
@@ -50,7 +58,8 @@ class JobContext(msgspec.Struct, frozen=True, kw_only=True):
     runtime: anvil.Runtime
     meter: BatchMeter
     checkouts: Path
-    source: Callable[[str], Path]
+    downloads: Downloads
+    for_trials: Callable[[], anvil.Runtime]  # It stores no sessions.
 
 
 class JobRun:
@@ -59,7 +68,14 @@ class JobRun:
     def __init__(self, assignment: Assignment, context: JobContext) -> None:
         self._job, self._commit, self._context = assignment.job, assignment.commit or "", context
         self._session_id = assignment.session
-        self._runner = ProcessRunner(context.runtime.environ)
+        self._assignment, self._repair = assignment, assignment.repair
+        self._runner = ProcessRunner(context.runtime.environ | (assignment.job.env or {}))
+        context.runtime.redact.learn(
+            each for each in secrets_in(assignment.job.env or {}) if not os.path.exists(each)
+        )
+        self._session: anvil.Session | None = None
+        self._attempt = assignment.session
+        self._used_before = self._reported = anvil.Usage()
         self._cancel = CancelSource()
         self._timed_out: str | None = None
         self._checkout: Checkout | None = None
@@ -68,8 +84,56 @@ class JobRun:
         self._cancel.cancel()
 
     def run(self) -> Outcome:
-        outcome = self._run()  # All that a batch keeps of a job leaves here. A patch keeps its bytes.
-        return replace(self._context.runtime.redact.value(replace(outcome, patch=None)), patch=outcome.patch)
+        began = time.monotonic()
+        outcome = self._try_commit(self._assignment.trial) if self._assignment.trial else self._run()
+        # All that a batch keeps of a job leaves here. A patch keeps its bytes.
+        redacted = self._context.runtime.redact.value(replace(outcome, patch=None))
+        has_ended = self._session and outcome.status != "pending"
+        return replace(
+            redacted,
+            patch=outcome.patch,
+            attempt=self._attempt,
+            worker=f"{socket.gethostname()}:{os.getppid()}",
+            seconds=time.monotonic() - began,
+            transcript=transcripts.export(self._session_id)
+            if has_ended and self._assignment.wants_transcript
+            else None,
+            cwd=str(self._folder),
+        )
+
+    def report_usage(self, database: Database) -> None:
+        """Say what the job has used so far, so that it counts even if this worker dies.
+
+        Any thread may call it.
+        """
+        if self._session and (used := self._session.usage) != self._reported:
+            before = self._used_before
+            counts = (getattr(used, name) - getattr(before, name) for name in _TOKENS)
+            dollars = used.cost_usd and round(used.cost_usd - (before.cost_usd or 0), 12)
+            usage = anvil.Usage(**dict(zip(_TOKENS, counts, strict=True)), cost_usd=dollars)
+            database.put_usage(self._assignment.batch, self._assignment.session, self._attempt, usage)
+            self._reported = used
+
+    def _try_commit(self, command: str) -> Outcome:
+        """Run a check as a session would, but in a checkout that no model has touched."""
+        try:
+            with self._time_limit(), contextlib.closing(self._runner.background):
+                self._check_out()
+                try:
+                    self._set_up()
+                except anvil.ToolError as error:  # The commit may have broken it.
+                    check = anvil.CheckResult(str(self._job.setup), "failed", _printable(error))
+                else:
+                    runtime = self._context.for_trials()
+                    with runtime.new_session(self._folder, check=command, env=self._job.env or {}) as session:
+                        check = session.check(self._cancel.token)
+        except anvil.CancelledError:
+            return without_a_result("failed" if self._timed_out else "pending", self._timed_out)
+        except (anvil.AnvilError, OSError) as error:
+            return without_a_result("failed", _printable(error))
+        finally:
+            remove(self._folder.parent)
+        return Outcome("done", {"check": msgspec.to_builtins(check)})
 
     def _run(self) -> Outcome:
         meter = self._context.meter
@@ -92,29 +156,45 @@ class JobRun:
             try:
                 self._context.runtime.delete_session(self._session_id)
             except anvil.AnvilError as error:  # The job's outcome stands.
-                logger.warning("%s", error)
+                logger.warning("Job %s: %s", self._job.name, error)
 
     def _converse(self) -> anvil.Result:
         with self._reopen() or self._begin() as session:
             self._cancel.token.raise_if_cancelled()
+            self._attempt = (self._checkout and self._checkout.attempt) or self._session_id
+            self._used_before = session.usage if self._repair else anvil.Usage()
+            self._session, self._reported = session, session.usage
             reply = self._resume_or_prompt(session)
             self._cancel.token.on_cancel(reply.cancel)
             for event in reply:
                 if isinstance(event, anvil.PermissionRequested):
                     session.answer(event.request_id, "unattended")
-                elif isinstance(event, anvil.Notice) and event.level == "warning":
-                    logger.warning("%s", event.text)
+                elif (
+                    isinstance(event, anvil.Notice)
+                    and event.level == "warning"
+                    and not was_logged(event.text)
+                ):
+                    logger.warning("Job %s: %s", self._job.name, event.text)
             try:
                 return reply.result()
             except anvil.PromptError as error:
                 return error.result
 
     def _resume_or_prompt(self, session: anvil.Session) -> anvil.Reply:
-        with contextlib.suppress(anvil.UsageError):  # It has had no prompt.
-            return session.resume()
+        text, is_new = self._job.prompt, False
+        if repair := self._repair:
+            opening = f"Your change did not land. This is repair {repair.number}, in "
+            said = [
+                str(event.content) for event in session.history() if isinstance(event, anvil.PromptStarted)
+            ]
+            is_new = not (said and opening in said[-1])
+            text = ("" if said else f"{text}\n\n") + f"{opening}{session.cwd}.\n\n{repair.message}"
+        if not is_new:
+            with contextlib.suppress(anvil.UsageError):  # It has had no prompt.
+                return session.resume()
         own = self._job.response_schema
         schema = own if isinstance(own, dict) else self._context.terms.response_schema
-        return session.prompt(self._job.prompt, response_schema=schema)
+        return session.prompt(text, response_schema=schema)
 
     def _reopen(self) -> anvil.Session | None:
         runtime = self._context.runtime
@@ -130,15 +210,23 @@ class JobRun:
                 return None
             session = self._load_when_free(self._folder)  # Its folder has moved, with the batch's.
         if self._job.repo:
-            if not (checkout := self._checkout_at(session.cwd)).is_ready:
+            if not (checkout := self._checkout_at(session.cwd)).is_ready(
+                self._repair.number if self._repair else 0
+            ):
+                session.close()
                 self._start_over()
                 return None
             self._checkout = checkout
+            checkout.end_check()
         return session
 
     def _start_over(self) -> None:
-        """What the session did went with its checkout."""
-        self._context.runtime.delete_session(self._session_id)
+        """What the session did went with its checkout.
+
+        A repair goes back to the records that came with it.
+        """
+        if not self._assignment.transcript:
+            self._context.runtime.delete_session(self._session_id)
 
     @property
     def _folder(self) -> Path:
@@ -160,34 +248,57 @@ class JobRun:
             self._cancel.token.raise_if_cancelled()
 
     def _begin(self) -> anvil.Session:
-        job, context, cwd = self._job, self._context, self._folder
-        if job.repo:
-            self._checkout = self._checkout_at(cwd)
-            self._checkout.create(context.source(job.repo), self._commit, hide_later=bool(job.revision))
+        runtime, cwd, repair = self._context.runtime, self._folder, self._repair
+        if self._job.repo:
+            self._check_out()
         if not cwd.is_dir():
             raise anvil.UsageError(f"The cwd {cwd} is not a directory.")
-        if job.setup:
-            run_setup(
-                job.setup, cwd, self._session_id, self._runner, context.runtime.redact, self._cancel.token
-            )
+        self._set_up()
+        if transcript := self._assignment.transcript:
+            transcripts.adopt(self._session_id, str(cwd), runtime.redact(self._job.prompt), transcript)
         if self._checkout:
-            self._checkout.mark_ready(self._commit)
-        return context.runtime.new_session(cwd, id=self._session_id, **self._options())
+            self._checkout.mark_ready(self._commit, *((repair.draft, repair.number) if repair else ()))
+        if transcript:
+            return runtime.load_session(self._session_id, **self._options())
+        return runtime.new_session(cwd, id=self._session_id, **self._options())
+
+    def _check_out(self) -> None:
+        downloads, self._checkout = self._context.downloads, self._checkout_at(self._folder)
+        origin = self._assignment.origin or Origin(source_name(str(self._job.repo)))
+        more = downloads.commits(origin.branch, origin.packed) if origin.packed else None
+        source = downloads.repository(origin.source)
+        self._checkout.create(source, self._commit, hide_later=bool(self._job.revision), more=more)
+        self._checkout.fill(origin.submodules, downloads.repository)
+
+    def _set_up(self) -> None:
+        """Only the setup is told of the repository, which Git LFS needs.
+
+        It can fetch from there, and not push.
+        """
+        if setup := self._job.setup:
+            remote = {"remote.origin.url": str(self._job.repo), "remote.origin.pushurl": os.devnull}
+            env = with_config(self._runner.environ, remote) if self._job.repo else self._runner.environ
+            redact, token = self._context.runtime.redact, self._cancel.token
+            run_setup(setup, self._folder, self._session_id, self._runner, env, redact, token)
 
     def _options(self) -> dict[str, Any]:
         own = {name: getattr(self._job, name) for name in _SESSION_OPTIONS}
         given = {name: value for name, value in own.items() if value is not None}
-        return {"lane_text": False, "live_text": False, "undo": not self._job.repo, **given}
+        quiet = {"lane_text": False, "live_text": False}
+        return {**quiet, "undo": not self._job.repo, "around_check": self._checking, **given}
+
+    def _checking(self) -> contextlib.AbstractContextManager[None]:
+        return self._checkout.checking() if self._checkout else contextlib.nullcontext()
 
     def _outcome(self, result: anvil.Result) -> Outcome:
         error, halt = error_of(result, self._timed_out), self._context.meter.halt
         was_halted = result.stop_reason == "error" and halt is not None
         if was_halted or (result.stop_reason == "cancelled" and not self._timed_out):
             return Outcome("pending", result_json(result, self._session_id, error), halt=halt)
-        patch = None
+        patch, change = None, None
         if self._checkout:
             try:
-                patch = self._checkout.patch()
+                patch, change = self._checkout.patch()
                 if leaks := self._checkout.files_that_gain(self._context.runtime.redact.known):
                     error = _printable(
                         f"Its change adds a secret to {', '.join(leaks[:10])}. {error or ''}"
@@ -195,7 +306,8 @@ class JobRun:
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None
-        return Outcome("failed" if error else "done", result_json(result, self._session_id, error), patch)
+        report = result_json(result, self._session_id, error)
+        return Outcome("failed" if error else "done", report, patch, change=change)
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
@@ -215,10 +327,11 @@ class JobRun:
 
     def _checkout_at(self, tree: Path) -> Checkout:
         """Its token is never cancelled, so a job that timed out still gives its patch."""
-        return Checkout(tree, self._runner, anvil.CancelToken())
+        return Checkout(tree, ProcessRunner(self._context.runtime.environ), anvil.CancelToken())
 
 
-_SESSION_OPTIONS = ("model", "check", "attempts", "max_turns", "max_cost_usd")
+_TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
+_SESSION_OPTIONS = ("model", "check", "attempts", "max_turns", "max_cost_usd", "env")
 
 
 def _printable(problem: object) -> str:
@@ -230,6 +343,7 @@ def run_setup(
     cwd: Path,
     session: str,
     runner: ProcessRunner,
+    env: Mapping[str, str],
     redact: Callable[[str], str],
     token: anvil.CancelToken,
 ) -> None:
@@ -238,7 +352,7 @@ def run_setup(
         done = runner.run(
             shell_argv(command, runner.environ),
             cwd=cwd,
-            env={**runner.environ, **UNATTENDED},
+            env={**env, **UNATTENDED},
             token=token,
             timeout=math.inf,
             keep=16 * OUTPUT_BYTES,  # It is cut once more, when its secrets are gone.

@@ -1,38 +1,42 @@
 """What a batch has to do and has done, in SQLite, so that its memory does not grow with its jobs.
 
-``plan`` is the file of jobs as this run read it, and is temporary. ``kept.jobs`` lasts, in the batch's
-folder: it holds the session and the result of each key. DBOS holds only the jobs that are on their way, so a
-batch can go on with another database.
+``plan`` is the file of jobs as this run read it, and is temporary. The tables of ``kept`` last, in the
+batch's folder. DBOS holds only the jobs that are on their way, so a batch can go on with another database.
 """
 
 from __future__ import annotations
 
-import contextlib
 import sqlite3
-import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 import anvil
-from anvil.batch.database import Database, DatabaseError
-from anvil.batch.job_file import Job
-from anvil.batch.messages import Status, Terms
+from anvil.batch.job_file import Job, JobId
+from anvil.batch.messages import Status
+from anvil.batch.notes import BranchNotes, JobNotes
 
-FORMAT = 1
+FORMAT = 2
 
-# A job is 'ready', 'sent' to a queue, 'held' behind another with its cwd, or 'over' for this run.
+# A job is 'ready', 'sent' to a queue, 'held' behind another with its cwd, 'waiting' for one that it needs,
+# 'landing' in its branch's merge queue, 'skipped' since a need failed, left 'out' of this run, or 'over'.
 _PLAN = """
 CREATE TABLE plan (
-    position INTEGER PRIMARY KEY, key TEXT UNIQUE, id BLOB, job BLOB, cwd TEXT, state TEXT, is_new INTEGER
+    position INTEGER PRIMARY KEY, key TEXT UNIQUE, id BLOB UNIQUE, job BLOB, cwd TEXT, repo TEXT, branch TEXT,
+    state TEXT, is_new INTEGER, is_chosen INTEGER DEFAULT 1
 );
+CREATE TABLE needs (key TEXT, need BLOB);
+CREATE INDEX needing ON needs (key);
+CREATE INDEX needed ON needs (need);
 CREATE INDEX ready ON plan (is_new, position) WHERE state = 'ready';
 CREATE INDEX ready_repos ON plan (is_new, position) WHERE state = 'ready' AND cwd IS NULL;
-CREATE INDEX held ON plan (cwd, is_new, position) WHERE state = 'held';
+CREATE INDEX in_place ON plan (cwd, state, is_new, position) WHERE cwd IS NOT NULL;
+CREATE INDEX lined_up ON plan (repo, branch, position) WHERE state NOT IN ('over', 'skipped', 'out');
+CREATE INDEX landing ON plan (repo, branch) WHERE state = 'landing';
 """
 # ``starts`` counts the times that a worker may have begun the session, and ``machine`` is where it last was.
 _KEPT = f"""
@@ -43,16 +47,35 @@ CREATE TABLE IF NOT EXISTS kept.jobs (
     key TEXT PRIMARY KEY, session TEXT UNIQUE, status TEXT, report BLOB, patch TEXT,
     machine TEXT, starts INTEGER
 );
+CREATE TABLE IF NOT EXISTS kept.notes (key TEXT PRIMARY KEY, id BLOB, notes BLOB);
+CREATE TABLE IF NOT EXISTS kept.transcripts (key TEXT PRIMARY KEY, data BLOB);
+CREATE TABLE IF NOT EXISTS kept.costs (
+    id BLOB, attempt TEXT, tokens INTEGER, usage BLOB, UNIQUE (id, attempt)
+);
+CREATE TABLE IF NOT EXISTS kept.branches (folder TEXT PRIMARY KEY, notes BLOB);
 PRAGMA kept.user_version = {FORMAT};
 """
+_ALL = "plan CROSS JOIN jobs USING (key) CROSS JOIN notes USING (key)"
+_ENTRY = "key, job, state, status, iif(starts, machine, NULL), report, patch, notes"
+_HAS_TO_WAIT = (
+    "EXISTS (SELECT 1 FROM needs JOIN plan AS other ON other.id "
+    "= need JOIN jobs AS its ON its.key = other.key "
+    "WHERE needs.key = plan.key AND its.status != 'done')"
+)
+_IS_PROPOSED = "json_extract(CAST(notes AS TEXT), '$.is_proposed') IS 1"
 
 
-class Entry(msgspec.Struct, frozen=True):
-    """A job that is ready. ``machine`` is where its session may have begun."""
+class Entry(msgspec.Struct):
+    """A job of the file, as far as it has come. ``machine`` is where its session may have begun."""
 
     key: str
     job: Job
+    state: str
+    status: Status
     machine: str | None
+    report: dict[str, Any] | None
+    patch: str | None
+    notes: JobNotes
 
 
 class Ledger:
@@ -63,12 +86,15 @@ class Ledger:
     def __init__(self, jobs: Iterable[tuple[str, Job]]) -> None:
         self._sql = sqlite3.connect("")
         self._sql.executescript(_PLAN)
-        self._sql.executemany(
-            "INSERT INTO plan (key, id, job, cwd) VALUES (?, ?, ?, ?)",
-            ((key, msgspec.json.encode(job.id), msgspec.json.encode(job), job.cwd) for key, job in jobs),
-        )
+        for key, job in jobs:
+            self._sql.execute(
+                "INSERT INTO plan (key, id, job, cwd, repo, branch) VALUES (?, ?, ?, ?, ?, ?)",
+                (key, _id(job.id), msgspec.json.encode(job), job.cwd, job.repo, job.branch),
+            )
+            self._sql.executemany("INSERT INTO needs VALUES (?, ?)", ((key, _id(n)) for n in job.needs))
         self._sql.commit()
         self.counts = Counter[Status]()
+        self.left = 0  # The jobs that this run has still to end.
 
     def open(self, path: Path) -> None:
         """Take in what earlier runs did."""
@@ -82,13 +108,25 @@ class Ledger:
         self._sql.execute(
             "INSERT OR IGNORE INTO jobs (key, status, starts) SELECT key, 'pending', 0 FROM plan"
         )
+        of_format_1 = self._sql.execute(
+            "SELECT key, session, report FROM plan JOIN jobs USING (key) "
+            "WHERE report IS NOT NULL AND key NOT IN (SELECT key FROM notes)"
+        ).fetchall()
+        self._sql.execute("INSERT OR IGNORE INTO notes SELECT key, id, CAST('{}' AS BLOB) FROM plan")
+        for key, session, report in of_format_1:
+            self.note_usage(key, session or key, msgspec.convert(_json(report)["usage"], anvil.Usage))
         self.arrange(())
 
     def commit(self) -> None:
         self._sql.commit()
 
+    def roll_back(self) -> None:
+        self._sql.rollback()
+
     def close(self) -> None:
         self._sql.close()
+
+    # Costs
 
     @property
     def spent(self) -> float:
@@ -99,45 +137,77 @@ class Ledger:
     def spent(self, dollars: float) -> None:
         self._sql.execute("UPDATE batch SET spent = ?", (dollars,))
 
-    @property
-    def has_cwd_jobs(self) -> bool:
-        return bool(self._one("SELECT 1 FROM plan WHERE cwd IS NOT NULL AND state != 'over'"))
+    def note_usage(self, key: str, attempt: str, usage: anvil.Usage) -> None:
+        """Keep what one attempt at a job has used so far. Reports of it may come in any order."""
+        self._sql.execute(
+            "INSERT INTO costs SELECT id, ?, ?, ? FROM notes WHERE key = ? ON CONFLICT (id, attempt) "
+            "DO UPDATE SET tokens = excluded.tokens, usage = excluded.usage WHERE excluded.tokens >= tokens",
+            (attempt, usage.input_tokens + usage.output_tokens, msgspec.json.encode(usage), key),
+        )
+
+    def usage(self, job_id: JobId) -> anvil.Usage:
+        """Add up every attempt at the job with this id, whatever its line said at the time."""
+        rows = self._sql.execute("SELECT usage FROM costs WHERE id = ?", (_id(job_id),))
+        return sum((msgspec.json.decode(usage, type=anvil.Usage) for (usage,) in rows), anvil.Usage())
+
+    # The plan
+
+    def has(self, column: str) -> bool:
+        """Tell whether a job that this run has still to end has a ``cwd``, or a ``repo``."""
+        query = f"SELECT 1 FROM plan WHERE {column} IS NOT NULL AND state NOT IN ('over', 'skipped', 'out')"
+        return bool(self._one(query))
+
+    def choose(self, keys: Iterable[str]) -> None:
+        """Leave all other jobs out of this run. Call ``arrange`` afterwards."""
+        self._sql.execute("UPDATE plan SET is_chosen = 0")
+        self._sql.executemany("UPDATE plan SET is_chosen = 1 WHERE key = ?", zip(keys))
 
     def forget_failures(self) -> None:
+        """Have the chosen jobs that failed start again. Call ``arrange`` afterwards."""
+        failed = "SELECT key FROM plan JOIN jobs USING (key) WHERE status = 'failed' AND is_chosen"
+        self._sql.execute(f"UPDATE notes SET notes = CAST('{{}}' AS BLOB) WHERE key IN ({failed})")
         self._sql.execute(
             "UPDATE jobs SET status = 'pending', session = NULL, report = NULL, patch = NULL, starts = 0 "
-            "WHERE status = 'failed' AND key IN (SELECT key FROM plan)"
+            f"WHERE key IN ({failed})"
         )
-        self.arrange(())
 
     def arrange(self, sent: Collection[str]) -> None:
         """Work out the state of every job, given the sessions that are in a queue now."""
         self._sql.execute(
             "UPDATE plan SET (is_new, state) = (SELECT starts = 0, CASE WHEN status != 'pending' THEN 'over' "
-            "WHEN cwd IS NULL THEN 'ready' ELSE 'held' END FROM jobs WHERE jobs.key = plan.key)"
+            f"WHEN NOT is_chosen THEN 'out' WHEN {_IS_PROPOSED} THEN "
+            f"'landing' WHEN {_HAS_TO_WAIT} THEN 'waiting' "
+            "WHEN cwd IS NULL THEN 'ready' ELSE 'held' END "
+            "FROM jobs JOIN notes USING (key) WHERE jobs.key = plan.key)"
         )
         self._sql.executemany(
             "UPDATE plan SET state = 'sent' WHERE key = (SELECT key FROM jobs WHERE session = ?)", zip(sent)
         )
-        self._sql.execute(
-            "UPDATE plan SET state = 'ready' WHERE position IN (SELECT first_value(position) OVER "
-            "(PARTITION BY cwd ORDER BY is_new, position) FROM plan WHERE state = 'held' "
-            "AND cwd NOT IN (SELECT cwd FROM plan WHERE state = 'sent' AND cwd IS NOT NULL))"
-        )
-        counted = self._sql.execute("SELECT status, count(*) FROM plan JOIN jobs USING (key) GROUP BY status")
-        self.counts = Counter(dict(counted))
+        self._pass_down("skipped", "SELECT id FROM plan JOIN jobs USING (key) WHERE status = 'failed'")
+        self._pass_down("out", "SELECT id FROM plan WHERE state = 'out'")
+        for (cwd,) in self._sql.execute("SELECT DISTINCT cwd FROM plan WHERE state = 'held'").fetchall():
+            self._give_turn(cwd)
+        self._count()
         self.commit()
 
+    def entries(self, condition: str = "1", *values: object, limit: int = -1) -> Iterator[Entry]:
+        """Yield the jobs that meet a condition in SQL, in the file's order."""
+        query = f"SELECT {_ENTRY} FROM {_ALL} WHERE {condition} ORDER BY position LIMIT {limit}"
+        return map(_entry, self._sql.execute(query, values))
+
+    def entry(self, key: str) -> Entry | None:
+        """Return None for a job that is no longer in the file."""
+        return next(self.entries("key = ?", key), None)
+
     def ready(self, limit: int, *, with_cwd: bool, not_begun_on: Collection[str]) -> list[Entry]:
-        """The next jobs: first those that were interrupted, then in the file's order."""
+        """Return the next jobs: first those that were interrupted or sent back, then in the file's order."""
         rows = self._sql.execute(
-            "SELECT key, job, iif(starts, machine, NULL) FROM plan CROSS JOIN jobs USING (key) "
-            f"WHERE state = 'ready' {'' if with_cwd else 'AND cwd IS NULL'} "
+            f"SELECT {_ENTRY} FROM {_ALL} WHERE state = 'ready' {'' if with_cwd else 'AND cwd IS NULL'} "
             "AND NOT (starts AND machine IN (SELECT value FROM json_each(?))) "
             "ORDER BY is_new, position LIMIT ?",
             (msgspec.json.encode(list(not_begun_on)).decode(), limit),
         )
-        return [Entry(key, msgspec.json.decode(job, type=Job), machine) for key, job, machine in rows]
+        return list(map(_entry, rows))
 
     def send(self, key: str, machine: str) -> str:
         """Returns the job's session id. Commit before a worker can get it."""
@@ -145,116 +215,153 @@ class Ledger:
         session: str = self._one(
             "UPDATE jobs SET session = coalesce(session, ?), machine = ?, starts = starts + 1 WHERE key = ? "
             "RETURNING session",
-            str(uuid.uuid4()),
-            machine,
-            key,
+            *(str(uuid.uuid4()), machine, key),
         )
         return session
 
-    def pending_key(self, session: str) -> str | None:
-        """Whether or not the job is still in the file."""
-        key: str | None = self._one("SELECT key FROM jobs WHERE session = ? AND status = 'pending'", session)
+    def key_of(self, session: str, *, unfinished: bool = False) -> str | None:
+        """Find a session's job, in the file or not.
+
+        With ``unfinished``, only if a worker still owes its work.
+        """
+        more = f"AND status = 'pending' AND NOT {_IS_PROPOSED}" if unfinished else ""
+        query = f"SELECT key FROM jobs LEFT JOIN notes USING (key) WHERE session = ? {more}"
+        key: str | None = self._one(query, session)
         return key
 
-    def is_planned(self, key: str) -> bool:
-        return bool(self._one("SELECT 1 FROM plan WHERE key = ?", key))
+    def is_chosen(self, key: str) -> bool:
+        return bool(self._one("SELECT is_chosen FROM plan WHERE key = ?", key))
 
     def is_done_with(self, session: str) -> bool:
-        """Whether its checkout can go. A job that failed with no patch may have its work there."""
-        return bool(self._one("SELECT 1 FROM jobs WHERE session = ? AND patch IS NOT NULL", session))
+        """Tell whether its checkout can go. A job that failed with no patch may have its work there."""
+        query = "SELECT 1 FROM jobs WHERE session = ? AND patch IS NOT NULL AND status != 'pending'"
+        return bool(self._one(query, session))
 
     def take_back(self, key: str, report: dict[str, Any] | None, *, untouched: bool) -> None:
-        """The job is ready again. ``report`` is how far it came."""
+        """Make the job ready again. ``report`` is how far it came."""
         starts = self._one(
             "UPDATE jobs SET starts = max(starts - ?, 0), report = coalesce(?, report) WHERE key = ? "
             "RETURNING starts",
-            untouched,
-            report and msgspec.json.encode(report),
-            key,
+            *(untouched, report and msgspec.json.encode(report), key),
         )
         self._sql.execute("UPDATE plan SET state = 'ready', is_new = ? WHERE key = ?", (not starts, key))
 
-    def finish(self, key: str, status: Status, report: dict[str, Any], patch: str | None) -> bytes | None:
-        """Returns the job's id as JSON, if it is in the file. The next job of its cwd becomes ready."""
+    def save(self, entry: Entry) -> None:
+        """Keep what has changed in an entry. For one that has ended, call ``finish``."""
+        report = entry.report and msgspec.json.encode(entry.report)
         self._sql.execute(
             "UPDATE jobs SET status = ?, report = ?, patch = ? WHERE key = ?",
-            (status, msgspec.json.encode(report), patch, key),
+            (entry.status, report, entry.patch, entry.key),
         )
-        rows = self._sql.execute("UPDATE plan SET state = 'over' WHERE key = ? RETURNING id, cwd", (key,))
-        for job_id, cwd in rows.fetchall():
-            self.counts["pending"] -= 1
-            self.counts[status] += 1
-            self._sql.execute(
-                "UPDATE plan SET state = 'ready' WHERE position = (SELECT position FROM plan "
-                "WHERE state = 'held' AND cwd = ? ORDER BY is_new, position LIMIT 1)",
-                (cwd,),
-            )
-            return bytes(job_id)
-        return None
+        self._sql.execute(
+            "UPDATE notes SET notes = ? WHERE key = ?", (msgspec.json.encode(entry.notes), entry.key)
+        )
+        self._sql.execute("UPDATE plan SET state = ? WHERE key = ?", (entry.state, entry.key))
 
-    def results(self) -> Iterator[tuple[bytes, Status, bytes | None, bool, str | None]]:
-        """In the file's order: id and report as JSON, status, whether it has a repo, and its patch."""
-        return self._sql.execute(
-            "SELECT id, status, report, cwd IS NULL, patch FROM plan CROSS JOIN jobs USING (key) "
-            "ORDER BY position"
+    def finish(self, entry: Entry, status: Status) -> None:
+        """End a job. Those that waited for it become ready, or are skipped."""
+        was_counted = entry.state not in ("out", "skipped")
+        entry.status, entry.state, entry.notes.is_proposed, entry.notes.repair = status, "over", False, None
+        self.save(entry)
+        self._sql.execute("DELETE FROM transcripts WHERE key = ?", (entry.key,))
+        job_id, folders = _id(entry.job.id), {entry.job.cwd}
+        self.counts["pending"] -= 1
+        self.counts[status] += 1
+        self.left -= was_counted
+        if status == "done":
+            freed = self._sql.execute(
+                "UPDATE plan SET state = iif(cwd IS NULL, 'ready', 'held') WHERE key IN "
+                "(SELECT key FROM needs WHERE need = ?) AND state = "
+                f"'waiting' AND NOT {_HAS_TO_WAIT} RETURNING cwd",
+                (job_id,),
+            )
+            folders.update(cwd for (cwd,) in freed.fetchall())
+        elif self._one("SELECT 1 FROM needs WHERE need = ?", job_id):
+            self._pass_down("skipped", "SELECT ?", job_id)
+            self._count()
+        for cwd in filter(None, folders):
+            self._give_turn(cwd)
+
+    def unmet_needs(self, key: str) -> list[JobId]:
+        rows = self._sql.execute(
+            "SELECT need FROM needs JOIN plan ON id = need JOIN jobs ON jobs.key = plan.key "
+            "WHERE needs.key = ? AND (status = 'failed' OR state = 'skipped')",
+            (key,),
         )
+        return [_json(need) for (need,) in rows]
+
+    def patches(self) -> Iterator[tuple[str, bool]]:
+        """Yield the patch of every job so far, and whether it is current: no other line has taken its id."""
+        return self._sql.execute(
+            "SELECT patch, key IN (SELECT key FROM plan) OR coalesce(id NOT IN (SELECT id FROM plan), 1) "
+            "FROM jobs LEFT JOIN notes USING (key) WHERE patch IS NOT NULL"
+        )
+
+    # Branches
+
+    def branches(self) -> list[BranchNotes]:
+        rows = self._sql.execute("SELECT notes FROM branches")
+        return [msgspec.json.decode(notes, type=BranchNotes) for (notes,) in rows]
+
+    def save_branch(self, notes: BranchNotes) -> None:
+        self._sql.execute("REPLACE INTO branches VALUES (?, ?)", (notes.folder, msgspec.json.encode(notes)))
+
+    def planned_branches(self, *, landing: bool = False) -> list[tuple[str, str]]:
+        """List each repository and branch of the file, or only those for which a change waits."""
+        condition = "state = 'landing'" if landing else "branch IS NOT NULL"
+        return self._sql.execute(f"SELECT DISTINCT repo, branch FROM plan WHERE {condition}").fetchall()
+
+    def lined_up(self, repo: str, branch: str, limit: int) -> list[Entry]:
+        """Return the jobs that are next to land on a branch in this run."""
+        condition = "repo = ? AND branch = ? AND state NOT IN ('over', 'skipped', 'out')"
+        return list(self.entries(condition, repo, branch, limit=limit))
+
+    def keep_transcript(self, key: str, data: bytes) -> None:
+        self._sql.execute("REPLACE INTO transcripts VALUES (?, ?)", (key, data))
+
+    def transcript(self, key: str) -> bytes | None:
+        data: bytes | None = self._one("SELECT data FROM transcripts WHERE key = ?", key)
+        return data
+
+    def _pass_down(self, state: str, causes: str, *values: object) -> None:
+        """Give a state to the jobs that cannot start without those whose ids ``causes`` selects."""
+        step = "FROM needs JOIN plan USING (key) {} AND state IN ('waiting', 'out')"
+        self._sql.execute(
+            f"WITH RECURSIVE blocked (id) AS (SELECT id {step.format(f'WHERE need IN ({causes})')} UNION "
+            f"SELECT plan.id {step.format('JOIN blocked WHERE need = blocked.id')}) "
+            "UPDATE plan SET state = ? WHERE id IN blocked",
+            (*values, state),
+        )
+
+    def _give_turn(self, cwd: str) -> None:
+        self._sql.execute(
+            "UPDATE plan SET state = 'ready' WHERE position = (SELECT position FROM plan "
+            "WHERE cwd = :cwd AND state = 'held' ORDER BY is_new, position LIMIT 1) "
+            "AND NOT EXISTS (SELECT 1 FROM plan WHERE cwd = :cwd AND state IN ('ready', 'sent'))",
+            {"cwd": cwd},
+        )
+
+    def _count(self) -> None:
+        status = "iif(state = 'skipped', state, status)"
+        counted = self._sql.execute(f"SELECT {status}, count(*) FROM plan JOIN jobs USING (key) GROUP BY 1")
+        self.counts = Counter(dict(counted))
+        self.left = self._one("SELECT count(*) FROM plan WHERE state NOT IN ('over', 'skipped', 'out')")
 
     def _one(self, statement: str, *values: object) -> Any:
         row = self._sql.execute(statement, values).fetchone()
         return row and row[0]
 
 
-class BatchMeter:
-    """The ``request_meter`` of a worker's runtime. The pace and the total are one row of the database."""
+def _id(job_id: JobId) -> bytes:
+    """To the file, 1 and 1.0 are the same id."""
+    return msgspec.json.encode(int(job_id) if isinstance(job_id, float) and job_id.is_integer() else job_id)
 
-    def __init__(
-        self, database: Database, batch: str, terms: Terms, default_model: Callable[[], str]
-    ) -> None:
-        self.halt: str | None = None  # Why no more requests may start.
-        self._database, self._batch, self._terms = database, batch, terms
-        self._default_model = default_model
-        self._lock = threading.Lock()
-        self._reporting = threading.Lock()  # Whoever asks for the total waits for what is on its way there.
-        self._unreported = 0.0
 
-    def admit(self, model: str, is_priced: bool) -> float:
-        if self._terms.max_total_cost_usd is not None and not is_priced:
-            problem = f"--max-total-cost-usd needs the price of {model}. Set it under prices in the config."
-            with contextlib.suppress(anvil.ConfigError):
-                if model == self._default_model():  # Any other fails only the job that names it.
-                    self.halt = problem
-            raise anvil.AnvilError(problem)
-        self.confirm()
-        if not self._terms.requests_per_minute:
-            return 0
-        interval = 60 / self._terms.requests_per_minute
-        return self._database.patiently(lambda: self._database.book_request(self._batch, interval))
+def _json(data: bytes | None) -> Any:
+    return data and msgspec.json.decode(data)
 
-    def confirm(self) -> None:
-        if self.is_exhausted():
-            raise anvil.AnvilError(self.halt)
 
-    def add(self, usage: anvil.Usage) -> None:
-        with self._lock:
-            self._unreported += usage.cost_usd or 0
-
-    def is_exhausted(self) -> bool:
-        limit = self._terms.max_total_cost_usd
-        if limit is not None and not self.halt and (spent := self._database.patiently(self._total)) >= limit:
-            self.halt = f"The batch has spent ${spent:g}, of a limit of ${limit:g} (--max-total-cost-usd)."
-        return self.halt is not None
-
-    def report(self) -> None:
-        """Add what has been spent here to the batch's total. Raises ``DatabaseError``."""
-        if self._unreported:
-            self._total()
-
-    def _total(self) -> float:
-        with self._reporting:
-            with self._lock:
-                dollars, self._unreported = self._unreported, 0
-            try:
-                return round(self._database.spend(self._batch, dollars), 9)
-            except DatabaseError:
-                self.add(anvil.Usage(cost_usd=dollars))
-                raise
+def _entry(row: tuple[Any, ...]) -> Entry:
+    key, job, state, status, machine, report, patch, notes = row
+    job, notes = msgspec.json.decode(job, type=Job), msgspec.json.decode(notes, type=JobNotes)
+    return Entry(key, job, state, status, machine, _json(report), patch, notes)

@@ -10,7 +10,7 @@ import anvil
 from anvil.batch.job_file import Job
 from anvil.cli.result_json import result_json
 
-Status = Literal["done", "failed", "pending"]
+Status = Literal["done", "failed", "skipped", "pending"]
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,13 +25,71 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     max_total_cost_usd: float | None
 
 
-class Assignment(msgspec.Struct, frozen=True):
-    """The input of a workflow. For a ``repo`` job, ``commit`` is where it starts."""
+class Submodule(msgspec.Struct, frozen=True):
+    """A repository inside a checkout. A worker knows it only by ``source``, the name of its copy."""
+
+    path: str
+    repo: str
+    commit: str
+    source: str = ""
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """What a checkout is made from: the copy ``source``, and the commits of a ``branch`` as far as
+    ``packed``.
+    """
+
+    source: str
+    submodules: list[Submodule] = []
+    branch: str = ""
+    packed: str | None = None
+
+
+class Repair(msgspec.Struct, frozen=True):
+    """A change that goes back to its session.
+
+    ``draft`` is a commit of it as merged, with any conflict markers.
+    """
+
+    number: int
+    draft: str
+    message: str
+    cause: str
+    has_conflicts: bool
+
+
+class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The input of a workflow. For a ``repo`` job, ``commit`` is where it starts.
+
+    With ``trial``, no model runs: that command is run as the check of the commit.
+    """
 
     batch: str
     session: str
     job: Job
     commit: str | None = None
+    origin: Origin | None = None
+    trial: str | None = None
+    repair: Repair | None = None
+    transcript: bytes | None = None  # Of the session that makes the repair.
+    wants_transcript: bool = False
+
+
+class Change(msgspec.Struct, frozen=True):
+    """A summary of a patch, which applies to the commit ``base``."""
+
+    base: str
+    files: list[str]
+    added: int
+    removed: int
+
+
+class Span(msgspec.Struct, frozen=True):
+    """A stretch of a job's life, in seconds since 1970 by the batch's clock."""
+
+    kind: Literal["work", "repair", "check"]
+    start: float
+    end: float
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,6 +100,12 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     patch: bytes | None = None
     untouched: bool = False  # The worker gave it back before it had done anything.
     halt: str | None = None  # Why no job may go on in this run.
+    change: Change | None = None
+    attempt: str | None = None  # Names what the usage belongs to. A job that starts again has a new one.
+    worker: str | None = None
+    seconds: float = 0
+    transcript: bytes | None = None
+    cwd: str = ""
 
 
 class PoolInfo(msgspec.Struct, frozen=True):

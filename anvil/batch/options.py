@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib.util
 import math
 import os
+import sqlite3
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 import anvil
-from anvil.batch.database import checked_url
+from anvil.batch.database_url import checked_url
 from anvil.batch.messages import WorkerSpec
 from anvil.cli.launch import launch
 from anvil.config.settings import RUNTIME_OPTIONS, Settings
@@ -42,6 +43,10 @@ def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
     if not all(map(importlib.util.find_spec, ("dbos", "psutil"))):
         raise anvil.UsageError(
             f"`anvil {flags['command']}` needs the extra `batch`. In Anvil's clone: pip install '.[batch]'"
+        )
+    if sqlite3.sqlite_version_info < (3, 35):
+        raise anvil.UsageError(
+            f"A batch needs SQLite 3.35 or later. This Python has {sqlite3.sqlite_version}."
         )
     try:
         msgspec.json.encode([flags, os.getcwd()])

@@ -11,21 +11,25 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, cast
 
 import msgspec
 
-from anvil.batch.database import environ_without, without_password
+from anvil.batch.database_url import environ_without, without_password
 from anvil.batch.messages import WorkerSpec
 from anvil.batch.orphans import Orphans
 from anvil.cli import exits
+from anvil.cli.terminal import complain
 from anvil.processes.group import ProcessGroup
 
 logger = logging.getLogger("anvil")
 
 STOP_SECS = 20
+GIVE_BACK_SECS = 10  # A worker that is told to stop ends by then, even if its database does not answer.
+MAX_REPEATS = 20
 MAX_FAILED_STARTS = 3
 MAX_REMEMBERED_LINES = 1000
 
@@ -44,7 +48,7 @@ class WorkerProcesses:
         self._begun, self._closed = threading.Event(), threading.Event()
         self._groups: dict[int, ProcessGroup] = {}
         self._inputs: dict[int, IO[bytes]] = {}  # Of those that have had their spec.
-        self._said: set[str] = set()
+        self._said = Counter[str]()
         self._threads = [
             threading.Thread(target=self._keep_one, args=(number,), name="anvil-batch-worker", daemon=True)
             for number in range(count)
@@ -133,18 +137,33 @@ class WorkerProcesses:
 
     def _pass_on(self, line: str) -> None:
         """A warning about a model or an agent file would come from every job."""
-        if line not in self._said:
-            self._said = {line, *self._said} if len(self._said) < MAX_REMEMBERED_LINES else {line}
+        if len(self._said) > MAX_REMEMBERED_LINES:
+            self._said.clear()
+        if is_of_a_job := line.startswith("Job "):
+            self._said[text := line.partition(": ")[2] or line] += 1
+        else:
+            self._said[text := line] += 1
+        if self._said[text] <= (MAX_REPEATS if is_of_a_job else 1):
             logger.warning("%s", without_password(line, self._spec.database_url))
 
 
-def stop_on_signals(stop: Callable[[], object]) -> None:
-    """``stop`` runs on a thread of its own, so it may take locks. A second signal ends the process."""
+def stop_on_signals(stop: Callable[[], object], workers: WorkerProcesses | None = None) -> None:
+    """Call ``stop`` on a thread of its own, so it may take locks. A second signal ends the process.
+
+    So does the first, if the process still runs after its ``workers`` have gone: its database does not
+    answer.
+    """
     signals = queue.SimpleQueue[int]()
 
     def wait() -> None:
         signals.get()
         stop()
+        if workers:
+            time.sleep(1)  # A pool first says that it takes no more jobs.
+            workers.close()
+            time.sleep(GIVE_BACK_SECS / 2)
+            complain("Stopped without waiting any longer. The same command goes on from here.")
+            exits.exit_now(1)
 
     threading.Thread(target=wait, name="anvil-signals", daemon=True).start()
     exits.on_first_stop_signal(signals.put)

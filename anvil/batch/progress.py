@@ -15,6 +15,7 @@ LINE_SECS = 30
 
 def summary(counts: Mapping[Status, int], spent: float, running: int = 0) -> str:
     parts = [f"{counts['done']:,} done", f"{counts['failed']:,} failed"]
+    parts += [f"{counts['skipped']:,} skipped"] if counts["skipped"] else []
     parts += [f"{running:,} running"] if running else []
     parts.append(f"{counts['pending'] - running:,} pending")
     if spent:  # Zero may only mean that the model has no known price.
@@ -25,17 +26,15 @@ def summary(counts: Mapping[Status, int], spent: float, running: int = 0) -> str
 class Progress:
     """A line now and then, for a log."""
 
-    def __init__(self, counts: Mapping[Status, int]) -> None:
+    def __init__(self, total: int) -> None:
         self._started = self._shown_at = time.monotonic()
-        self._pending_at_first = counts["pending"]
-        self._total = sum(counts.values())
+        self._total = total  # Of this run. The jobs of earlier ones say nothing of the pace.
 
-    def show(self, counts: Mapping[Status, int], spent: float, running: int) -> None:
-        text, pending = summary(counts, spent, running), counts["pending"]
-        if (ended := self._pending_at_first - pending) > 0:  # Jobs of earlier runs say nothing of the pace.
-            left = round((time.monotonic() - self._started) / ended * pending)
-            text += f", {datetime.timedelta(seconds=left)} left"
-        self._draw(text, self._total - pending)
+    def show(self, text: str, left: int) -> None:
+        if (ended := self._total - left) > 0:
+            seconds = round((time.monotonic() - self._started) / ended * left)
+            text += f", {datetime.timedelta(seconds=seconds)} left"
+        self._draw(text, ended)
 
     def close(self) -> None:
         """Give the terminal back."""
@@ -49,11 +48,11 @@ class Progress:
 class ProgressBar(Progress):
     """A bar, with warnings printed above it."""
 
-    def __init__(self, counts: Mapping[Status, int]) -> None:
+    def __init__(self, total: int) -> None:
         from rich import progress
         from rich.console import Console
 
-        super().__init__(counts)
+        super().__init__(total)
         console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=4)
@@ -69,5 +68,5 @@ class ProgressBar(Progress):
         self._bar.update(self._task, description=text, completed=ended)
 
 
-def progress_for(counts: Mapping[Status, int]) -> Progress:
-    return ProgressBar(counts) if sys.stderr.isatty() else Progress(counts)
+def progress_for(total: int) -> Progress:
+    return ProgressBar(total) if sys.stderr.isatty() else Progress(total)

@@ -15,7 +15,6 @@ from dbos import (
 )
 
 from anvil.batch.database import SCHEMA, Database
-from anvil.batch.job_file import Job
 from anvil.batch.messages import Assignment, Outcome, without_a_result
 
 APPLICATION = "anvil"
@@ -88,7 +87,7 @@ class Queues:
         if not (wanted := {each.session: each for each in assignments}):
             return
         workflows = self._client.list_workflows(workflow_ids=self._ids(wanted), load_output=False)
-        if same := {session_of(each) for each in workflows if _job(each) == wanted[session_of(each)].job}:
+        if same := {session_of(each) for each in workflows if _still_holds(each, wanted[session_of(each)])}:
             self._client.resume_workflows(self._ids(same), queue_name=queue)
         self.delete(wanted.keys() - same)
         self.enqueue(queue, [each for each in assignments if each.session not in same])
@@ -131,8 +130,11 @@ class Queues:
         return [workflow_id(self._batch, session) for session in sessions]
 
 
-def _job(workflow: WorkflowStatus) -> Job | None:
-    return msgspec.json.decode(workflow.input["args"][0], type=Assignment).job if workflow.input else None
+def _still_holds(workflow: WorkflowStatus, wanted: Assignment) -> bool:
+    if not workflow.input:
+        return False
+    old = msgspec.json.decode(workflow.input["args"][0], type=Assignment)
+    return (old.job, old.origin, old.wants_transcript) == (wanted.job, wanted.origin, wanted.wants_transcript)
 
 
 def _outcome(workflow: WorkflowStatus) -> Outcome:

@@ -2,119 +2,308 @@
 
 A run copies each repository once, so the user's own is only ever read, and every job sees the same ``HEAD``.
 A worker on another machine gets that copy through the database, so it needs no folder and no credentials.
+The commits that the batch itself makes reach every worker that way, as a chain of small packs.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import logging
 import os
+import re
+import shutil
 import tarfile
 import tempfile
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 import anvil
-from anvil.batch.database import Database
 from anvil.batch.job_file import is_url
+from anvil.batch.messages import Origin, Submodule
+from anvil.batch.remotes import GIT_SECS, Remote
 from anvil.processes.runner import ProcessRunner
-from anvil.workspace.git import Git
+from anvil.workspace.git import NO_SETTINGS, Git
 from anvil.workspace.removal import remove
 
-GIT_SECS = 3600
+if TYPE_CHECKING:
+    from anvil.batch.database import Database
+
+logger = logging.getLogger("anvil")
+
 _PART_BYTES = 4 * 1024 * 1024
-# A clone needs a transport, and the user's way to log in.
-_FOR_CLONING = ("GIT_SSH", "GIT_SSH_COMMAND", "GIT_ASKPASS", "GIT_SSL_CAINFO", "GIT_SSL_CAPATH")
-_PROTOCOLS = "file:git:http:https:ssh"
 
 
 def source_name(repo: str) -> str:
-    return hashlib.sha256(repo.encode()).hexdigest()[:32]
+    return hashlib.sha256(repo.encode(errors="replace")).hexdigest()[:32]
+
+
+def private_git(folder: Path, token: anvil.CancelToken) -> Git:
+    """Return Git for a bare repository of the batch's own, with none of the user's settings."""
+    runner = ProcessRunner({"PATH": os.environ.get("PATH", os.defpath)})
+    env = {"GIT_DIR": str(folder), "GIT_WORK_TREE": str(folder), **NO_SETTINGS}
+    return Git(folder, runner, token, env, timeout=GIT_SECS, may_filter=False)
+
+
+def link_objects(source: Path, target: Path) -> None:
+    """Give the Git folder ``target`` the objects of ``source``.
+
+    Git never changes their files, so both share.
+    """
+    for folder in os.scandir(source / "objects"):
+        if folder.name == "pack" or len(folder.name) == 2:
+            os.makedirs(place := f"{target}/objects/{folder.name}", exist_ok=True)
+            for name in os.listdir(folder):
+                if not name.startswith(("tmp_", ".", "multi-pack-index")):
+                    with contextlib.suppress(FileExistsError):
+                        os.link(f"{folder.path}/{name}", f"{place}/{name}")
+
+
+def copy_repository(source: Path, target: Path) -> None:
+    shutil.copytree(source, target, ignore=lambda folder, _: ["objects"] * (folder == str(source)))
+    (target / "objects/info").mkdir(parents=True)
+    link_objects(source, target)
 
 
 class Sources:
-    """The batch's side. For one thread."""
+    """The batch's side, for one thread. Methods raise ``ToolError`` and ``CancelledError``."""
 
     def __init__(self, folder: Path, database: Database, batch: str, token: anvil.CancelToken) -> None:
         self._folder, self._database, self._batch, self._token = folder, database, batch, token
-        self._runner = ProcessRunner(os.environ)
         self._problems: dict[str, str | None] = {}  # Of each repository that has been tried.
         self._commits: dict[tuple[str, str], str] = {}
+        self._submodules: dict[tuple[str, str], list[Submodule]] = {}
+        self._promisors: dict[str, str] = {}  # For a partial clone, the repository that has what it lacks.
+        self._fetches: dict[str, int] = {}  # Each gives the copy a new name, so that workers get it again.
         self._shared: set[str] = set()
+        self._last_pack: dict[Path, str] = {}
         remove(folder)
 
     def commit(self, repo: str, revision: str) -> str:
-        """Raises ``ToolError`` and ``CancelledError``."""
         if (repo, revision) not in self._commits:
             query = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
-            if not (found := self._git(self._copy(repo)).run(*query, ok=(0, 1))):
+            if not (found := self._git(repo).run(*query, ok=(0, 1)).decode().strip()):
                 raise anvil.ToolError(f"The repository has no commit {revision!r:.200}.")
-            self._commits[repo, revision] = found.decode().strip()
+            self._complete(repo, found)
+            self._commits[repo, revision] = found
         return self._commits[repo, revision]
 
-    def share(self, repo: str) -> None:
-        if repo not in self._shared:
-            with tempfile.TemporaryFile(dir=self._folder) as file:
-                with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
-                    archive.add(self._copy(repo), ".")
-                file.seek(0)
-                parts = iter(lambda: file.read(_PART_BYTES), b"")
-                self._database.put_source(self._batch, source_name(repo), parts)
-            self._shared.add(repo)
+    def branch_named(self, repo: str, revision: str) -> str | None:
+        query = ("rev-parse", "--verify", "--quiet", "--symbolic-full-name", "--end-of-options", revision)
+        ref = self._git(repo).run(*query, ok=(0, 1)).decode(errors="replace").strip()
+        found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", ref)
+        return found[1] if found else None
 
-    def _copy(self, repo: str) -> Path:
+    def origin(self, repo: str, commit: str, job: str, *, share: bool) -> Origin:
+        """Say what a checkout of the repository at ``commit`` needs.
+
+        With ``share``, send that to the database.
+        """
+        if (repo, commit) not in self._submodules:
+            self._submodules[repo, commit] = list(self._find_submodules(repo, commit, job))
+        inner = self._submodules[repo, commit]
+        for each in (repo, *(submodule.repo for submodule in inner)) if share else ():
+            self._share(each)
+        return Origin(self._name(repo), [Submodule(s.path, "", s.commit, self._name(s.repo)) for s in inner])
+
+    def share_commit(self, folder: Path, commit: str, known: str | None) -> None:
+        """Send a commit of the repository in ``folder``, less ``known`` and all that was sent before."""
+        if commit not in self._shared:
+            earlier = self._last_pack.get(folder, "")
+            wanted = "".join([f"{commit}\n", *(f"^{each}\n" for each in (earlier, known) if each)])
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                file.write(f"{earlier}\n".encode())
+                packing = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
+                private_git(folder, self._token).run(*packing, stdin=wanted.encode(), sink=file.write)
+                self._put(commit, file)
+            self._last_pack[folder] = commit
+
+    def copy(self, repo: str) -> Path:
         path = self._folder / source_name(repo)
         if repo not in self._problems:
             try:
                 self._clone(repo, path)
                 self._problems[repo] = None
             except anvil.ToolError as error:
-                advice = "\nGive the top folder of a Git repository." if os.path.isdir(repo) else ""
+                is_folder = os.path.isdir(repo) and "safe.directory" not in str(error)
+                advice = "\nGive the top folder of a Git repository." * is_folder
                 self._problems[repo] = f"The repository cannot be cloned: {error}{advice}"
         if problem := self._problems[repo]:
             raise anvil.ToolError(problem)
         return path
 
+    def _name(self, repo: str) -> str:
+        return source_name(repo) + (f".{self._fetches[repo]}" if repo in self._fetches else "")
+
+    def _share(self, repo: str) -> None:
+        if self._name(repo) not in self._shared:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
+                    archive.add(self.copy(repo), ".")
+                self._put(self._name(repo), file)
+
+    def _put(self, name: str, file: IO[bytes]) -> None:
+        file.seek(0)
+        self._database.put_source(self._batch, name, iter(lambda: file.read(_PART_BYTES), b""))
+        self._shared.add(name)
+
     def _clone(self, repo: str, path: Path) -> None:
         """A mirror has ``origin/main`` too. Of a hosted repository, it would have every pull request."""
         self._folder.mkdir(exist_ok=True)
-        kind = "--bare" if is_url(repo) else "--mirror"
-        env = {name: os.environ[name] for name in _FOR_CLONING if name in os.environ}
-        Git(self._folder, self._runner, self._token, {"GIT_DIR": str(path)}, timeout=GIT_SECS).run(
-            *("clone", kind, "--quiet", "--no-hardlinks", "--dissociate", "--template=", "--origin=origin"),
-            *("--", repo, str(path)),
-            env={**env, "GIT_ALLOW_PROTOCOL": _PROTOCOLS},
+        remote, options = Remote(repo, self._token), ["--bare" if is_url(repo) else "--mirror"]
+        promised = (
+            "" if is_url(repo) else remote.ask("config", "--get-regexp", r"^remote\..*\.promisor$", "true")
         )
-        git = self._git(path)
+        options += ["--quiet", "--no-hardlinks", "--template=", "--origin=origin"]
+        remote.run("clone", *options, *([] if promised else ["--dissociate"]), "--", repo, str(path))
+        git = private_git(path, self._token)
         git.run("config", "--remove-section", "remote.origin")  # So that no job can push to it.
         git.run("config", "core.bare", "false")
+        if promised:
+            url = self._promisors[repo] = remote.ask("config", promised.partition(".promisor ")[0] + ".url")
+            # A job can then read old versions of files, as far as its own credentials go.
+            settings = {
+                "url": re.sub(r"(?<=://)[^/]*:[^/]*@", "", url),
+                "pushurl": os.devnull,
+                "promisor": "true",
+            }
+            for key, value in settings.items():
+                git.run("config", f"remote.promisor.{key}", value)
 
-    def _git(self, path: Path) -> Git:
-        return Git(path, self._runner, self._token, {"GIT_DIR": str(path)})
+    def _complete(self, repo: str, commit: str) -> None:
+        """Fetch the files of a commit that a partial clone lacks. A missing folder may hide more."""
+        asked: list[bytes] = []
+        while url := self._promisors.get(repo):
+            listed = self._git(repo).run(
+                "rev-list", "--objects", "--no-walk", "--missing=print", commit, "--"
+            )
+            if not (missing := re.findall(rb"(?m)^\?(\w+\n)", listed)):
+                return
+            try:
+                if missing == asked:
+                    raise anvil.ToolError("Its remote did not send them.")
+                options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none", "--stdin")
+                fetching = ("fetch", *options, "--recurse-submodules=no", "promisor")
+                Remote(url, self._token).run(
+                    *fetching, inside=self.copy(repo), stdin=b"".join(asked := missing)
+                )
+            except anvil.ToolError as error:
+                raise anvil.ToolError(
+                    f"The files that the partial clone lacks cannot be fetched: {error}"
+                ) from None
+            self._fetches[repo] = self._fetches.get(repo, 0) + 1
+
+    def _find_submodules(self, repo: str, commit: str, job: str) -> Iterator[Submodule]:
+        """Yield those at any depth, each before the ones inside it. One that cannot be had is left empty."""
+        git, settings = self._git(repo), dict[str, dict[str, str]]()
+        listing = git.run("config", "--null", f"--blob={commit}:.gitmodules", "--list", ok=(0, 1, 128))
+        for name, key, value in re.findall(r"submodule\.([^\n\0]+)\.(\w+)\n([^\0]*)\0", os.fsdecode(listing)):
+            settings.setdefault(name, {})[key] = value
+        entries = os.fsdecode(git.run("ls-tree", "-r", "-z", commit)) if settings else ""
+        pinned = {path: at for at, path in re.findall(r"(?<![^\0])160000 commit (\w+)\t([^\0]+)", entries)}
+        for each in settings.values():
+            if (path := each.get("path", "")) in pinned and each.get("update") != "none":
+                try:
+                    inner = self._submodule_source(repo, path, each.get("url", ""), pinned[path])
+                except anvil.ToolError as error:
+                    logger.warning("Job %s: the submodule %s is left empty. %s", job, path, error)
+                    continue
+                yield Submodule(path, inner, pinned[path])
+                for nested in self._find_submodules(inner, pinned[path], job):
+                    yield Submodule(f"{path}/{nested.path}", nested.repo, nested.commit)
+
+    def _submodule_source(self, repo: str, path: str, url: str, commit: str) -> str:
+        """Prefer the clone that the user has. As in Git, a repository cannot name any folder it likes."""
+        remote, own = Remote(repo, self._token), f"{repo}/{path}"
+        if os.path.exists(f"{own}/.git") and Remote(own, self._token).ask("cat-file", "-t", commit):
+            self.commit(own, commit)
+            return own
+        if url.startswith(("./", "../")):
+            url = _joined(repo if is_url(repo) else remote.ask("config", "remote.origin.url") or repo, url)
+        is_folder = not is_url(url) or url.startswith("file:")
+        if is_folder and remote.ask("config", "protocol.file.allow") != "always":
+            raise anvil.ToolError(f"{url} is a folder, which needs protocol.file.allow=always.")
+        if not self._git(url).run("rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}", ok=(0, 1)):
+            Remote(url, self._token).run("fetch", "--quiet", "--", url, commit, inside=self.copy(url))
+            self._fetches[url] = self._fetches.get(url, 0) + 1
+        return url
+
+    def _git(self, repo: str) -> Git:
+        return private_git(self.copy(repo), self._token)
 
 
-class DownloadedSources:
-    """A worker's side, for one run of one batch. Any thread may use it."""
+def _joined(base: str, relative: str) -> str:
+    """Resolve a submodule's relative URL. In ``host:path``, the colon counts as a slash."""
+    base, separator = base.rstrip("/").removesuffix("/.git"), "/"
+    while relative.startswith(("./", "../")):
+        step, _, relative = relative.partition("/")
+        if step == ".." and (found := re.fullmatch(r"(.*)([/:])[^/:]*", base)):
+            base, separator = found[1], found[2]
+    return f"{base}{separator}{relative}"
 
-    def __init__(self, folder: Path, database: Database, batch: str) -> None:
-        self._folder, self._database, self._batch = folder, database, batch
+
+class Downloads:
+    """A worker's side, for one run of one batch.
+
+    Any thread may use it. ``local`` holds the batch's own copies.
+    """
+
+    def __init__(self, folder: Path, database: Database, batch: str, local: Path | None) -> None:
+        self._folder, self._database, self._batch, self._local = folder, database, batch, local
         self._lock = threading.Lock()
+        self._unpacked = {""}
 
-    def path(self, repo: str) -> Path:
-        path = self._folder / source_name(repo)
+    def repository(self, name: str) -> Path:
+        if self._local:
+            return self._local / name.partition(".")[0]
         with self._lock:
-            if not path.exists():
-                self._database.patiently(lambda: self._download(path))
+            if not (path := self._folder / name).exists():
+                remove(draft := self._folder / "draft")
+                self._download(name, lambda file: _extract(file, draft))
+                draft.rename(path)
         return path
+
+    def commits(self, branch: str, commit: str) -> Path:
+        """Return a Git folder with the objects that lead from a branch's repository to this commit."""
+        folder, chain = self._folder / branch, dict[str, bytes]()
+
+        def keep(file: IO[bytes]) -> None:
+            chain[commit] = file.read()
+
+        with self._lock:
+            if not folder.exists():
+                folder.mkdir(parents=True)
+                kind = "sha256" if len(commit) == 64 else "sha1"
+                git = Git(folder, ProcessRunner(os.environ), anvil.CancelToken(), {"GIT_DIR": str(folder)})
+                git.run("init", "--quiet", "--template=", f"--object-format={kind}")
+            while commit not in self._unpacked and commit not in chain:
+                self._download(commit, keep)
+                commit = chain[commit][:65].partition(b"\n")[0].decode()
+            for data in reversed(chain.values()):
+                private_git(folder, anvil.CancelToken()).run(
+                    "unpack-objects", "-q", stdin=data.partition(b"\n")[2]
+                )
+            self._unpacked.update(chain)
+        return folder
 
     def close(self) -> None:
         remove(self._folder)
 
-    def _download(self, path: Path) -> None:
-        remove(draft := path.with_suffix(".tmp"))
-        draft.mkdir(parents=True)
-        with tempfile.TemporaryFile(dir=self._folder) as file:
-            file.writelines(self._database.get_source(self._batch, path.name))
-            file.seek(0)
-            with tarfile.open(fileobj=file) as archive:
-                archive.extractall(draft, filter="data")
-        draft.rename(path)
+    def _download(self, name: str, use: Callable[[IO[bytes]], None]) -> None:
+        def fetch() -> None:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                file.writelines(self._database.get_source(self._batch, name))
+                if not file.tell():  # The batch has ended its run, and will ask again.
+                    raise anvil.CancelledError
+                file.seek(0)
+                use(file)
+
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._database.patiently(fetch)
+
+
+def _extract(file: IO[bytes], folder: Path) -> None:
+    with tarfile.open(fileobj=file) as archive:
+        archive.extractall(folder, filter="data")

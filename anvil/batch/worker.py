@@ -24,7 +24,7 @@ from anvil.batch.folders import OutFolder
 from anvil.batch.job_run import JobRun
 from anvil.batch.messages import Assignment, Outcome, WorkerSpec
 from anvil.batch.orphans import Orphans
-from anvil.batch.processes import stop_on_signals
+from anvil.batch.processes import GIVE_BACK_SECS, stop_on_signals
 from anvil.cli.exits import exit_now
 from anvil.cli.start_up import exporting_spans
 from anvil.cli.terminal import one_line, show_diagnostics
@@ -32,7 +32,6 @@ from anvil.locks import file_lock
 
 TICK_SECS = 1
 REFILL_SECS = 0.05
-STOP_SECS = 15
 
 
 class Worker:
@@ -51,18 +50,30 @@ class Worker:
         self._has_news = False
 
     def serve(self) -> None:
-        self._launch()
-        threading.Thread(target=self._refill, name="anvil-batch-refill", daemon=True).start()
-        self.wake()
-        while not self.stopping.wait(TICK_SECS):
-            with contextlib.suppress(DatabaseError):
-                self._contexts.tidy()
-                self._stop_lost_jobs()
+        """Only other threads use the database, so this one stops the jobs even when that does not answer."""
+        threading.Thread(target=self._tend, name="anvil-batch-tend", daemon=True).start()
+        self.stopping.wait()
+        threading.Timer(GIVE_BACK_SECS, exit_now, [0]).start()
         with self._changed:
             for run in self._running.values():
                 run.stop()
-            self._changed.wait_for(lambda: not (self._running or self._unrecorded), STOP_SECS)
+            self._changed.wait_for(lambda: not (self._running or self._unrecorded))
         self._contexts.close()
+
+    def _tend(self) -> None:
+        try:
+            self._launch()
+            threading.Thread(target=self._refill, name="anvil-batch-refill", daemon=True).start()
+            self.wake()
+            while not self.stopping.wait(TICK_SECS):
+                with contextlib.suppress(DatabaseError):
+                    for run in self._running.copy().values():
+                        run.report_usage(self._database)
+                    self._contexts.tidy()
+                    self._stop_lost_jobs()
+        except Exception as error:  # The parent starts another process, or gives these last words.
+            _say(self._database.explain(error) if isinstance(error, DatabaseError) else repr(error))
+            exit_now(1)
 
     def wake(self) -> None:
         """Have DBOS look for jobs without waiting for its next poll."""
@@ -103,12 +114,16 @@ class Worker:
             self._enter(name, run := JobRun(assignment, context))
             try:
                 self._orphans.end()
-                if assignment.job.cwd and context.terms.keeps_sessions:
-                    return _encoded(run.run())  # The stored session would give this outcome again.
+                if not (self._spec.out or assignment.trial):
+                    _say(f"Job {assignment.job.name} starts here, in the session {assignment.session}.")
+                if assignment.trial or (assignment.job.cwd and context.terms.keeps_sessions):
+                    return _encoded(run.run())  # A new check, or the stored session, would give this again.
                 # Cleaning up destroys what the outcome came from, so a step records that first.
                 outcome = DBOS.run_step({"name": "run"}, lambda: _encoded(run.run()))
-                if msgspec.json.decode(outcome, type=Outcome).status != "pending":
+                if (status := msgspec.json.decode(outcome, type=Outcome).status) != "pending":
                     run.clean_up()
+                if not (self._spec.out or assignment.trial):
+                    _say(f"Job {assignment.job.name} leaves here as {status}.")
                 return outcome
             finally:
                 with contextlib.suppress(DatabaseError):

@@ -12,6 +12,7 @@ class CliCommand(msgspec.Struct, frozen=True):
     handler: str
     arguments: tuple[str, ...] = ()  # One in square brackets may be left out.
     flags: tuple[str, ...] = ()  # Those that it takes of RUN_FLAGS and of the settings for one prompt.
+    details: str | None = None  # For a command with a --help of its own, the module whose HELP ends that.
 
 
 class RunFlag(msgspec.Struct, frozen=True):
@@ -32,7 +33,16 @@ PROMPT = CliCommand(
     flags=("resume", "continue", "fork", "attach"),
 )
 _POOL_FLAGS = ("jobs", "processes", "database")
-_BATCH_FLAGS = ("out", "retry_failed", "requests_per_minute", "max_total_cost_usd")
+_BRANCH_FLAGS = ("branch", "push", "after_push", "retry_after_push")
+_BATCH_FLAGS = (
+    "out",
+    "only",
+    "limit",
+    "retry_failed",
+    *_BRANCH_FLAGS,
+    "requests_per_minute",
+    "max_total_cost_usd",
+)
 COMMANDS = {
     "agents": CliCommand(
         "list the agents in force and the skipped files", "anvil.cli.listings:show_listing", flags=("json",)
@@ -41,7 +51,8 @@ COMMANDS = {
         "run the jobs in FILE, or go on with them",
         "anvil.batch.batch_command:run_batch",
         ("FILE",),
-        (*_POOL_FLAGS, *_BATCH_FLAGS, "response_schema", "timeout_secs"),
+        (*_BATCH_FLAGS, *_POOL_FLAGS, "response_schema", "timeout_secs"),
+        "anvil.batch.job_file",
     ),
     "chat": CliCommand(
         "talk in the terminal",
@@ -57,6 +68,9 @@ COMMANDS = {
     "mcp": CliCommand("log in to an MCP server, or out", "anvil.cli.login:mcp", ("login|logout", "NAME")),
     "models": CliCommand(
         "list the models that are available", "anvil.cli.listings:show_listing", flags=("json",)
+    ),
+    "report": CliCommand(
+        "show the jobs of the batch in DIR", "anvil.batch.report_page:show_report", ("DIR",), ("html",)
     ),
     "sessions": CliCommand("list the stored sessions", "anvil.cli.listings:show_listing", flags=("json",)),
     "show": CliCommand(
@@ -85,8 +99,14 @@ RUN_FLAGS = {
     "attach": RunFlag("with -p, add a text file or an image; - takes piped text", "FILE", repeats=True),
     "lanes": RunFlag("show each lane's transcript too"),
     "json": RunFlag("print a listing or a session as JSON"),
-    "html": RunFlag("write a session or a trace's timeline as one self-contained page", "OUT"),
+    "html": RunFlag("write a session, a trace or a report as one self-contained page", "OUT"),
     "out": RunFlag("the folder for a batch's results", "DIR"),
+    "only": RunFlag("run only this job of a batch, and leave the rest pending", "ID", repeats=True),
+    "limit": RunFlag("run only the next N jobs of a batch", "N"),
+    "branch": RunFlag("land a batch's jobs on this branch, one commit each", "NAME"),
+    "push": RunFlag("push each branch of a batch to its repository"),
+    "after_push": RunFlag("run this after each push, in a checkout of the branch", "COMMAND"),
+    "retry_after_push": RunFlag("run it again where it failed or was cut short"),
     "retry_failed": RunFlag("run a batch's failed jobs again"),
     "jobs": RunFlag("jobs of a batch at once on this machine (default 4 for each process)", "N"),
     "processes": RunFlag("processes to spread them over (default 1)", "N"),

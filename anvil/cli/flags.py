@@ -35,6 +35,8 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str]) -> dict[str, Any]:
     """The flags, the command's arguments, its name as ``command`` and its ``handler``."""
     parser = _parser()
+    if {"-h", "--help"}.intersection(argv):
+        _show_own_help(next((word for word in argv if word in COMMANDS), ""), parser)
     flags = vars(parser.parse_intermixed_args(argv))
     name, *words = flags.pop("words", None) or [None]
     if name is not None and "prompt" in flags:
@@ -57,6 +59,24 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
         parser.error("With -p, --resume needs an ID. `anvil sessions` lists them.")
     arguments = dict(zip(names, words, strict=False))
     return {**flags, **arguments, "command": name, "handler": command.handler}
+
+
+def _show_own_help(name: str, whole: argparse.ArgumentParser) -> None:
+    """Exit with the help of one command, if it has any."""
+    if (command := COMMANDS.get(name)) and command.details:
+        import importlib
+
+        parser = _Parser(
+            usage=f"anvil {name} {' '.join(command.arguments)} [options]",
+            description=f"{command.help[0].upper()}{command.help[1:]}.",
+            epilog=importlib.import_module(command.details).HELP,
+            add_help=False,
+        )
+        actions = {action.dest: action for action in whole._actions}
+        for flag in command.flags:
+            parser._add_action(actions[flag])
+        parser.print_help()
+        parser.exit()
 
 
 def _takes(command: CliCommand, flag: str) -> bool:

@@ -29,10 +29,11 @@ class PromptWork:
         checks: Checks,
         permissions: SessionPermissions,
         emit: Callable[[Event], object],
+        around: Callable[[], contextlib.AbstractContextManager[object]],
         token: CancelToken,
     ) -> None:
         self._changes, self._checks, self._permissions, self._emit = changes, checks, permissions, emit
-        self._workspace = changes.workspace
+        self._workspace, self._around = changes.workspace, around
         self._mutations_before = self._mutations
         self._start: str | None = None  # The workspace as the prompt found it.
         self._protect_scripts()
@@ -48,7 +49,8 @@ class PromptWork:
         if known := self._changes.passed_as_it_is(self._checks, token):
             return known
         self._emit(Notice("progress", f"Running the check: {command}"))
-        return self._checks.run(Shell(workspace, self._changes.sandbox, not self.can_edit()), token)
+        with self._around():
+            return self._checks.run(Shell(workspace, self._changes.sandbox, not self.can_edit()), token)
 
     def state(self, token: CancelToken) -> tuple[object, int]:
         return self._changes.fingerprint(token), self._mutations

@@ -103,6 +103,7 @@ def open_session(runtime: RuntimeServices, spec: SessionSpec) -> tuple[SessionRe
             max_turns=spec.max_turns,
             max_cost_usd=spec.max_cost_usd,
             check=spec.check,
+            around_check=spec.around_check,
             attempts=spec.attempts,
             sandbox=sandbox,
             mcp_servers=runtime.mcp.attach(

@@ -16,7 +16,7 @@ from anvil.core.prompt import Converter, Prompt, converter_of, parts_of, schema_
 from anvil.core.records import Environment, OutputSchema
 from anvil.core.results import storable
 from anvil.core.tool import Tool
-from anvil.core.values import Hint, SkillActivated, UserMessage
+from anvil.core.values import CheckResult, Hint, SkillActivated, UserMessage
 from anvil.engine import hints
 from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import (
@@ -29,7 +29,7 @@ from anvil.engine.prompt_config import (
     SessionState,
     UndoNow,
 )
-from anvil.lanes.checks import CheckReviewer
+from anvil.lanes.checks import CheckReviewer, Work
 from anvil.prompts import slash_commands
 from anvil.prompts.briefing import kept_briefing
 from anvil.prompts.environment import start_describing, today
@@ -215,16 +215,20 @@ class SessionPromptPreparer:
 
     def _checking(self, token: CancelToken) -> list[AnswerReviewer]:
         """Return the reviewer that runs the check, if there is one. It goes after all others."""
-        session = self._session
-        if not session.check:
-            return []
+        return [CheckReviewer(self._work(token))] if self._session.check else []
+
+    def check(self, token: CancelToken) -> CheckResult:
+        """Run the check outside any prompt, under the rules that a prompt would have."""
+        self._toolbox(self._scan(), token)
+        return self._work(token).check(token)
+
+    def _work(self, token: CancelToken) -> Work:
         from anvil.lanes.prompt_check import PromptWork
 
-        return [
-            CheckReviewer(
-                PromptWork(session.changes(), session.checks, session.permissions, self._emit, token)
-            )
-        ]
+        session = self._session
+        return PromptWork(
+            session.changes(), session.checks, session.permissions, self._emit, session.around_check, token
+        )
 
 
 def _command_file(catalog: Catalog, name: str) -> CommandFile | None:

@@ -69,6 +69,7 @@ class SessionResources(Value, frozen=True, kw_only=True):
     max_turns: int
     max_cost_usd: float
     check: str | None
+    around_check: Callable[[], contextlib.AbstractContextManager[object]]
     attempts: int
     sandbox: SessionSandbox | None
     changes: OnDemand[SessionChanges]

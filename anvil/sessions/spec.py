@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, get_args
 
@@ -54,6 +55,7 @@ class SessionOptions(TypedDict, total=False):
     max_turns: int | None
     max_cost_usd: float | None
     check: str | None
+    around_check: Callable[[], AbstractContextManager[object]] | None
     attempts: int | None
     undo: bool
 
@@ -82,6 +84,7 @@ class SessionSpec(Value, frozen=True, kw_only=True):
     max_turns: int
     max_cost_usd: float
     check: str | None
+    around_check: Callable[[], AbstractContextManager[object]]
     attempts: int
     undo: bool
 
@@ -95,6 +98,8 @@ def checked_spec(
         raise UsageError("sink must be a pykka.ActorRef, or another object with a tell method.")
     if (on_elicitation := options.get("on_elicitation")) is not None and not callable(on_elicitation):
         raise UsageError("on_elicitation must be a function.")
+    if not callable(options.get("around_check") or nullcontext):
+        raise UsageError("around_check must be a function that returns a context manager.")
     modes: tuple[Any, ...] = tuple(
         checked_list(options.get("elicitation_modes", ["form"]), "elicitation_modes")
     )
@@ -121,6 +126,7 @@ def checked_spec(
         elicitation_modes=modes,
         sink=None if sink is None else sink.tell,
         check=check,
+        around_check=options.get("around_check") or nullcontext,
         attempts=attempts,
         undo=options.get("undo", True),
         lane_text=options.get("lane_text", True),

@@ -40,14 +40,14 @@ def check_out(repo, tmp_path):
         made = Checkout(tree, ProcessRunner(os.environ), anvil.CancelToken())
         made.create(tmp_path / "sources" / source_name(str(source)), commit, hide_later=bool(revision))
         sh(tree, setup or "true")
-        made.mark_ready(commit, was_set_up=bool(setup))
+        made.mark_ready(commit)
         return made
 
     return make
 
 
 def apply(made, repo):
-    subprocess.run(["git", "apply"], input=made.patch(), cwd=repo, check=True)
+    subprocess.run(["git", "apply"], input=made.patch()[0], cwd=repo, check=True)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_nothing_that_a_job_does_with_git_reaches_the_source(check_out, repo):
     made = check_out()
     before = {path: path.stat().st_mtime_ns for path in repo.rglob("*")}
     sh(made.tree, "touch a; git add .; git commit -qm x --allow-empty; git branch -f main; git gc -q")
-    assert (made.patch(), sh(made.tree, "git remote")) == (b"", "")
+    assert (made.patch()[0], sh(made.tree, "git remote")) == (b"", "")
     assert {path: path.stat().st_mtime_ns for path in repo.rglob("*")} == before
 
 
@@ -134,7 +134,7 @@ def test_work_inside_a_submodule_is_not_dropped_in_silence(check_out, repo, setu
         with pytest.raises(anvil.ToolError, match="inside a submodule"):
             made.patch()
     else:
-        assert made.patch().count(b"diff --git") == 1
+        assert made.patch()[0].count(b"diff --git") == 1
 
 
 def test_a_patch_has_a_limit(check_out, monkeypatch):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import anvil
-from anvil.batch.database import checked_url
+from anvil.batch.database_url import checked_url
 from anvil.batch.job_file import read_jobs
 from tests.batch.rig import job
 

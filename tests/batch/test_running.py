@@ -38,7 +38,7 @@ def test_each_job_has_a_line_in_the_files_order_and_a_patch_inside_the_folder(ba
     subprocess.run(["git", "apply", batch.patch(2)], cwd=repo, check=True)
     assert (repo / "x").read_text() == "c"
     of_p = json.loads(command("-p", "go", "--output-format", "json").stdout)
-    assert list(batch.results[0]) == ["id", "status", *of_p, "patch"]
+    assert list(batch.results[0])[: len(of_p) + 4] == ["id", "status", *of_p, "patch", "repo"]
     printed = run_example("model_patch", repo, batch.out, "m", page="docs/batch.rst").splitlines()
     prediction = {"instance_id": 7, "model_name_or_path": "m", "model_patch": batch.patch(1).read_text()}
     assert (len(printed), json.loads(printed[1])) == (4, prediction)

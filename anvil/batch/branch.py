@@ -1,0 +1,116 @@
+"""A branch of a batch: a bare repository in its folder, in which changes are merged and committed."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import anvil
+from anvil.batch.job_file import file_name
+from anvil.batch.notes import BranchNotes
+from anvil.batch.remotes import Remote
+from anvil.batch.sources import link_objects, private_git
+from anvil.changes.merge import Conflict, Merged, merge
+from anvil.changes.store import ChangeStore, Edit
+from anvil.workspace.workspace import Workspace
+
+
+def new_folder_name(repo: str, branch: str) -> str:
+    project = re.sub(r"/?\.git$", "", repo.rstrip("/")).rpartition("/")[2]
+    return f"{file_name(f'{project[:40]}-{branch}')}-{uuid.uuid4().hex[:8]}.git"
+
+
+class Branch:
+    """For one thread. Methods raise ``ToolError``, ``OSError`` and ``CancelledError``.
+
+    Nothing is ever removed from its repository, so a commit that has not landed needs no ref.
+    """
+
+    def __init__(self, branches: Path, notes: BranchNotes, token: anvil.CancelToken) -> None:
+        self.notes, self.folder = notes, branches / notes.folder
+        self.git = private_git(self.folder, token)
+        self.workspace = Workspace(
+            self.folder, environ=os.environ
+        )  # It names files. No merge reads the disk.
+        self.store = ChangeStore(self.folder, self.workspace.cwd, os.environ)
+        self._token = token
+        self._identity: dict[str, str] = {}
+
+    def prepare(self, source: Path, remote: Remote) -> None:
+        """Make the repository if it is missing, give it the objects of ``source``, and learn the author."""
+        for role in "AUTHOR", "COMMITTER":
+            found = re.fullmatch(r"(.*) <(.*)> \d+ \S+", remote.ask("var", f"GIT_{role}_IDENT"))
+            if not (found or self._identity):
+                raise anvil.ToolError("Git has no author for the commits. Set user.name and user.email.")
+            name, email = found.groups() if found else self._identity.values()
+            self._identity |= {f"GIT_{role}_NAME": name, f"GIT_{role}_EMAIL": email}
+        self.store.create(object_format="sha256" if len(self.notes.base) == 64 else "sha1")
+        (self.folder.parent / ".gitignore").write_text("*\n")
+        (self.folder / "HEAD").write_text(f"ref: refs/heads/{self.notes.name}\n")
+        link_objects(source, self.folder)
+        if (source / "shallow").exists():
+            with open(self.folder / "shallow", "ab") as shallow:
+                shallow.write((source / "shallow").read_bytes())
+        self.show_tip()
+
+    def show_tip(self) -> None:
+        """Point the ref at the tip, for people to read.
+
+        Unlike Git's own way, a kill leaves no lock behind.
+        """
+        (ref := self.folder / "refs/heads" / self.notes.name).parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.folder / "tip.tmp").write_text(f"{self.notes.tip}\n")
+        draft.replace(ref)
+
+    def edits_of(self, patch: bytes, base: str) -> list[Edit]:
+        if not patch:
+            return []
+        env = {"GIT_INDEX_FILE": str(index := self.folder / f"index-{uuid.uuid4().hex}")}
+        try:
+            self.git.run("read-tree", base, env=env)
+            self.git.run("apply", "--cached", "--whitespace=nowarn", stdin=patch, env=env)
+            return self.store.diff(base, self.git.run("write-tree", "--missing-ok", env=env).decode().strip())
+        finally:
+            index.unlink(missing_ok=True)
+
+    def merge(self, edits: Sequence[Edit], parent: str, *, may_guess: bool) -> Merged:
+        names = [self.store.name_of(edit.path) for edit in edits]
+        ahead = dict(zip((edit.path for edit in edits), self.store.read(parent, names), strict=True))
+        blocked = self._blocked([edit for edit in edits if edit.new and not ahead[edit.path]], edits, parent)
+        rest = [edit for edit in edits if edit.path not in blocked]
+        merged = merge(self.workspace, rest, self.folder, may_guess=may_guess, ahead=ahead)
+        return Merged(merged.edits, [*merged.conflicts, *blocked.values()], merged.guesses)
+
+    def commit(self, parent: str, edits: Sequence[Edit], subject: str, body: str = "") -> str:
+        tree = self.store.with_edits(
+            self.git.run("rev-parse", f"{parent}^{{tree}}").decode().strip(), edits, self._token
+        )
+        message = f"{subject}\n\n{body.replace(chr(0), '').strip()}".strip() + "\n"
+        made = self.git.run(
+            "commit-tree", tree, "-p", parent, stdin=message.encode(errors="replace"), env=self._identity
+        )
+        return made.decode().strip()
+
+    def subjects(self, since: str, limit: int, path: Path | None = None) -> list[str]:
+        """List the latest commits of the branch after ``since``, or those that changed ``path``."""
+        paths = [f":(literal){self.store.name_of(path)}"] if path else []
+        listed = self.git.run("log", f"-{limit}", "--format=%s", self.notes.tip, f"^{since}", "--", *paths)
+        return listed.decode(errors="replace").splitlines()
+
+    def _blocked(self, new: Sequence[Edit], edits: Sequence[Edit], parent: str) -> dict[Path, Conflict]:
+        """Find the new files that would replace a folder, or whose folder would replace a file."""
+        if not new:
+            return {}
+        leaving = {self.store.name_of(edit.path) for edit in edits if edit.new is None}
+        listed = os.fsdecode(self.git.run("ls-tree", "-r", "-z", "--name-only", parent)).split("\0")
+        files = set(listed) - leaving
+        folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
+        return {
+            edit.path: Conflict(edit, "a file and a folder would have the same name.")
+            for edit in new
+            if (name := self.store.name_of(edit.path)) in folders
+            or not files.isdisjoint([name, *map(str, Path(name).parents)])
+        }

@@ -1,0 +1,145 @@
+"""``--push`` and ``--after-push``.
+
+Each step is noted in the ledger before it starts, so a kill repeats none.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import anvil
+from anvil.batch.branch import Branch
+from anvil.batch.folders import OutFolder
+from anvil.batch.ledger import Ledger
+from anvil.batch.notes import BranchNotes
+from anvil.batch.remotes import GIT_SECS, Remote, without_secrets
+from anvil.batch.sources import copy_repository
+from anvil.cli.terminal import complain
+from anvil.processes.runner import ProcessRunner
+from anvil.processes.shell import UNATTENDED, shell_argv
+from anvil.workspace.git import Git
+from anvil.workspace.removal import remove
+
+_AGAIN = "--retry-after-push runs it again."
+
+
+class Delivery:
+    """Pushes the branches of one batch. ``command`` is run after each push, with ``environ``."""
+
+    def __init__(
+        self,
+        out: OutFolder,
+        ledger: Ledger,
+        command: str | None,
+        environ: Mapping[str, str],
+        token: anvil.CancelToken,
+    ) -> None:
+        self._out, self._ledger, self._command = out, ledger, command
+        self._runner, self._token = ProcessRunner(environ), token
+
+    def deliver(self, repo: str, notes: BranchNotes, *, again: bool) -> bool:
+        """Push one branch, say what happened, and return whether all went well. Raises ``CancelledError``."""
+        branch, name = Branch(self._out.branches, notes, self._token), f"{notes.name} to {notes.repo}"
+        try:
+            if notes.tip not in (notes.base, notes.pushed):
+                self._push(Remote(repo, self._token), branch)
+                complain(f"Pushed {name}.")
+        except anvil.ToolError as error:
+            complain(f"Cannot push {name}: {error} Its commits are kept in {branch.folder}")
+            return False
+        if not (self._command and notes.after_push):
+            return True
+        if notes.after_push != "due" and not again:
+            fate = "failed" if notes.after_push == "failed" else "may have been cut short"
+            complain(f"--after-push {fate} after the push of {name}, and is not run again unasked. {_AGAIN}")
+            return False
+        try:
+            self._run_command(self._command, repo, branch)
+        except anvil.ToolError as error:
+            complain(f"--after-push failed after the push of {name}: {error} {_AGAIN}")
+        return notes.after_push is None
+
+    def _push(self, remote: Remote, branch: Branch) -> None:
+        notes, ref = branch.notes, f"refs/heads/{branch.notes.name}"
+        listed = (line.split("\t") for line in remote.run("ls-remote", "--", remote.repo, ref).splitlines())
+        there = next((commit for commit, name in listed if name == ref), None)
+        if there and not notes.pushed and there not in notes.pushing and not self._is_ours(branch, there):
+            raise anvil.ToolError("It has a branch of that name, which this batch did not make.")
+        if there != notes.tip:
+            notes.pushing = [*notes.pushing, notes.tip][-100:]
+            self._save(notes)
+            # An empty lease forces nothing. It has the server refuse if the branch has appeared meanwhile.
+            options = ["--quiet", "--no-follow-tags", "--recurse-submodules=no"]
+            options += [] if there else [f"--force-with-lease={ref}:"]
+            remote.run("push", *options, "--", remote.repo, f"{notes.tip}:{ref}", inside=branch.folder)
+        if self._command and notes.tip in notes.pushing:
+            notes.after_push = "due"
+        notes.pushed, notes.pushing = notes.tip, []
+        self._save(notes)
+
+    @staticmethod
+    def _is_ours(branch: Branch, commit: str) -> bool:
+        """Someone may have pushed the batch's commits by hand."""
+        return (
+            commit.encode() in branch.git.run("rev-list", branch.notes.tip, f"^{branch.notes.base}").split()
+        )
+
+    def _run_command(self, command: str, repo: str, branch: Branch) -> None:
+        notes, folder = branch.notes, self._out.checkouts / "after-push"
+        tree, body = folder / "repo", folder / "body.md"
+        log = branch.git.run("log", "-z", "--reverse", "--format=%s%n%b", notes.tip, f"^{notes.base}")
+        commits = [each.partition("\n")[::2] for each in log.decode(errors="replace").split("\0")[:-1]]
+        variables = {
+            "ANVIL_REPO": repo,
+            "ANVIL_BRANCH": notes.name,
+            "ANVIL_BASE": notes.base_branch or notes.base,
+            "ANVIL_TITLE": commits[0][0] if len(commits) == 1 else notes.name,
+            "ANVIL_BODY_FILE": str(body),
+        }
+        remove(folder)
+        try:
+            branch.show_tip()
+            copy_repository(branch.folder, tree / ".git")
+            self._check_out(
+                Git(tree, self._runner, self._token, {"GIT_DIR": str(tree / ".git")}, timeout=GIT_SECS),
+                repo,
+                notes,
+            )
+            sections = (f"## {subject}\n\n{text}".strip() + "\n" for subject, text in commits)
+            body.write_text(commits[0][1] if len(commits) == 1 else "\n".join(sections), encoding="utf-8")
+            notes.after_push = "started"
+            self._save(notes)
+            done = self._runner.run(
+                shell_argv(command, self._runner.environ),
+                cwd=tree,
+                env={**self._runner.environ, **UNATTENDED, **variables},
+                token=self._token,
+                timeout=math.inf,
+                merge_stderr=True,
+            )
+            notes.after_push = "failed" if done.code else None
+            self._save(notes)
+        finally:
+            remove(folder)
+        for line in filter(str.strip, without_secrets(done.stdout.decode(errors="replace")).splitlines()):
+            complain(f"{notes.name}: {line}")
+        if done.code:
+            raise anvil.ToolError(f"Its exit code was {done.code}.")
+
+    @staticmethod
+    def _check_out(git: Git, repo: str, notes: BranchNotes) -> None:
+        """Make it look like a clone that has just pushed the branch, which is what ``gh`` and ``glab``
+        expect.
+        """
+        git.run("config", "core.bare", "false")
+        git.run("remote", "add", "--", "origin", repo)
+        git.run("update-ref", f"refs/remotes/origin/{notes.name}", notes.tip)
+        if notes.base_branch and notes.base_branch != notes.name:
+            git.run("update-ref", f"refs/remotes/origin/{notes.base_branch}", notes.base, ok=(0, 1, 128))
+        git.run("branch", "--quiet", f"--set-upstream-to=refs/remotes/origin/{notes.name}")
+        git.run("reset", "--quiet", "--hard")
+
+    def _save(self, notes: BranchNotes) -> None:
+        self._ledger.save_branch(notes)
+        self._ledger.commit()
