@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-import httpx
 import msgspec
 from msgspec.structs import replace
 
@@ -30,6 +29,7 @@ from anvil.providers.failures import (
     RequestError,
     StaleConnectionError,
 )
+from anvil.providers.http_messages import Transport
 from anvil.providers.network import Network, request_to, url_of
 from anvil.providers.ollama import OllamaChat
 from anvil.providers.presets import Provider
@@ -106,7 +106,7 @@ class ModelClient:
         self.traits = replace(profile.traits, is_priced=profile.price is not None or profile.reports_cost)
         self._services, self._settings, self._network = services, services.settings, services.network
         self._rate_limit = services.session.rate_limits.setdefault(self.name, RateLimit())
-        self._transport: httpx.AsyncBaseTransport | None = None
+        self._transport: Transport | None = None
         self._kept_alive = False
         self._aim_at(target)
 
@@ -135,7 +135,6 @@ class ModelClient:
         self._target = target
         self._api = _APIS[target.profile.api](target)
         self._writer = BodyWriter(self._api)
-        self._url = url_of(target.provider, self._api.path)
 
     async def _answer(self, request: ModelRequest, stream: Stream) -> None:
         ending: ModelReply | ModelFailure
@@ -174,7 +173,8 @@ class ModelClient:
             sending = TimedStream(self._api, self._settings, stream)
             reused, self._kept_alive = self._kept_alive, False
             try:
-                reply = await sending.run(transport, request_to(provider, self._url, body, self._api.headers))
+                url = url_of(provider, self._api.path)
+                reply = await sending.run(transport, request_to(provider, url, body, self._api.headers))
             except asyncio.CancelledError:
                 self._count(sending.usage)
                 raise

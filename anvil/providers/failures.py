@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import json
 import os
 import re
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
-
-import httpx
 
 from anvil.core.errors import printable_line
 from anvil.core.model import FailureKind
+from anvil.providers.http_messages import Response, TransportError, Url
 from anvil.providers.presets import PRESETS, Provider
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -178,17 +176,17 @@ class RefusedProviderDataError(RequestError):
     """The provider disowns reasoning that it signed, as it may after a summary or a change of key."""
 
 
-async def refusal(response: httpx.Response) -> RequestError:
+async def refusal(response: Response) -> RequestError:
     """The error in a response whose status is not a success."""
     body = b""
-    with contextlib.suppress(httpx.HTTPError):  # The status says enough.
-        body = await read_up_to(response, MAX_ERROR_BYTES)
+    with contextlib.suppress(TransportError):  # The status says enough.
+        body = await response.read_up_to(MAX_ERROR_BYTES)
     text = body.decode(errors="replace")
-    if response.is_redirect:
+    if 300 <= response.status < 400:
         text = f"a redirect to {response.headers.get('location')} is not followed"
-    error = _classify(f"HTTP {response.status_code}", text, response.status_code)
+    error = _classify(f"HTTP {response.status}", text, response.status)
     retry_after = _retry_after(response.headers)
-    if response.status_code == 402 and retry_after is not None:  # OpenRouter's budget for requests in flight.
+    if response.status == 402 and retry_after is not None:  # OpenRouter's budget for requests in flight.
         error = RateLimitError(error.cause, error.quoted, transient=True)
     error.retry_after = retry_after or error.retry_after
     if (verdict := response.headers.get("x-should-retry")) in ("true", "false"):
@@ -196,16 +194,7 @@ async def refusal(response: httpx.Response) -> RequestError:
     return error
 
 
-async def read_up_to(response: httpx.Response, limit: int) -> bytes:
-    body = bytearray()
-    async for data in response.aiter_bytes():
-        body += data
-        if len(body) >= limit:
-            break
-    return bytes(body[:limit])
-
-
-def request_id(response: httpx.Response) -> str:
+def request_id(response: Response) -> str:
     """Return the id by which the service's support can find the request."""
     return next((response.headers[name] for name in _REQUEST_IDS if name in response.headers), "")
 
@@ -221,23 +210,23 @@ def not_a_stream(start: bytes) -> RequestError:
     return error
 
 
-def unreachable(error: httpx.HTTPError, url: httpx.URL) -> RequestError:
-    """A failure below HTTP. httpx's own message is often empty, so look for the one beneath it."""
+def unreachable(error: TransportError, url: Url) -> RequestError:
+    """Describe a failure below HTTP. Its own message may be empty, so look for the one beneath it."""
     root: BaseException = error
     while beneath := root.__cause__ or root.__context__:
         root = beneath.exceptions[0] if isinstance(beneath, ExceptionGroup) else beneath
     detail = os.strerror(root.errno) if isinstance(root, ConnectionError) and root.errno else str(error)
-    host = url.netloc.decode()
+    host = url.netloc
     if isinstance(root, ssl.SSLCertVerificationError):
         return RequestError(f"the certificate of {host} is not trusted (see SSL_CERT_FILE)", detail)
-    if isinstance(error, httpx.ProxyError):  # Its text is the proxy's name.
+    if error.kind == "proxy":
         detail = str(error.__cause__ or "") if detail == str(error) else detail
         cause, is_refusal = (
             f"cannot connect to {host} through the proxy {error}",
             re.match(r"40[137]", detail),
         )
         return RequestError(cause, detail or "timed out", advice="proxy", transient=not is_refusal)
-    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+    if error.kind == "connect":
         return RequestError(
             f"cannot connect to {host}", detail or "timed out", advice="address", transient=True
         )
@@ -320,10 +309,14 @@ def _read_error(text: str) -> tuple[str, int | None]:
     return message, _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(error.get("type")))
 
 
-def _retry_after(headers: httpx.Headers) -> float | None:
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
             return float(value) / per_second
+    if not value:
+        return None
+    import email.utils  # It takes a few milliseconds, and a date is rare here.
+
     with contextlib.suppress(ValueError, OverflowError):
         if date := email.utils.parsedate_tz(value):
             return max(0, email.utils.mktime_tz(date) - time.time())

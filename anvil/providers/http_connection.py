@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import cast
 
 import httptools
-import httpx
+
+from anvil.providers.http_messages import Request, TransportError
 
 MAX_HEAD_BYTES = 100 * 1024
 MAX_UNREAD_BYTES = 64 * 1024  # Past this, the server is made to wait.
@@ -26,7 +27,7 @@ _ENDS_A_HEADER = re.compile(rb"[\r\n\0]")
 
 
 class HttpConnection(asyncio.Protocol):
-    """Carries one exchange at a time. Its failures are httpx's exceptions."""
+    """Carries one exchange at a time. It raises ``TransportError``."""
 
     def __init__(self, on_lost: Callable[[HttpConnection], object]) -> None:
         self.is_open = True
@@ -39,19 +40,19 @@ class HttpConnection(asyncio.Protocol):
         self._head_bytes = 0
         self._body = bytearray()
         self._complete = self._keep_alive = False
-        self._error: httpx.TransportError | None = None
+        self._error: TransportError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def exchange(self, request: httpx.Request) -> None:
+    async def exchange(self, request: Request) -> None:
         """Send a request, and wait for ``status`` and ``headers``."""
-        fields = request.headers.raw
+        fields = [(name.encode(), value.encode()) for name, value in request.headers.items()]
         if any(_ENDS_A_HEADER.search(name + value) for name, value in fields):
-            raise httpx.LocalProtocolError("a header holds a line break")
+            raise TransportError("other", "a header holds a line break")
         self._parser = httptools.HttpResponseParser(self)
         self.has_answered, self.status, self.headers = False, 0, []
         self._head_bytes, self._complete = 0, False
-        start = b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)
-        self._transport.write(b"\r\n".join([start, *map(b": ".join, fields), b"", request.content]))
+        start = f"{request.method} {request.url.target} HTTP/1.1".encode()
+        self._transport.write(b"\r\n".join([start, *map(b": ".join, fields), b"", request.body]))
         while not self.status:
             await self._news()
 
@@ -89,11 +90,11 @@ class HttpConnection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fail(httpx.RemoteProtocolError(f"the answer is not valid HTTP: {error}"))
+            self._fail(TransportError("hang_up", f"the answer is not valid HTTP: {error}"))
         if not self.status:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
-                self._fail(httpx.RemoteProtocolError("the answer's headers are too long"))
+                self._fail(TransportError("hang_up", "the answer's headers are too long"))
         elif len(self._body) > MAX_UNREAD_BYTES and self.is_open:
             self._transport.pause_reading()
         return self._wake()
@@ -101,12 +102,12 @@ class HttpConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         is_framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         if exc is not None:
-            self._fail(httpx.ReadError(str(exc)))
+            self._fail(TransportError("hang_up", str(exc)))
         elif self.status and self.is_open and not is_framed:
             self._complete = True
         else:
             when = "before the answer was complete" if self.has_answered else "without an answer"
-            self._fail(httpx.RemoteProtocolError(f"the server closed the connection {when}"))
+            self._fail(TransportError("hang_up", f"the server closed the connection {when}"))
         self.is_open = False
         self._wake()
         self._on_lost(self)
@@ -133,7 +134,7 @@ class HttpConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
 
-    def _fail(self, error: httpx.TransportError) -> None:
+    def _fail(self, error: TransportError) -> None:
         self._error = self._error or error
         self.close()
 

@@ -1,4 +1,4 @@
-"""The httpx transport for providers that need no proxy.
+"""The transport for providers that need no proxy.
 
 httpx's own transport parses HTTP in Python and passes each read through anyio, which took two fifths of a
 loaded process. This one also lets lanes and sessions share connections, and keeps within the limit on open
@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import functools
 import resource
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator
-
-import httpx
 
 from anvil.providers.http_connection import HttpConnection
+from anvil.providers.http_messages import Request, Response, TransportError
 
 CONNECT_SECS = 30
 IDLE_SECS = 60
@@ -92,10 +91,10 @@ class ConnectionPool:
                     )
                 return connection
             except TimeoutError as error:
-                raise httpx.ConnectTimeout("timed out") from error
+                raise TransportError("connect", "timed out") from error
             except (OSError, UnicodeError) as error:
                 if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
-                    raise httpx.ConnectError(str(error)) from error
+                    raise TransportError("connect", str(error)) from error
             self._close_an_idle_one()
             await asyncio.sleep(0.05)  # The request's idle clock bounds this.
 
@@ -133,15 +132,15 @@ class ConnectionPool:
             self._free_room()
 
 
-class PooledTransport(httpx.AsyncBaseTransport):
-    """One conversation's use of the pool."""
+class PooledTransport:
+    """Implements ``Transport``, as one conversation's use of the pool."""
 
     def __init__(self, pool: ConnectionPool, tls: ssl.SSLContext | None) -> None:
         self._pool = pool
         self._tls = tls
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin = request.url.raw_host.decode(), request.url.port or (443 if self._tls else 80), self._tls
+    async def send(self, request: Request) -> Response:
+        origin = request.url.host, request.url.port, self._tls
         kept = self._pool.take_idle(origin)
         while True:
             connection = kept or await self._pool.connect(origin)
@@ -150,24 +149,15 @@ class PooledTransport(httpx.AsyncBaseTransport):
             except BaseException as error:
                 connection.close()
                 # A server may close an idle connection just as a request sets out on it.
-                if not (kept and isinstance(error, httpx.TransportError)) or connection.has_answered:
+                if not (kept and isinstance(error, TransportError)) or connection.has_answered:
                     raise
                 kept = None
             else:
-                body = _Body(self._pool, origin, connection)
-                return httpx.Response(connection.status, headers=connection.headers, stream=body)
+                give_back = functools.partial(self._give_back, origin, connection)
+                return Response(connection.status, connection.headers, connection.read, give_back)
+
+    async def _give_back(self, origin: Origin, connection: HttpConnection) -> None:
+        self._pool.give_back(origin, connection)
 
     async def aclose(self) -> None:
         self._pool.detach()
-
-
-class _Body(httpx.AsyncByteStream):
-    def __init__(self, pool: ConnectionPool, origin: Origin, connection: HttpConnection) -> None:
-        self._pool, self._origin, self._connection = pool, origin, connection
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while data := await self._connection.read():
-            yield data
-
-    async def aclose(self) -> None:
-        self._pool.give_back(self._origin, self._connection)

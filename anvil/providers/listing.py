@@ -8,13 +8,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import httpx
 import msgspec
 from msgspec.structs import replace
 
 from anvil.core.values import Value
 from anvil.providers import failures
-from anvil.providers.failures import RequestError, read_up_to
+from anvil.providers.failures import RequestError
+from anvil.providers.http_messages import Transport, TransportError
 from anvil.providers.network import Network, request_to, url_of
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import VERY_SMALL, ModelProfile
@@ -132,7 +132,7 @@ def can_chat(name: str, model: ServedModel) -> bool:
 
 
 class _Inquiry:
-    def __init__(self, provider: Provider, transport: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, provider: Provider, transport: Transport) -> None:
         self._provider, self._transport = provider, transport
 
     async def of_any_server(self) -> Served:
@@ -175,14 +175,14 @@ class _Inquiry:
 
     async def _fetch(self, path: str, shape: type[T], body: object = None, *, limit: bool = False) -> T:
         url = url_of(self._provider, path)
-        url = url.copy_add_param("limit", "1000") if limit else url
+        url = msgspec.structs.replace(url, query=f"{url.query}&limit=1000".lstrip("&")) if limit else url
         request = request_to(self._provider, url, msgspec.json.encode(body) if body else None)
         try:
-            async with contextlib.aclosing(await self._transport.handle_async_request(request)) as response:
+            async with contextlib.aclosing(await self._transport.send(request)) as response:
                 if not response.is_success:
                     raise await failures.refusal(response)
-                return msgspec.json.decode(await read_up_to(response, _MAX_BYTES), type=shape, strict=False)
-        except httpx.HTTPError as error:
+                return msgspec.json.decode(await response.read_up_to(_MAX_BYTES), type=shape, strict=False)
+        except TransportError as error:
             failure = failures.unreachable(error, url)
             raise NoAnswerError(failure.cause, failure.quoted, advice=failure.advice) from None
         except (ValueError, RecursionError):

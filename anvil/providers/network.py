@@ -1,8 +1,7 @@
 """The HTTP connections of one runtime, with the certificates and proxies that they share.
 
-Requests go straight to an httpx transport: ours for a direct connection, and its own through a proxy. Its
-clients would add redirects, which could take a key elsewhere, and cookies and authentication flows, which are
-not needed and cost time on every request.
+Requests go straight to a transport, with no client in between. A client would add redirects, which could take
+a key elsewhere, and cookies and authentication flows, which are not needed and cost time on every request.
 """
 
 from __future__ import annotations
@@ -16,49 +15,29 @@ import ipaddress
 import logging
 import os
 import ssl
+import sys
 import threading
-import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import httpx
 from msgspec.structs import replace
 
 from anvil.core.errors import CancelledError, ConfigError
 from anvil.core.redaction import Redactor
 from anvil.event_loop import EventLoopThread
-from anvil.providers.http_connection import KEEP_ALIVE
+from anvil.providers.http_messages import Request, Transport, Url
 from anvil.providers.http_pool import ConnectionPool
 from anvil.providers.presets import BEARER, Provider
 from anvil.version import VERSION
 
 if TYPE_CHECKING:
     from anvil.providers.key_command import KeyCommands
+    from anvil.providers.proxy import Proxy
 
 logger = logging.getLogger("anvil")
 
-_EXTENSIONS = {"timeout": {"connect": 30}}  # Once connected, the idle and stall clocks take over.
-_LIMITS = httpx.Limits(keepalive_expiry=60)
 _HEADERS = {"user-agent": f"anvil/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
-
-
-class _ThroughProxy(httpx.AsyncHTTPTransport):
-    """Reports each failure to get past the proxy as a ``ProxyError`` that names it."""
-
-    def __init__(self, verify: ssl.SSLContext, proxy: httpx.Proxy) -> None:
-        super().__init__(verify=verify, proxy=proxy, limits=_LIMITS, socket_options=KEEP_ALIVE)
-        self._name = proxy.url.netloc.decode()
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        try:
-            response = await super().handle_async_request(request)
-            if response.status_code == 407:
-                await response.aclose()
-                raise httpx.ProxyError("407 Proxy Authentication Required")
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            raise httpx.ProxyError(self._name) from error
-        return response
 
 
 class Network:
@@ -70,10 +49,10 @@ class Network:
         self.event_loop, self.redact = event_loop, redact
         self._environ, self._folder = environ, folder
         self._lock = threading.Lock()
-        self._routes: dict[tuple[str, str], tuple[ssl.SSLContext | None, httpx.Proxy | None]] = {}
+        self._routes: dict[tuple[str, str], tuple[ssl.SSLContext | None, Proxy | None]] = {}
         self._trusting: ssl.SSLContext | None = None
         self._keys: KeyCommands | None = None
-        self._transports: set[httpx.AsyncBaseTransport] = set()
+        self._transports: set[Transport] = set()
         self._pool = ConnectionPool()
 
     def prepare(self, provider: Provider) -> None:
@@ -92,18 +71,14 @@ class Network:
             return provider
         return replace(provider, key=await self._keys.key(provider, refused))
 
-    def connect(self, provider: Provider) -> httpx.AsyncBaseTransport:
+    def connect(self, provider: Provider) -> Transport:
         """The way to a prepared provider, for one conversation. For the event loop."""
         tls, proxy = self._routes[_route_key(provider)]
-        transport: httpx.AsyncBaseTransport
-        if proxy:  # For plain HTTP, a context that trusts nobody spares loading the certificates.
-            transport = _ThroughProxy(tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), proxy)
-        else:
-            transport = self._pool.attach(tls)
+        transport = (proxy or self._pool).attach(tls)
         self._transports.add(transport)
         return transport
 
-    async def disconnect(self, transport: httpx.AsyncBaseTransport) -> None:
+    async def disconnect(self, transport: Transport) -> None:
         self._transports.discard(transport)
         await transport.aclose()
 
@@ -118,14 +93,14 @@ class Network:
         if self._keys:
             self._keys.close()
 
-    def _route(self, provider: Provider) -> tuple[ssl.SSLContext | None, httpx.Proxy | None]:
+    def _route(self, provider: Provider) -> tuple[ssl.SSLContext | None, Proxy | None]:
+        if provider.name == "local":  # It is on loopback, and has no address until it is started.
+            return None, None
         try:
-            url = httpx.URL(provider.base_url)
-        except httpx.InvalidURL:
+            url = Url.parse(provider.base_url)
+        except ValueError:
             raise ConfigError(f"{provider.name}: {provider.url_setting} is not a valid URL.") from None
-        proxy = None if provider.name == "local" else self._proxy(url)
-        if proxy:
-            import httpcore  # noqa: F401  (Or the first request would import it, on the event loop.)
+        proxy = self._proxy(url)
         if url.scheme != "https":
             return None, proxy
         if not provider.client_cert:
@@ -145,17 +120,19 @@ class Network:
         self._trusting = self._trusting or _trusted(self._environ)
         return self._trusting
 
-    def _proxy(self, url: httpx.URL) -> httpx.Proxy | None:
+    def _proxy(self, url: Url) -> Proxy | None:
         variable = next((name for name in (f"{url.scheme}_proxy", "all_proxy") if self._read(name)), None)
         if not variable or _is_loopback(url.host) or _is_exempt(url, self._read("no_proxy")):
             return None
         address = self._read(variable)
         if address.startswith("socks") and not importlib.util.find_spec("socksio"):
             raise ConfigError(f"{variable.upper()} names a SOCKS proxy, which needs: pip install socksio")
+        from anvil.providers.proxy import Proxy
+
+        tls = self._certificates() if address.lower().startswith("https://") else None
         try:
-            proxy = httpx.URL(address if "://" in address else f"http://{address}")
-            return httpx.Proxy(proxy, ssl_context=self._certificates() if proxy.scheme == "https" else None)
-        except (httpx.InvalidURL, ValueError):
+            return Proxy(address if "://" in address else f"http://{address}", tls)
+        except ValueError:
             raise ConfigError(f"{variable.upper()} is not the URL of a proxy.") from None
 
     def _read(self, variable: str) -> str:
@@ -184,6 +161,9 @@ def _trusted(environ: Mapping[str, str]) -> ssl.SSLContext:
 
 
 def _system_store() -> ssl.SSLContext:
+    """Where OpenSSL does not find the system's certificates by itself, httpx2 knows where to look."""
+    if sys.platform == "linux" and (tls := ssl.create_default_context()).cert_store_stats()["x509_ca"]:
+        return tls
     import httpx2
 
     tls = httpx2.create_ssl_context(trust_env=False)
@@ -194,7 +174,7 @@ def _system_store() -> ssl.SSLContext:
     return tls
 
 
-def url_of(provider: Provider, path: str) -> httpx.URL:
+def url_of(provider: Provider, path: str) -> Url:
     """The address of an endpoint. A query in the base URL, such as Azure's ``api-version``, is kept.
 
     A path that starts with a slash lies beside ``/v1``, not under it.
@@ -205,42 +185,44 @@ def url_of(provider: Provider, path: str) -> httpx.URL:
 
 
 @functools.lru_cache  # Each lane asks anew, and parsing is slow.
-def _endpoint(base_url: str, adds_version: bool, path: str) -> httpx.URL:
-    base = httpx.URL(base_url)
+def _endpoint(base_url: str, adds_version: bool, path: str) -> Url:
+    base = Url.parse(base_url)
     prefix = base.path.rstrip("/")
     if path.startswith("/"):
-        return base.copy_with(path=prefix.removesuffix("/v1") + path)
+        return replace(base, path=prefix.removesuffix("/v1") + path)
     if adds_version:
         prefix = prefix.removesuffix("/v1") + "/v1"
-    return base.copy_with(path=f"{prefix}/{path}")
+    return replace(base, path=f"{prefix}/{path}")
 
 
 def request_to(
-    provider: Provider, url: httpx.URL, body: bytes | None = None, more: Mapping[str, str] | None = None
-) -> httpx.Request:
+    provider: Provider, url: Url, body: bytes | None = None, more: Mapping[str, str] | None = None
+) -> Request:
     """A GET or, with a JSON body, a POST."""
-    headers = _HEADERS | ({"content-type": "application/json"} if body else {})
+    headers = {"host": url.netloc, **_HEADERS}
+    if body:
+        headers |= {"content-type": "application/json", "content-length": str(len(body))}
     if provider.api == "anthropic":
         headers["anthropic-version"] = "2023-06-01"
     usual = ("x-api-key",) if provider.api == "anthropic" else BEARER
     for name in (provider.key_headers or usual) if provider.key else ():
         headers[name] = f"Bearer {provider.key}" if name in BEARER else provider.key
-    if url.userinfo:  # As for a server behind a reverse proxy.
-        login = base64.b64encode(f"{url.username}:{url.password}".encode())
-        headers["authorization"] = f"Basic {login.decode()}"
+    if url.login:  # As for a server behind a reverse proxy.
+        headers["authorization"] = f"Basic {base64.b64encode(url.login.encode()).decode()}"
     headers.update(more or ())
     headers.update(provider.headers.values)
-    method = "POST" if body else "GET"
-    return httpx.Request(method, url, content=body, headers=headers, extensions=_EXTENSIONS)
+    return Request("POST" if body else "GET", url, headers, body or b"")
 
 
-def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
+def _is_exempt(url: Url, no_proxy: str) -> bool:
+    import urllib.request
+
     by_name = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
     for written in no_proxy.replace(",", " ").split():
         scheme, _, entry = written.lower().rstrip("/").rpartition("://")
         if scheme not in ("", "all", url.scheme):
             continue
-        if by_name(url.netloc.decode(), {"no": entry.removeprefix("*.")}):
+        if by_name(url.netloc, {"no": entry.removeprefix("*.")}):
             return True
         with contextlib.suppress(ValueError):  # One of the two is a name.
             if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):

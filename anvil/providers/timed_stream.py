@@ -4,11 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import contextlib
-from collections.abc import AsyncGenerator
-
-import httpx
-from httpx_sse import EventSource, ServerSentEvent
 
 from anvil.config.settings import Settings
 from anvil.core.model import Stream, TextArrived, UsageSoFar
@@ -17,14 +12,13 @@ from anvil.event_loop import wait_for
 from anvil.providers import failures
 from anvil.providers.api import Api, Delta
 from anvil.providers.failures import RequestError, StaleConnectionError
+from anvil.providers.http_messages import EventParser, Request, Response, Transport, TransportError
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
 # A reply that is complete does not wait long for a server that leaves its stream open.
 _WAIT_FOR_USAGE = 1.0
 _WAIT_FOR_CLOSE = 0.1  # Only a response that was read to its end leaves a connection to use again.
-
-_HANG_UPS = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 
 
 class TimedStream:
@@ -44,7 +38,7 @@ class TimedStream:
     def usage(self) -> Usage:
         return self._reader.usage
 
-    async def run(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> ModelReply:
+    async def run(self, transport: Transport, request: Request) -> ModelReply:
         """Raises ``RequestError``."""
         try:
             return await self._exchange(transport, request)
@@ -52,23 +46,23 @@ class TimedStream:
             error.request_id = self._request_id
             raise
 
-    async def _exchange(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> ModelReply:
+    async def _exchange(self, transport: Transport, request: Request) -> ModelReply:
         response = None
         try:
             async with self._clock:
                 self._allow(self._settings.llm_idle_timeout_secs)
                 self._clock.reschedule(self._deadline)
-                response = await transport.handle_async_request(request)
+                response = await transport.send(request)
                 self._request_id = failures.request_id(response)
                 if not response.is_success:
                     raise await failures.refusal(response)
                 await self._read(response)
         except TimeoutError:
             pass
-        except httpx.HTTPError as error:
+        except TransportError as error:
             if not self._reader.complete:
                 failure = failures.unreachable(error, request.url)
-                if response is None and isinstance(error, _HANG_UPS):
+                if response is None and error.kind == "hang_up":
                     raise StaleConnectionError(failure.cause, failure.quoted, transient=True) from None
                 raise failure from None
         finally:
@@ -81,38 +75,35 @@ class TimedStream:
         self.relay.flush()  # The reader may have held back what looked like the start of a tag.
         return reply
 
-    async def _read(self, response: httpx.Response) -> None:
-        async with contextlib.aclosing(self._metered(response)) as body:
-            # Declared anew, since servers send their events under other media types too.
-            events = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=body)
-            events.encoding = "utf-8-sig"
-            async with contextlib.aclosing(EventSource(events).aiter_sse()) as source:
-                async for event in source:
-                    self._event_bytes = 0
-                    if not self._reader.ended:
-                        self._take(event)
-
-    async def _metered(self, response: httpx.Response) -> AsyncGenerator[bytes]:
+    async def _read(self, response: Response) -> None:
+        """The media type is not looked at, since servers send their events under several."""
+        parser = EventParser()
         if has_lines := self._api.has_json_lines:  # Each becomes an event.
-            yield b"data:"
-        async for data in response.aiter_bytes():
+            self._parse(parser, b"data:")
+        while data := await response.read():
             if not self._has_events and len(self._start) < failures.MAX_ERROR_BYTES:
                 self._start += data
             self._event_bytes += len(data)
             if self._event_bytes > MAX_EVENT_BYTES:
                 raise RequestError(f"an event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB")
-            yield data.replace(b"\n", b"\n\ndata:") if has_lines else data
+            self._parse(parser, data.replace(b"\n", b"\n\ndata:") if has_lines else data)
             if not self._stream.unpaused.is_set() and not self._reader.ended:
                 await self._wait_until_unpaused()
             self._clock.reschedule(self._deadline)
         self._at_end = True
-        yield b"\n\n"  # Some servers do not end their last event.
+        self._parse(parser, b"\n\n")  # Some servers do not end their last event.
 
-    def _take(self, event: ServerSentEvent) -> None:
-        reader, data = self._reader, event.data.strip()
-        if event.event == "error":
+    def _parse(self, parser: EventParser, piece: bytes) -> None:
+        for name, data in parser.feed(piece):
+            self._event_bytes = 0
+            if not self._reader.ended:
+                self._take(name, data.strip())
+
+    def _take(self, name: bytes, data: str) -> None:
+        reader = self._reader
+        if name == b"error":
             raise failures.reported(data)
-        if data[:1] in ("", ":") or event.event == "ping":  # Some proxies wrap comments as data.
+        if data[:1] in ("", ":") or name == b"ping":  # Some proxies wrap comments as data.
             return
         self._has_events = True
         progress, was_complete, usage = reader.progress, reader.complete, reader.usage

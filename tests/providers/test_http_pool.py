@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
-import httpx
 import pytest
 
 from anvil.providers import http_pool
 from anvil.providers.http_connection import MAX_HEAD_BYTES
+from anvil.providers.http_messages import Request, TransportError, Url
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -27,8 +27,9 @@ async def serving(answer, *, hang_up=False):
                     return
 
     async def fetch(**headers):
-        request = httpx.Request("GET", url, headers=headers)
-        return await (await pool.attach(None).handle_async_request(request)).aread()
+        response = await pool.attach(None).send(Request("GET", Url.parse(url), headers))
+        async with contextlib.aclosing(response):
+            return await response.read_up_to(1 << 30)
 
     pool = http_pool.ConnectionPool()
     async with await asyncio.start_server(handle, "127.0.0.1") as server:
@@ -102,10 +103,10 @@ def test_a_body_larger_than_the_buffer_arrives_whole():
     ids=["none", "cut", "not-http", "endless-head"],
 )
 def test_a_broken_answer_is_an_error(answer, cause):
-    with pytest.raises(httpx.RemoteProtocolError, match=cause):
+    with pytest.raises(TransportError, match=cause):
         fetched(answer)
 
 
 def test_a_header_cannot_smuggle_another():
-    with pytest.raises(httpx.LocalProtocolError):
+    with pytest.raises(TransportError, match="line break"):
         fetched(OK, name="a\r\nInjected: b")

@@ -1,0 +1,73 @@
+"""The transport for providers that are reached through a proxy. It is imported only if there is one.
+
+It uses httpx2, since importing httpx also imports that library's command line, with click and rich.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+
+import httpcore2  # noqa: F401  (Or the first request would import it, on the event loop.)
+import httpx2
+
+from anvil.providers.http_connection import KEEP_ALIVE
+from anvil.providers.http_messages import Request, Response, TransportError
+from anvil.providers.http_pool import CONNECT_SECS, IDLE_SECS
+
+_EXTENSIONS = {"timeout": {"connect": CONNECT_SECS}}  # Once connected, the idle and stall clocks take over.
+
+
+class Proxy:
+    def __init__(self, address: str, tls: ssl.SSLContext | None) -> None:
+        """Raises ``ValueError`` for an address that is no proxy's."""
+        try:
+            self._proxy = httpx2.Proxy(address, ssl_context=tls)
+        except httpx2.InvalidURL:
+            raise ValueError("it is not a URL") from None
+
+    def attach(self, tls: ssl.SSLContext | None) -> ProxyTransport:
+        """For plain HTTP, a context that trusts nobody spares loading the certificates."""
+        return ProxyTransport(self._proxy, tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+
+
+class ProxyTransport:
+    """Implements ``Transport``. Each failure to get past the proxy names it."""
+
+    def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext) -> None:
+        limits = httpx2.Limits(keepalive_expiry=IDLE_SECS)
+        self._inner = httpx2.AsyncHTTPTransport(tls, proxy=proxy, limits=limits, socket_options=KEEP_ALIVE)
+        self._name = proxy.url.netloc.decode()
+
+    async def send(self, request: Request) -> Response:
+        url = f"{request.url.scheme}://{request.url.netloc}{request.url.target}"
+        sent = httpx2.Request(
+            request.method, url, content=request.body or None, headers=request.headers, extensions=_EXTENSIONS
+        )
+        with self._translating():
+            response = await self._inner.handle_async_request(sent)
+            if response.status_code == 407:
+                await response.aclose()
+                raise httpx2.ProxyError("407 Proxy Authentication Required")
+        pieces = response.aiter_raw()
+
+        async def read() -> bytes:
+            with self._translating():
+                return await anext(pieces, b"")
+
+        return Response(response.status_code, response.headers.raw, read, response.aclose)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            raise TransportError("proxy", self._name) from error
+        except (httpx2.RemoteProtocolError, httpx2.ReadError, httpx2.WriteError) as error:
+            raise TransportError("hang_up", str(error)) from error
+        except httpx2.HTTPError as error:
+            raise TransportError("other", str(error)) from error
