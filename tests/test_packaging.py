@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 DEVELOPMENT = ("test", "bench", "lint")
-USED_UNIMPORTED = {"brokk-bifrost", "lxml", "sniffio"}  # A program, a parser by name, and one for httpcore.
+USED_UNIMPORTED = {"brokk-bifrost", "lxml"}  # A program, and a parser that is chosen by name.
 
 
 def test_a_wheel_holds_every_module_the_bundled_agents_and_the_type_markers(tmp_path):

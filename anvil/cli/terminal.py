@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import anvil
-from anvil.workspace.diffs import hunks
 
 PLAN_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
@@ -87,6 +86,8 @@ def spinner(now: float) -> str:
 
 def diff_lines(diff: anvil.Diff) -> Iterator[tuple[str, str]]:
     """Each line, made inert, with the name of its colour. Hunks are numbered as in the file."""
+    from anvil.workspace.diffs import hunks
+
     ends_differ = diff.old is not None and ("\r\n" in diff.old) != ("\r\n" in diff.new)
     yield f"--- {'/dev/null' if diff.old is None else inert(diff.path)}", "bold"
     yield f"+++ {inert(diff.path)}", "bold"

@@ -7,7 +7,7 @@ prompt's schema: structured output is the root's alone.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -26,8 +26,6 @@ from anvil.engine.tool_index import ToolIndex
 from anvil.engine.transcript import Transcript
 from anvil.file_names import escape
 from anvil.lanes.checks import Checks
-from anvil.lanes.session_changes import SessionChanges
-from anvil.lanes.worktree import LaneWorktree
 from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
 from anvil.prompts.environment import lane_prompt
@@ -38,6 +36,10 @@ from anvil.store.session_journal import SessionJournal
 from anvil.tools.background import BackgroundCommands
 from anvil.tools.toolbox import FindTools, Toolbox
 from anvil.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from anvil.lanes.session_changes import SessionChanges
+    from anvil.lanes.worktree import LaneWorktree
 
 N = TypeVar("N", int, float)
 

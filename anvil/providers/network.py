@@ -161,10 +161,9 @@ def _trusted(environ: Mapping[str, str]) -> ssl.SSLContext:
 
 
 def _system_store() -> ssl.SSLContext:
-    """Where OpenSSL does not find the system's certificates by itself, httpx2 knows where to look."""
     if sys.platform == "linux" and (tls := ssl.create_default_context()).cert_store_stats()["x509_ca"]:
         return tls
-    import httpx2
+    import httpx2  # It is slow to import, but knows the keychain of macOS and the paths of each distribution.
 
     tls = httpx2.create_ssl_context(trust_env=False)
     if type(tls) is ssl.SSLContext and not tls.cert_store_stats()["x509_ca"]:  # As in a bare container.

@@ -17,7 +17,6 @@ from anvil.core.events import Event, Notice
 from anvil.core.results import storable
 from anvil.core.values import Hint, Part, Text
 from anvil.engine.prompt_config import AnswerReviewer, DirectAnswer, Prepared, PromptConfig
-from anvil.permissions.team_setup import Grant
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_instructions import PromptInstructions
 from anvil.sessions.session_rules import rules_for
@@ -28,6 +27,7 @@ from anvil.workspace.disk_view import DiskView
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
+    from anvil.permissions.team_setup import Grant
     from anvil.sessions.session_hooks import SessionHooks
 
 MAX_NAMED = 3

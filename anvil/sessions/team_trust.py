@@ -12,11 +12,10 @@ from anvil.catalog.team_file import TeamFile
 from anvil.config.app_dirs import git_root
 from anvil.config.settings import McpServer
 from anvil.core.errors import UsageError
-from anvil.permissions.team_setup import Grant
 from anvil.sessions.runtime_services import RuntimeServices
 
 if TYPE_CHECKING:
-    from anvil.permissions.team_setup import TeamSetup
+    from anvil.permissions.team_setup import Grant, TeamSetup
     from anvil.permissions.trust_store import TrustStore
 
 
