@@ -22,14 +22,17 @@ def adding_a_test(file: str, name: str, claim: str) -> str:
     return f"printf %s {shlex.quote(text)} > tests/engine/test_schedule_{file}.py"
 
 
+RENAME = "git grep --untracked -lw dispatch_order | xargs sed -i s/dispatch_order/call_order/g"
 JOBS = {
-    "rename dispatch_order": "git grep -lw dispatch_order | xargs sed -i s/dispatch_order/call_order/g",
+    "rename dispatch_order": RENAME,
     "test dispatch_order": adding_a_test("order", "dispatch_order", "dispatch_order([]) == []"),
     "test Schedule": adding_a_test("empty", "Schedule", "Schedule([], 6).finished"),
 }
 
 
 def lane(request: Request) -> Call | str:
+    if request.turn == 2:  # Its change has come back, with the output of the check.
+        return Call("run_shell_command", command=RENAME)
     return "Done." if request.turn else Call("run_shell_command", command=JOBS[request.prompt])
 
 
@@ -48,17 +51,22 @@ def main() -> None:
         Call("task", subagent_type="general-purpose", description=job, prompt=job, permission_mode="worktree")
         for job in JOBS
     ]
-    model = ScriptedModel([tasks, "Two of three landed."], agents={"general-purpose": lane})
+    model = ScriptedModel([tasks, "Done."], agents={"general-purpose": lane})
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ANVIL_HOME"] = f"{scratch}/home"
         with anvil.Runtime(model=model, sandbox=True, worktree_lanes=True, no_bifrost=True) as runtime:
             folder = copy_of_anvil(Path(scratch, "anvil"))
-            result = runtime.new_session(folder, permission_mode="acceptEdits", check=CHECK).run("Go.")
-    for job, report in zip(JOBS, result.lanes, strict=True):
-        print(f"{'kept out' if report.error else 'landed':<10}{job}")
-        for line in (report.error or "").splitlines():
-            if line.startswith(("ERROR", "FAILED")):
-                print(f"{'':<10}{line}")
+            reply = runtime.new_session(folder, permission_mode="acceptEdits", check=CHECK).prompt("Go.")
+            jobs = {}
+            for event in reply:
+                match event:
+                    case anvil.LaneStarted():
+                        jobs[event.call_id] = event.description
+                    case anvil.ChangeSentBack():
+                        print(f"{'returned':<10}{jobs[event.call_id]}: {event.reason}")
+                    case anvil.CallFinished(change=change) if change:
+                        print(f"{change.status:<10}{jobs[event.call_id]}")
+            result = reply.result()
     print(f"The check {result.check.status if result.check else 'did not run'}.")
 
 
