@@ -58,6 +58,7 @@ class Server:
         self._waiting: dict[object, str] = {}  # The topic of each request that the executor has, by id.
         self._cancelled: set[object] = set()
         self._announcements = KeyedExecutor()
+        self._logged_out: set[str] = set()  # The providers whose keys were removed.
 
     def serve(self) -> None:
         """Until the end of input."""
@@ -102,7 +103,10 @@ class Server:
                 return self._set_title(_params(request, requests.SetTitle))
             case "session/prompt":
                 prompt = _params(request, requests.Prompt)
-                self._channel(prompt.session_id).prompt(request.id, prompt)
+                channel = self._channel(prompt.session_id)
+                if refusal := self._refusal_after_logout(channel.session):
+                    return refusal
+                channel.prompt(request.id, prompt)
                 return _LATER
             case "initialize":
                 return self._initialize(_params(request, requests.Initialize))
@@ -227,9 +231,17 @@ class Server:
     def _logout(self) -> object:
         """Remove the saved keys of providers. A key in the environment is not Anvil's to remove."""
         logins = self._setup().logins()
+        self._logged_out |= logins.key_sources().keys()
         for provider in logins.providers().values():
             logins.remove_key(provider)
         return {}
+
+    def _refusal_after_logout(self, session: anvil.Session) -> wire.Error | None:
+        """An open session would go on with the key that it has already read."""
+        provider = (session.model or "").partition("::")[0]
+        if provider in self._logged_out and provider not in self._setup().logins().key_sources():
+            return wire.Error(wire.AUTH_REQUIRED, f"{provider}: no API key. Run `anvil login {provider}`.")
+        return None
 
     def _set_title(self, params: requests.SetTitle) -> object:
         title = self._setup().runtime.rename_session(params.session_id, params.title)

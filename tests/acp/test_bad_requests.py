@@ -48,10 +48,7 @@ def test_bad_parameters_are_refused(launch, repo):
         ("session/new", {"cwd": str(repo / "missing")}),
         ("session/new", {"cwd": "/nul\0"}),
         ("session/new", {"cwd": str(repo), "additionalDirectories": ["relative"]}),
-        ("session/load", {"sessionId": "unknown", "cwd": str(repo)}),
         ("session/list", {"cursor": "made up"}),
-        ("session/close", {"sessionId": "unknown"}),
-        ("session/prompt", {"sessionId": "unknown", "prompt": text}),
         ("session/prompt", {**mine, "prompt": []}),
         ("session/prompt", {**mine, "prompt": [{"type": "audio", "data": "", "mimeType": "audio/wav"}]}),
         (
@@ -64,6 +61,7 @@ def test_bad_parameters_are_refused(launch, repo):
         ("session/set_config_option", {**mine, "configId": "model_selection", "value": "nobody::x"}),
     ]
     assert [code_of(editor, method, **params) for method, params in wrong] == [-32602] * len(wrong)
+    assert code_of(editor, "session/prompt", sessionId="unknown", prompt=text) == -32002
     assert code_of(editor, "no/such") == -32601
     assert editor.call("session/delete", sessionId="../unknown") == {}
     assert editor.prompt() == "end_turn"

@@ -16,7 +16,7 @@ def after(event, reply):
 
 
 def test_it_opens_by_naming_the_model_mode_and_directory_and_keeps_no_empty_session(chat, repo, command):
-    screen = chat(columns=200)
+    screen = chat(columns=250)
     assert screen.rows[0] == f"Anvil openai::test · default mode · {repo}"
     screen.type("\x04")
     assert screen.finish() == 0
@@ -73,7 +73,7 @@ def test_questions_are_answered_as_with_a_prompt_and_a_rejection_carries_its_rea
     screen = chat()
     screen.type("go\r")
     screen.expect("Allow?")
-    assert "+the new line" in screen.rows
+    assert "1 +the new line" in screen.rows
     screen.type("what\r")
     screen.expect("That is no answer")
     screen.type("\x15y\r")

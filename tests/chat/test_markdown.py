@@ -33,7 +33,9 @@ wrap twice at least.
   • snake_case, __init__.py, 2 * 3 and
     rows[0]
 │ quoted
+── python ──────────────────────────────
 x = "**not bold**"  # a comment that is wider than the terminal
+────────────────────────────────────────
  name   n
 ──────────
  a      1
@@ -80,3 +82,13 @@ def test_what_waits_to_be_drawn_stays_small_however_long_the_answer(start, piece
     for _ in range(2000):
         markdown.add(piece)
     assert out.getvalue().count(piece.strip()) > 2000 - 350 / len(piece)
+
+
+@pytest.mark.parametrize("width", [20, 30, 44])
+def test_a_table_keeps_its_words_whole(width):
+    source = (
+        "| Function | Status | Note |\n|-|-|-|\n| total_with_tax | deprecated | use the replacement now |\n"
+    )
+    text = drawn([source], width)
+    assert {"total_with_tax", "deprecated", "replacement"} <= set(text.split())
+    assert max(map(len, text.split("\n"))) <= width

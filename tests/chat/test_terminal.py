@@ -136,7 +136,7 @@ def test_a_narrow_terminal_loses_no_word(chat, model, repo, rows, columns):
     model.script = in_turn(calls(write("a")), says(f"- {words}\n\n| a | b |\n|-|-|\n| c | d |\nEND"))
     screen = chat(rows=rows, columns=columns)
     screen.type("go\r")
-    eventually(lambda: "no:" in screen.text.replace("\n", ""))
+    eventually(lambda: "Allow?" in screen.text.replace("\n", ""))
     screen.type("y\r")
     screen.expect("END")
     screen.type("\x04")
@@ -162,8 +162,9 @@ def test_no_text_can_act_on_the_terminal_and_no_color_means_none(chat, model, re
     assert screen.finish() == 0
     assert r"\x1b]0;OWNED\x07\x1b[2J" in screen.text
     assert "[red]" in screen.text
-    for acting in ("\x1b]", "\x07", "\x1b[2J", "\x1b[5;5H", "\x9b", "\u202e"):
+    for acting in ("\x1b]", "\x1b[2J", "\x1b[5;5H", "\x9b", "\u202e"):
         assert acting.encode() not in screen.raw
+    assert screen.raw.count(b"\x07") == 1  # The bell of the one question.
     assert not re.search(rb"\x1b\[(\d+;)*(3|4|9|10)\d(;\d+)*m", screen.raw)
 
 

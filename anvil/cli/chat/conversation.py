@@ -88,7 +88,8 @@ class Conversation:
                 yield from ((name, name) for name in self._served if name not in self.session.model_choices)
             case "resume":
                 for number, info in enumerate(self.sessions.others(), 1):
-                    yield info.id, f"{number}. {info.title} · {info.updated_at.astimezone():%b %d %H:%M}"
+                    when = f"{info.updated_at.astimezone():%b %d %H:%M}"
+                    yield info.id, f"{number}. {info.title} · {when} · {info.id:.8}"
 
     @functools.cached_property
     def _served(self) -> list[str]:

@@ -118,7 +118,7 @@ class Screen:
     def _below(self) -> StyleAndTextTuples:
         activity, most = self._conversation.activity, max(self._display.get_size().rows // 2, 1)
         rows = list(itertools.islice(activity.rows(self._questions.call_id), most)) if activity else []
-        words = [("bold", choice) for choice in self._questions.choices]
+        words = [("", choice) for choice in self._questions.choices]
         if self._questions.is_waiting and self._input.text:
             words.append(("bold ansiyellow", "A question waits. Send or clear this message, then answer it."))
         if self._input.text == CHOOSING:
@@ -174,7 +174,7 @@ class Screen:
 
     def _paste(self, key: KeyPressEvent) -> None:
         text, before = self._pastes.take(key.data), key.current_buffer.document.text_before_cursor
-        if not (before[:1] == "!" or before[-1:].strip() or self._questions.has_keyboard):
+        if not (before.startswith(("!", "/")) or before[-1:].strip() or self._questions.has_keyboard):
             text = as_mentions(text)
         key.current_buffer.insert_text(text)
 

@@ -148,12 +148,13 @@ class Scrollback:
         self._reviewed.add(request.call.call_id)
         self._begin("")
         if request.call.tool == "propose_plan":
-            self.lines("call", [Text(title, "bold")])
+            self.lines("call", [Text("The model proposes this plan:", "bold yellow")])
             self._begin("message")
             self._markdown.add(str(request.call.arguments["plan"]))
             self._markdown.finish()
             self._block = "plan"
         else:
+            title = f"Run: {title}" if request.call.kind == "execute" else title
             self.lines("call", details(request, title, lambda diff: numbered_diff(diff, self._cwd)))
         self._out.write("\a")
 
@@ -180,6 +181,8 @@ class Scrollback:
                 self.lines("call", self._wrapped(line, "" if is_own else "dim", "  "))
         if not was_reviewed:
             changed = itertools.chain.from_iterable(numbered_diff(each, self._cwd) for each in event.diffs)
+            if len(event.diffs) == 1 and call.tool in ("edit", "write_file"):
+                next(changed)  # The title names the file.
             shown = itertools.islice(changed, MAX_DIFF_LINES)
             self.lines("call", (Text(f"  {_clipped(line)}", style) for line, style in shown))
             if next(changed, None):
