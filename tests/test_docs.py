@@ -163,7 +163,7 @@ def test_the_readmes_editor_settings_start_a_server(launch):
 
 
 def test_the_review_on_the_command_line(command, model, change):
-    (change / "report.json").write_text(blocks("docs/review.rst", "json")[1])
+    (change / "report.json").write_text(blocks("docs/review.rst", "json")[0])
     _, *arguments = shlex.split(
         blocks("docs/review.rst", "sh")[0].partition("&&")[2].replace("\\\n", "").replace("checkout", ".")
     )

@@ -16,7 +16,7 @@ ANVIL = [sys.executable, "-P", "-m", "anvil", "--no-bifrost"]
 class RpcError(Exception):
     def __init__(self, error):
         super().__init__(error["message"])
-        self.code = error["code"]
+        self.code, self.data = error["code"], error.get("data")
 
 
 class Editor:
