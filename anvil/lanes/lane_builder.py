@@ -181,13 +181,13 @@ class LaneBuilder(Value, frozen=True):
             )
         if checks:
             lines.append(checks.notice if job.scope is Scope.ISOLATED else checks.mention)
-        (request,) = config.opening
+        request, *rest = config.opening
         if isinstance(request, UserMessage) and not job.resumes:
             request = UserMessage((*request.parts, Hint(storable("\n\n".join(filter(None, lines))))))
         return replace(
             config,
             system=parent.system,
-            opening=[request],
+            opening=[request, *rest],
             tools={**config.tools, **searches},
             out_of_scope=refused,
             inherited_specs=parent.specs,

@@ -23,7 +23,7 @@ class SmallModel:
         if len(request.raw) > LIMIT:
             self.refusals += 1
             return OVERFLOW
-        if not request.tools:
+        if "Summarize" in request.said_by("user")[-1]:
             self.summaries += 1
             return self.summary()
         if request.said_by("user")[0] == "delegate":

@@ -62,10 +62,23 @@ def test_a_header_that_cannot_be_right_is_refused_at_once(with_headers, headers)
 
 @pytest.mark.parametrize(
     ("host", "is_direct"),
-    [("192.0.2.7", True), ("[2001:db8::7]", True), ("192.0.2.200", False), ("box", False)],
+    [
+        ("192.0.2.7", True),
+        ("[2001:db8::7]", True),
+        ("192.0.2.200", False),
+        ("box", False),
+        ("a.lan", True),
+        ("a.tls", False),
+    ],
 )
-def test_a_range_in_no_proxy_is_honoured(event_loop, dead_url, host, is_direct):
-    environ = {"HTTP_PROXY": dead_url, "NO_PROXY": ".corp, 192.0.2.0/25,2001:db8::/64"}
-    network, provider = Network(environ, event_loop, Redactor()), Provider("mine", base_url=f"http://{host}")
+def test_a_range_in_no_proxy_is_honoured(event_loop, dead_url, home, host, is_direct):
+    environ = {
+        "HTTP_PROXY": dead_url,
+        "NO_PROXY": ".corp, 192.0.2.0/25,2001:db8::/64,http://*.lan,https://a.tls",
+    }
+    network, provider = (
+        Network(environ, event_loop, Redactor(), home),
+        Provider("mine", base_url=f"http://{host}"),
+    )
     network.prepare(provider)
     assert (type(network.connect(provider)).__name__ == "PooledTransport") is is_direct  # Nothing is dialled.

@@ -1,5 +1,8 @@
 """What one request costs."""
 
+import calendar
+import time
+
 import pytest
 
 from anvil.config.settings import PriceSettings, ProviderSettings
@@ -40,12 +43,18 @@ def test_a_server_that_counts_nothing_still_runs_up_a_cost(server, model):
     assert Asked(model(prices={"openai::test": RATES})).reply().usage.cost_usd > 10
 
 
-def test_a_list_price_holds_only_at_the_models_maker(server, model):
+def test_a_list_price_follows_the_model_to_any_provider(server, model):
     server.script = lambda request: says("ok", input_tokens=1000, output_tokens=100)
     own = {"mine": ProviderSettings(base_url=server.url)}
-    names = "openai::gpt-5-2025-08-07", "mine::gpt-5", "openai::deepseek-flash", "openai::gpt-5-unheard-of"
+    names = "openai::gpt-5-2025-08-07", "mine::gpt-5", "mine::global.openai.gpt-5", "openai::gpt-5-unheard-of"
     costs = [Asked(model(name, providers=own)).reply().usage.cost_usd for name in names]
-    assert costs == [0.00225, None, None, None]
+    assert costs == [0.00225, 0.00225, 0.00225, None]
+
+
+@pytest.mark.parametrize(("day", "hour", "dollars"), [(30, 2, 0.3), (30, 5, 0.15), (27, 2, 0.15)])
+def test_deepseek_costs_half_outside_its_weekday_peaks(monkeypatch, day, hour, dollars):
+    monkeypatch.setattr(time, "time", lambda: calendar.timegm((2026, 12, day, hour, 0, 0)))
+    assert list_price("deepseek-flash").of(1_000_000, 0) == dollars
 
 
 def test_a_long_request_pays_the_higher_rates_that_litellm_lists():

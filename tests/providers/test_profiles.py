@@ -62,7 +62,8 @@ def test_the_system_prompt_leads_the_input_where_pydantic_ai_found_that_gpt_cach
     gpt = model("responses::gpt-6.2-sol")
     Asked(gpt, HELLO, answered(Asked(gpt).reply()), HELLO).reply()
     first, second = (request.body for request in server.requests)
-    assert first["input"][0] == {"type": "message", "role": "developer", "content": "Be brief."}
+    marked = {"type": "input_text", "text": "Be brief.", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    assert first["input"][0] == {"type": "message", "role": "developer", "content": [marked]}
     assert "instructions" not in first
     assert first["prompt_cache_key"] == second["prompt_cache_key"]
 

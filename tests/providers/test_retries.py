@@ -83,7 +83,7 @@ def test_a_retry_after_of_a_day_fails_at_once(server, model):
 
 
 def test_a_cancel_ends_the_wait(server, model):
-    server.script = in_turn(Refusal(503, "busy", {"Retry-After": 2}), says("ok"))
+    server.script = in_turn(Refusal(502, "busy", {"Retry-After": 2}), says("ok"))
     asked = Asked(model(llm_retries=1))
     time.sleep(first_wait(asked) + 0.1)
     assert (len(server.requests), len(asked.events)) == (1, 1)
