@@ -136,7 +136,9 @@ def skilled(repo, model):
         full = Refusal(400, {"error": {"message": "too long", "code": "context_length_exceeded"}})
         reading = [calls(read("long")), calls(read("./long")), full]
         todo = [calls(("activate_skill", {"name": "release"}), *plans), *reading, *reading]
-        model.script = lambda r: says("SUMMARY") if not r.tools else todo.pop(0) if todo else says("done")
+        model.script = lambda r: (
+            says("SUMMARY") if "Summarize" in r.text else todo.pop(0) if todo else says("done")
+        )
 
     return script
 
@@ -149,7 +151,7 @@ def test_a_skill_and_the_latest_plan_outlast_summaries_and_a_load(model, repo, s
             after_two = model.requests[-1].text
             session.run("/compact")
         runtime.load_session(session.id).run("more")
-    assert sum(not request.tools for request in model.requests) == 3
+    assert sum("Summarize" in request.text for request in model.requests) == 3
     for text in after_two, model.requests[-1].text:
         assert [text.count(words) for words in ("SUMMARY", "NEVER PUSH", "SIGN", "OLD")] == [1, 1, 1, 0]
 

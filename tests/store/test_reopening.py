@@ -72,7 +72,7 @@ def test_the_end_of_input_saves_a_reply_that_was_cut_short(launch, model):
 
 
 def test_a_summary_outlasts_a_restart_and_the_stored_history_stays_whole(launch, model):
-    model.script = lambda request: says("the answer" if request.tools else "the summary")
+    model.script = lambda request: says("the summary" if "Summarize" in request.text else "the answer")
     first = launch()
     first.prompt("the question")
     first.prompt("/compact")
