@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,34 +12,35 @@ from benchmarks.rig import command
 from benchmarks.rig.bench import Bench, Command
 from benchmarks.rig.gauges import held
 from benchmarks.rig.report import Report
-from benchmarks.rig.work import Flood, Lanes, Reads, Work
+from benchmarks.rig.work import Agent, Flood, Lanes, Reads, Work
 
-PEER_FLAGS = ("--model", "generic.scripted", "--shell", "--no-permissions")
 REQUEST_SIZE = "first request, bytes"
 CHUNK_RATE = "one stream, chunks a second"
 
 Figures = dict[str, float]
 
 
-async def one_run(bench: Bench, agent: Command, options: argparse.Namespace, *, for_peer: bool) -> Figures:
+async def one_run(bench: Bench, agent: Agent, program: Command, options: argparse.Namespace) -> Figures:
     """In a fresh process, and each piece of work in a fresh session."""
 
     async def delegating_session() -> str:
         session = await client.open()
-        if for_peer:  # Its flag --subagents has no effect on an ACP session.
+        if agent == "fast-agent":  # Its flag --subagents has no effect on an ACP session.
             await client.prompt(session, "/subagents on")
         return session
 
-    async with bench.spawn(agent) as client:
+    async with bench.spawn(program) as client:
         session = await client.open()
         opened = time.monotonic() - client.spawned_at
         await client.run(session, Work())
         answered = time.monotonic() - client.spawned_at
         memory, size = held(client.pid).memory_mib, bench.log().turns[0].size
-        reads = await client.run(await client.open(), Reads(steps=options.steps, for_peer=for_peer))
-        six_lanes = Lanes(6, Work(latency=1), steps=1, for_peer=for_peer)
+        reads = math.nan  # goose has no tool that reads a file.
+        if agent != "goose":
+            reads = await client.run(await client.open(), Reads(steps=options.steps, agent=agent))
+        six_lanes = Lanes(6, Work(latency=1), steps=1, agent=agent)
         lanes = await client.run(await delegating_session(), six_lanes)
-        [cancel] = await bench.cancel_times(client, [await delegating_session()], 6, 0.02, for_peer=for_peer)
+        [cancel] = await bench.cancel_times(client, [await delegating_session()], 6, 0.02, agent=agent)
         flood = await client.run(await client.open(), Flood(options.chunks))
     return {
         "spawn to session/new response, ms": opened * 1000,
@@ -56,7 +58,7 @@ def floors(bench: Bench, request_size: int) -> Figures:
     return {
         "Python starts": bench.bare_start("") * 1000,
         "with pykka and msgspec": bench.bare_start("import pykka, msgspec") * 1000,
-        "with httpx too": bench.bare_start("import pykka, msgspec, httpx") * 1000,
+        "with asyncio too": bench.bare_start("import pykka, msgspec, asyncio") * 1000,
         "one httpx request": bench.bare_request(request_size) * 1000,
     }
 
@@ -66,22 +68,26 @@ def medians(runs: Sequence[Figures]) -> Figures:
 
 
 async def measure(bench: Bench, options: argparse.Namespace, report: Report) -> None:
-    agents = {"anvil": bench.anvil}
+    agents: dict[str, tuple[Agent, Command]] = {"anvil": ("anvil", bench.anvil)}
     if options.against:
-        agents["other"] = bench.other_install(options.against)
+        agents["other"] = "anvil", bench.other_install(options.against)
     if options.peer:
-        agents["peer"] = [options.peer, *PEER_FLAGS]
-        await one_run(bench, agents["peer"], options, for_peer=True)  # Compiles its bytecode.
+        agents["fast-agent"] = "fast-agent", bench.fast_agent(options.peer)
+    if options.goose:
+        agents["goose"] = "goose", bench.goose(options.goose)
+    for other in list(agents.values())[1:]:  # Its bytecode and its database are then made, as Anvil's are.
+        await one_run(bench, *other, options)
     runs: dict[str, list[Figures]] = {name: [] for name in agents}
     bare = []
     for _ in range(options.runs):  # By turns, so that a busy moment hits all.
         for name, agent in agents.items():
-            runs[name].append(await one_run(bench, agent, options, for_peer=name == "peer"))
+            runs[name].append(await one_run(bench, *agent, options))
         bare.append(floors(bench, int(runs["anvil"][0][REQUEST_SIZE])))
     ours = runs.pop("anvil")
     for figure, value in medians(ours).items():
         spread = [run[figure] for run in ours]
-        beside = {name: medians(theirs)[figure] for name, theirs in runs.items()}
+        theirs = {name: medians(each)[figure] for name, each in runs.items()}
+        beside = {name: "" if math.isnan(each) else each for name, each in theirs.items()}
         report.add("Overhead", figure=figure, anvil=value, least=min(spread), most=max(spread), **beside)
     for name, value in medians(bare).items():
         report.add("Floors", figure=name, ms=value)
@@ -95,6 +101,7 @@ def main() -> None:
     add("--chunks", type=command.positive, default=20_000, help="chunks in the one stream")
     add("--against", type=command.executable, metavar="PATH", help="another anvil to run side by side")
     add("--peer", type=command.executable, metavar="PATH", help="a fast-agent-acp to run side by side")
+    add("--goose", type=command.executable, metavar="PATH", help="a goose to run side by side")
     command.run(measure, parser.parse_args())
 
 

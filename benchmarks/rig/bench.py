@@ -17,7 +17,7 @@ import msgspec
 
 from benchmarks.rig.client import BenchmarkError, Client
 from benchmarks.rig.script import Log
-from benchmarks.rig.work import FILES, WINDOW, Endless, Lanes, Reads
+from benchmarks.rig.work import FILES, WINDOW, Agent, Endless, Lanes, Reads
 
 HERE = Path(__file__).parent
 Command = Sequence[str | Path]
@@ -33,7 +33,7 @@ class Bench:
         self.python = anvil.with_name("python")
         self.anvil: Command = [anvil, "--no-bifrost", "--permission-mode", "bypassPermissions"]
         self.ways: dict[str, Command] = {"acp": self.anvil, "library": [self.python, "-P", HERE / "host.py"]}
-        self._homes: dict[str | Path, dict[str, str]] = {}
+        self._variables: dict[str | Path, dict[str, str]] = {}
         self.workspace = scratch / "workspace"
         self.workspace.mkdir()
         for name, text in FILES.items():
@@ -41,8 +41,34 @@ class Bench:
 
     def other_install(self, anvil: Path) -> Command:
         """The command for another Anvil, which gets its own store since its format may differ."""
-        self._homes[anvil] = {"ANVIL_HOME": str(self._scratch / "other-anvil")}
+        self._variables[anvil] = {"ANVIL_HOME": str(self._scratch / "other-anvil")}
         return [anvil, *self.anvil[1:]]
+
+    def fast_agent(self, program: Path) -> Command:
+        self._variables[program] = {
+            "GENERIC_BASE_URL": f"{self._url}/v1",
+            "FASTMCP_CHECK_FOR_UPDATES": "off",
+            "HF_HUB_OFFLINE": "1",
+            "OTEL_SDK_DISABLED": "true",
+        }
+        return [program, "--model", "generic.scripted", "--shell", "--no-permissions"]
+
+    def goose(self, program: Path) -> Command:
+        """The scripted server is also its proxy, and refuses any request for another host."""
+        self._variables[program] = {
+            "GOOSE_PROVIDER": "openai",
+            "GOOSE_MODEL": "scripted",
+            "GOOSE_MODE": "auto",
+            "GOOSE_DISABLE_KEYRING": "1",
+            "GOOSE_TELEMETRY_OFF": "1",
+            "GOOSE_DISABLE_SESSION_NAMING": "true",
+            "OPENAI_API_KEY": "x",
+            "OPENAI_HOST": self._url,
+            "OPENAI_BASE_PATH": "v1/chat/completions",
+            "ALL_PROXY": self._url,
+            "NO_PROXY": "127.0.0.1",
+        }
+        return [program, "acp", "--with-builtin", "developer,summon"]
 
     @contextlib.asynccontextmanager
     async def spawn(self, command: Command) -> AsyncIterator[Client]:
@@ -55,7 +81,7 @@ class Bench:
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 cwd=self.workspace,
-                env=self.environment() | self._homes.get(command[0], {}),
+                env=self.environment() | self._variables.get(command[0], {}),
                 limit=1 << 26,
             )
             client = Client(process, self.workspace, spawned_at)
@@ -90,7 +116,7 @@ class Bench:
         return log
 
     async def cancel_times(
-        self, client: Client, sessions: Sequence[str], lanes: int, interval: float, *, for_peer: bool = False
+        self, client: Client, sessions: Sequence[str], lanes: int, interval: float, *, agent: Agent = "anvil"
     ) -> list[float]:
         """Cancel all the sessions at once while their lanes stream. Gives the seconds that each took."""
 
@@ -98,7 +124,7 @@ class Bench:
             await client.run(session, work, ending="cancelled")
             return time.monotonic()
 
-        work = Lanes(lanes, Endless(interval), steps=1, for_peer=for_peer) if lanes else Endless(interval)
+        work = Lanes(lanes, Endless(interval), steps=1, agent=agent) if lanes else Endless(interval)
         async with asyncio.TaskGroup() as group:
             prompts = [group.create_task(stream(session)) for session in sessions]
             while self.log().streaming < len(sessions) * (min(lanes, WINDOW) or 1):
@@ -133,11 +159,6 @@ class Bench:
             "OPENAI_BASE_URL": f"{self._url}/v1",
             "ANTHROPIC_BASE_URL": self._url,
             "OLLAMA_HOST": self._url,
-            # For fast-agent.
-            "GENERIC_BASE_URL": f"{self._url}/v1",
-            "FASTMCP_CHECK_FOR_UPDATES": "off",
-            "HF_HUB_OFFLINE": "1",
-            "OTEL_SDK_DISABLED": "true",
         }
 
 

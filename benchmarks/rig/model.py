@@ -17,6 +17,7 @@ from msgspec.json import encode
 from benchmarks.rig.script import Log, Script
 from benchmarks.rig.work import Call, Endless
 
+ASKS_FOR_A_TITLE = b'"content":"Summarize this '  # goose does, for its cards. It is answered at once.
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
 
 
@@ -51,6 +52,9 @@ class Model:
                     writer.write(_refusal(404, "The scripted model serves only chat completions."))
 
     async def _reply(self, body: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if ASKS_FOR_A_TITLE in body[:200]:
+            writer.write(_whole(STREAM, _text("a call") + _ending("stop", len(body))))
+            return
         try:
             talk, fault = self._script.hear(body)
         except (LookupError, ValueError) as error:

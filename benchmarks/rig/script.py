@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import dataclass
 
 import msgspec
 
 from benchmarks.rig.work import AnyWork, Call, Fault, Work, complaint
+
+_REPLY = b'{"role":"assistant"'
 
 
 class Turn(msgspec.Struct, array_like=True):
@@ -66,7 +69,8 @@ class Script:
             talk = self._conversations[results[0].tool_call_id.split("_")[0]]
         else:
             asked = [message.text for message in messages if message.role == "user"][-1]
-            work = msgspec.json.decode(asked, type=AnyWork)
+            # goose writes a preamble of its own into the message.
+            work = msgspec.json.decode(asked[asked.index('{"type":') : asked.rindex("}") + 1], type=AnyWork)
             talk = self._conversations[work.name] = Conversation(work, work.sent_at)
         name = talk.work.name
         if name in self._to_be_retried:
@@ -97,6 +101,10 @@ class Script:
 
 def _latest_messages(body: bytes) -> list[_Message]:
     """From the model's last reply on. Leaving the rest unread makes step 1,000 as cheap as the first."""
-    start = body.rfind(b'{"role":"assistant"')
+    start = body.rfind(_REPLY)
+    if call := re.search(
+        rb'"id":"(\w+_)[1-9]\d*"', body[start : start + 200]
+    ):  # goose splits a reply by call.
+        start = body.rfind(_REPLY, 0, body.rfind(b'"id":"%b0"' % call[1]))
     tail = body if start < 0 else b'{"messages":[' + body[start:]
     return msgspec.json.decode(tail, type=_Request).messages

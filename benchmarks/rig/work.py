@@ -16,6 +16,7 @@ FILES = {f"file-{number}.txt": f"This is the text of file {number}." for number 
 WINDOW = 6
 ERROR = "Error:"
 
+Agent = Literal["anvil", "fast-agent", "goose"]
 Fault = Literal["busy", "drop", "refuse"]
 
 
@@ -43,7 +44,7 @@ class Work(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=Tr
     steps: int = 0
     latency: float = 0
     fault_rate: float = 0
-    for_peer: bool = False  # fast-agent has other names for its tools.
+    agent: Agent = "anvil"  # Each has its own names for its tools.
 
     def calls(self, step: int) -> list[Call]:
         """In the order in which the model lists them."""
@@ -64,7 +65,7 @@ class Work(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=Tr
         return int.from_bytes(hashlib.sha256(f"{self.name} {question}".encode()).digest()[:4]) / 2**32
 
     def _read(self, path: str, text: str) -> Call:
-        if self.for_peer:
+        if self.agent == "fast-agent":
             return Call("read_text_file", {"path": path}, text)
         return Call("read_file", {"file_path": path}, text)
 
@@ -82,10 +83,12 @@ class Work(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=Tr
             name=f"{self.name}l{step}x{index}",
             parent=self.name,
             sent_at=time.monotonic() if index < WINDOW else 0,
-            for_peer=self.for_peer,
+            agent=self.agent,
         )
         prompt, answer = msgspec.json.encode(lane).decode(), "".join(lane.answer())
-        if self.for_peer:
+        if self.agent == "goose":
+            return Call("delegate", {"instructions": prompt}, answer)
+        if self.agent == "fast-agent":
             return Call("subagent", {"message": prompt}, answer, is_prefix=True)  # It adds a note.
         arguments = {"description": lane.name, "prompt": prompt, "subagent_type": "explore"}
         if any(lane.fault(turn) == "refuse" for turn in range(lane.steps + 1)):
