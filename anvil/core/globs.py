@@ -1,60 +1,47 @@
-"""Glob patterns with ``**`` and ``{a,b}``. Pure."""
+"""Glob patterns with ``**`` and ``{a,b}``. Pure. Their libraries load on first use, which start-up avoids."""
 
 from __future__ import annotations
 
-import fnmatch
+import itertools
 import re
 
 from anvil.core.errors import ToolError
 
 MAX_LENGTH = 1000
 MAX_ALTERNATIVES = 256
-_INNERMOST_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_TOO_MANY = f"The glob has more than {MAX_ALTERNATIVES} alternatives. Use fewer braces and brackets."
 
 
 def alternatives(pattern: str) -> list[str]:
-    """The pattern with its braces multiplied out."""
+    """Multiply out the braces of a pattern."""
     if len(pattern) > MAX_LENGTH:
         raise ToolError(f"The glob is longer than {MAX_LENGTH} characters.")
-    if not (choice := _INNERMOST_CHOICE.search(pattern)):
+    if "," not in pattern:
         return [pattern]
-    found: list[str] = []
-    for option in choice[1].split(","):
-        found += alternatives(pattern[: choice.start()] + option + pattern[choice.end() :])
-        if len(found) > MAX_ALTERNATIVES:
-            raise ToolError(f"The glob has more than {MAX_ALTERNATIVES} alternatives. Use fewer braces.")
-    return list(dict.fromkeys(found))
+    import bracex
+
+    try:
+        return list(
+            dict.fromkeys(bracex.iexpand(re.sub(r"[\\$]", r"\\\g<0>", pattern), limit=MAX_ALTERNATIVES))
+        )
+    except bracex.ExpansionLimitException:
+        raise ToolError(_TOO_MANY) from None
 
 
 class Glob:
-    """Matches name by name, so that no pattern takes exponential time."""
+    """A compiled pattern. A name such as ``[id].tsx`` also matches itself."""
 
     def __init__(self, pattern: str) -> None:
-        self._choices = [
-            [_compile(part) for part in choice.split("/") if part not in ("", ".")]
+        from wcmatch import glob
+
+        def readings(name: str) -> set[str]:
+            return {name.replace("\\", r"\\"), *[glob.escape(name)] * ("[" in name)}
+
+        choices = (
+            "/".join(names)
             for choice in alternatives(pattern)
-        ]
-
-    def matches(self, path: str) -> bool:
-        names = path.split("/")
-        return any(_matches(parts, names) for parts in self._choices)
-
-
-def _compile(part: str) -> re.Pattern[str] | None:
-    """None stands for ``**``. A name such as ``[id].tsx`` also matches itself."""
-    return None if part == "**" else re.compile(rf"{fnmatch.translate(part)}|{re.escape(part)}\Z")
-
-
-def _matches(parts: list[re.Pattern[str] | None], names: list[str]) -> bool:
-    if not parts or (parts[-1] and not parts[-1].match(names[-1])):  # Rules out most files at once.
-        return False
-    reached = [0]  # How many names the parts so far can have taken.
-    for part in parts:
-        reached = [count for count in reached if count < len(names)]
-        if not reached:
-            return False
-        if part is None:
-            reached = list(range(reached[0], len(names) + 1))
-        else:
-            reached = [count + 1 for count in reached if part.match(names[count])]
-    return len(names) in reached
+            for names in itertools.product(*(readings(n) for n in choice.split("/") if n not in ("", ".")))
+        )
+        if len(patterns := list(itertools.islice(choices, MAX_ALTERNATIVES + 1))) > MAX_ALTERNATIVES:
+            raise ToolError(_TOO_MANY)
+        self.matches = glob.compile(patterns, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.CASE).match
