@@ -10,6 +10,8 @@ _ESCAPE = rb"\\x([0189a-f][0-9a-f]|7f)"
 
 
 def escape(name: str | os.PathLike[str]) -> str:
+    if os.fspath(name).isprintable():
+        return os.fspath(name)
     return re.sub(_ODD, lambda odd: f"\\x{ord(odd[0]) & 0xFF:02x}", os.fspath(name))
 
 

@@ -40,8 +40,9 @@ async def one_run(bench: Bench, agent: Agent, program: Command, options: argpars
             reads = await client.run(await client.open(), Reads(steps=options.steps, agent=agent))
         six_lanes = Lanes(6, Work(latency=1), steps=1, agent=agent)
         lanes = await client.run(await delegating_session(), six_lanes)
-        [cancel] = await bench.cancel_times(client, [await delegating_session()], 6, 0.02, agent=agent)
         flood = await client.run(await client.open(), Flood(options.chunks))
+        # This comes last, because goose may not answer after it.
+        [cancel] = await bench.cancel_times(client, [await delegating_session()], 6, 0.02, agent=agent)
     return {
         "spawn to session/new response, ms": opened * 1000,
         "spawn to first answer, ms": answered * 1000,

@@ -19,7 +19,8 @@ from anvil.providers.presets import PRESETS, Provider
 MAX_ERROR_BYTES = 64 * 1024
 _MAX_QUOTED = 500
 
-_OVERFLOW = re.compile(
+# These patterns are compiled when a request first fails, and ignore case.
+_OVERFLOW = (
     r"context[ _](length|size|window|limit)[ _](has been |is )?exceeded"  # OpenAI, llama.cpp
     r"|maximum (context|prompt|model) length"  # OpenAI, DeepSeek, OpenRouter, vLLM, xAI
     r"|exceed.{0,40}context[ _](length|size|window|limit)"  # Responses, Anthropic, llama.cpp, Ollama
@@ -30,35 +31,31 @@ _OVERFLOW = re.compile(
     r"|with context length of only|while limit is"  # Older LM Studio, Cerebras
     r"|context window exceeds limit|token count of \d+ exceeds the limit"  # MiniMax, Copilot
     r"|max_new_tokens. must be|maximum (allowed )?input length|input tokens exceed"  # TGI, OpenRouter, OpenAI
-    r"|maximum context limit|exceeds the maximum number of tokens|range of input length",  # Also Qwen
-    re.IGNORECASE,
+    r"|maximum context limit|exceeds the maximum number of tokens|range of input length"  # Also Qwen
 )
 
-_NO_IMAGES = re.compile(  # llama.cpp says so with a 500, and OpenRouter with a 404.
-    r"image input is not supported|no endpoints found that support image", re.IGNORECASE
+_NO_IMAGES = (  # llama.cpp says so with a 500, and OpenRouter with a 404.
+    r"image input is not supported|no endpoints found that support image"
 )
 
 # These come as a 429 or a 400, and no wait helps.
-_EMPTY_ACCOUNT = re.compile(
+_EMPTY_ACCOUNT = (
     r"insufficient[ _](quota|balance|credits)|credit[ _]balance|(spend|usage|hard)_limit_(reached|exceeded)"
-    r"|reached your specified.{0,40}usage limits|billing_error|quotaId.{0,60}PerDay",
-    re.IGNORECASE,
+    r"|reached your specified.{0,40}usage limits|billing_error|quotaId.{0,60}PerDay"
 )
 
-_FILTERED = re.compile(
+_FILTERED = (
     r"content[ _](filter|policy|management)|ResponsibleAIPolicyViolation"  # Azure, OpenAI, Anthropic
     r"|safety system|violating our usage polic|(cyber|bio)_policy"  # OpenAI
-    r"|Content Exists Risk|data_?inspection_?failed|requires moderation",  # DeepSeek, Qwen, OpenRouter
-    re.IGNORECASE,
+    r"|Content Exists Risk|data_?inspection_?failed|requires moderation"  # DeepSeek, Qwen, OpenRouter
 )
 
-_BROKEN_SEAL = re.compile(
+_BROKEN_SEAL = (
     r"invalid .?signature.? in .?thinking|invalid_encrypted_content|corrupted thought signature"
-    r"|block is bound to a different conversation",
-    re.IGNORECASE,
+    r"|block is bound to a different conversation"
 )
 
-_BAD_KEY = re.compile(r"(?i)valid api.key|api.key.(is.)?(not.|in)valid|expired.?token|token.{0,30}expired")
+_BAD_KEY = r"valid api.key|api.key.(is.)?(not.|in)valid|expired.?token|token.{0,30}expired"
 _REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 
 # An error inside a stream has no status of its own. Every code that names an image is a 400.
@@ -248,15 +245,15 @@ def _error_for(cause: str, message: str, text: str, status: int) -> RequestError
     if "misalignment_policy_violation" in text:
         why = re.search(r'"detailed_explanation":\s*"((?:[^"\\]|\\.)*)', text)
         return RequestError(cause, f"{message} {why[1]}" if why else message, kind="stopped")
-    if status == 402 or _EMPTY_ACCOUNT.search(text):
+    if status == 402 or re.search(_EMPTY_ACCOUNT, text, re.IGNORECASE):
         return RequestError(cause, message, advice="account")
     if status == 429 and "request too large" not in message.lower():  # That would never fit in a minute.
         return RateLimitError(cause, message, transient=True)
     if (status == 413 or "request_too_large" in text) and not re.search("(?i)token|context", message):
         return RequestError(cause, message, kind="too_large")
-    if status in (413, 429) or _OVERFLOW.search(text):
+    if status in (413, 429) or re.search(_OVERFLOW, text, re.IGNORECASE):
         return RequestError(cause, message, kind="overflow", advice="window")
-    if _NO_IMAGES.search(text):
+    if re.search(_NO_IMAGES, text, re.IGNORECASE):
         return RequestError(cause, message, kind="rejected")
     if "does not support tools" in message:
         return RequestError(cause, message, advice="tools")
@@ -266,11 +263,11 @@ def _error_for(cause: str, message: str, text: str, status: int) -> RequestError
         return RateLimitError(cause, message, transient=True)
     if status in (408, 409) or status >= 500:
         return RequestError(cause, message, transient=True)
-    if _FILTERED.search(text):
+    if re.search(_FILTERED, text, re.IGNORECASE):
         return RequestError(cause, message, kind="filtered")
-    if _BROKEN_SEAL.search(text):
+    if re.search(_BROKEN_SEAL, text, re.IGNORECASE):
         return RefusedProviderDataError(cause, message, kind="rejected")
-    if status in (401, 403) or _BAD_KEY.search(message):
+    if status in (401, 403) or re.search(_BAD_KEY, message, re.IGNORECASE):
         return RequestError(cause, message, advice="key")
     if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):
         return RequestError(cause, message, advice="model")

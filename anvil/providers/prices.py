@@ -108,7 +108,10 @@ _PRICES = {
 def list_price(name: str) -> Price | None:
     """The price of a model under its maker's name for it, with or without a date."""
     name = re.sub(r"-20\d\d-?\d\d-?\d\d$", "", name)
-    return next((price for pattern, price in _PRICES.items() if re.fullmatch(pattern, name)), None)
+    maker = name.partition("-")[0]  # Only that maker's patterns need to be compiled.
+    return next(
+        (price for each, price in _PRICES.items() if maker in each and re.fullmatch(each, name)), None
+    )
 
 
 def own_prices(
