@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import anvil
 from anvil.testing import Call, Request, Script, ScriptedModel
@@ -97,11 +103,62 @@ def lanes_secs(folder: Path, mode: str, model_secs: float, check_secs: float) ->
     return seconds
 
 
+def download(folder: Path, megabytes: int) -> tuple[float, float, float]:
+    """The proxy's MB/s, the MB that Anvil grows by, and how much it slows another session's steps."""
+    with (folder / "large").open("wb") as file:
+        file.truncate(megabytes * 10**6)
+    serve = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.2", "0"]
+    steps: dict[bool, list[float]] = {False: [], True: []}
+    speeds: list[float] = []
+    times: list[float] = []
+    growth, process = 0, psutil.Process()
+
+    def look(request: Request) -> Call | str:
+        if request.prompt == "Download.":
+            speeds.extend(float(text) / 1e6 for text in request.results)
+            fetch = f"curl -sf -o /dev/null -w '%{{speed_download}}' http://{host}/large"
+            return "Done." if request.turn == 5 else Call("run_shell_command", command=fetch)
+        times.append(time.perf_counter())
+        return (
+            "Done."
+            if request.turn == 20
+            else Call("read_file", file_path=f"package0/module{request.turn % 2}.py")
+        )
+
+    with subprocess.Popen(serve, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        assert server.stdout
+        host = f"127.0.0.2:{int(server.stdout.readline().split()[5])}"
+        options: dict[str, Any] = {"sandbox": True, "sandbox_host": [host], "permission_mode": "acceptEdits"}
+        runtime = anvil.Runtime(
+            model=ScriptedModel(look), user_files=False, no_bifrost=True, no_undo=True, **options
+        )
+        with contextlib.ExitStack() as cleanup, runtime, ThreadPoolExecutor() as pool:
+            cleanup.callback(server.kill)
+            downloader, reader = runtime.new_session(folder), runtime.new_session(folder)
+            for busy in (False, True, False, True):
+                before = process.memory_info().rss
+                work = pool.submit(downloader.run, "Download.") if busy else pool.submit(time.sleep, 0.2)
+                while not work.done():
+                    times.clear()
+                    reader.run("Read.")
+                    steps[busy] += (end - start for start, end in itertools.pairwise(times))
+                    growth = max(growth, busy * (process.memory_info().rss - before))
+                    reader.close()
+                    reader = runtime.new_session(folder)
+    (folder / "large").unlink()
+    return (
+        statistics.median(speeds),
+        growth / 1e6,
+        statistics.median(steps[True]) / statistics.median(steps[False]),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=5000, help="tracked, for commands and a writer's start")
     parser.add_argument("--ignored", type=int, default=45_000)
     parser.add_argument("--commands", type=int, default=40)
+    parser.add_argument("--megabytes", type=int, default=200, help="of each download")
     parser.add_argument("--model-secs", type=float, default=5)
     parser.add_argument("--check-secs", type=float, default=1)
     parser.add_argument("--json", type=Path)
@@ -112,6 +169,7 @@ def main() -> None:
         write_ignored(folder, options.ignored)
         os.sync()
         outside, confined, read_only = command_ms(folder, options.commands)
+        speed, growth, slowdown = download(folder, options.megabytes)
         start = statistics.median(writer_start_secs(folder) for _ in range(3))
         inherit, writers = (
             lanes_secs(folder, mode, options.model_secs, options.check_secs)
@@ -121,6 +179,9 @@ def main() -> None:
         ("A step with a command outside the sandbox, ms", outside, "", None),
         ("More for a confined command, ms", confined - outside, "under 5", confined - outside < 5),
         ("More for a read-only command, ms", read_only - outside, "", None),
+        ("A download through the proxy, MB/s", speed, "over 100", speed > 100),
+        ("Growth of Anvil's memory meanwhile, MB", growth, "", None),
+        ("Times slower for another session's steps", slowdown, "1.5 at most", slowdown <= 1.5),
         ("A writer's start, s", start, "under 1", start < 1),
         ("Six inherit lanes, s", inherit, "", None),
         ("Six writers, s", writers, "", None),

@@ -14,7 +14,8 @@ from anvil.sessions.session_sandbox import open_sandbox
 from anvil.workspace.workspace import Workspace
 
 _WITHOUT_OVERLAYS = (
-    "there are no overlays, which need bubblewrap 0.11 and Linux 5.11. So read-only commands cannot write, "
+    "there are no overlays, which need bubblewrap 0.11 and Linux "
+    "5.11. So read-only commands write only /tmp, "
     "lanes cannot write ignored folders, and package caches start empty or are read-only"
 )
 

@@ -19,6 +19,7 @@ from anvil.core.values import Value
 from anvil.file_names import escape
 from anvil.sandbox.bans import Bans, without_secrets
 from anvil.sandbox.bubblewrap import Bubblewrap, Container, cannot_start, find_bwrap, probed
+from anvil.sandbox.duplicates import duplicated
 from anvil.sandbox.guards import Ban, Guards
 from anvil.sandbox.hosts import Host, Hosts
 from anvil.sandbox.job import Job
@@ -38,6 +39,9 @@ _NAMING_A_REPOSITORY = (
     "GIT_COMMON_DIR",
     "GIT_OBJECT_DIRECTORY",
 )
+
+
+_View = contextlib.AbstractContextManager[list[Mount]]
 
 
 class _Running(Value, frozen=True):
@@ -184,9 +188,10 @@ class Sandbox(abc.ABC):
     def _thrown_away(self, guards: Guards, token: CancelToken) -> Iterator[Confinement]:
         with self._lock:
             self._check_running()
-            view = discarding(self._view(guards, token, read_only=True), self.bwrap.has_overlays)
-        running = self._start(view, None, token)
-        with contextlib.closing(running.container):
+            view = self._view(guards, token, read_only=True)
+        with contextlib.ExitStack() as cleanup:
+            running = self._start(cleanup.enter_context(self._discarding(view, token)), None, token)
+            cleanup.callback(running.container.close)
             try:
                 with self._lock:
                     self._check_running()
@@ -195,6 +200,9 @@ class Sandbox(abc.ABC):
             finally:
                 with self._lock:
                     self._passing.discard(running.container)
+
+    def _discarding(self, view: list[Mount], token: CancelToken) -> _View:
+        return contextlib.nullcontext(discarding(view, self.bwrap.has_overlays))
 
     def _check_running(self) -> None:
         if self._is_stopped:
@@ -352,6 +360,11 @@ class _CopySandbox(Sandbox):
 
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
         return self._mounts(guards)
+
+    def _discarding(self, view: list[Mount], token: CancelToken) -> _View:
+        if self.bwrap.has_overlays:
+            return super()._discarding(view, token)
+        return duplicated(view, self.bwrap, self.tmp, self.views.workspace.runner, token)
 
 
 @contextlib.contextmanager

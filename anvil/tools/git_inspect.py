@@ -85,7 +85,8 @@ class _View:
     def __init__(self, workspace: Workspace, path: str, token: CancelToken) -> None:
         self.target = workspace.resolve(path)
         base = workspace.base_of(self.target, write=True)
-        root = git_root(base) if base else None
+        # A command could make a .git in its /tmp that names a hidden repository.
+        root = git_root(base) if base and base != workspace.tmp else None
         if base is None or root is None:
             raise ToolError(f"{escape(path) or 'The working directory'} is not in a Git repository.")
         self.git = Git(base, workspace.runner, token)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anvil.sandbox.sandbox import Confinement
 
 FIRST_OUTPUT_SECS = 0.4  # How long a background command is watched, so that an early failure shows at once.
+HELPER_SECS = 0.25
 LAST_LINES, LAST_CHARACTERS = 10, 2000
 
 
@@ -56,7 +57,10 @@ class RunningCommand:
             cleanup.pop_all()
         # The shell's own code would say nothing about what it has left behind.
         self._has_lost_track = done.lingers and done.code is not None
-        return done.code if self._shells_code is None else self._shells_code
+        if self._has_lost_track:  # A helper often ends just after its program, and is not worth a number.
+            self.has_ended.wait(HELPER_SECS)
+        has_timed_out = done.code is None and not done.lingers
+        return done.code if has_timed_out or self._shells_code is None else self._shells_code
 
     def lets_go(self) -> bool:
         return time.monotonic() >= self._let_go_at

@@ -60,6 +60,10 @@ class ShellCall(msgspec.Struct):
     read_only: Annotated[bool, Param(listed=False)] = False
     outside_sandbox: Annotated[bool, Param(listed=False)] = False
 
+    @property
+    def seconds(self) -> int:
+        return _seconds(self.timeout)
+
 
 class RunShellCommand(BuiltinTool[ShellCall]):
     call_type = ShellCall
@@ -120,7 +124,7 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             raise ToolError(f"{escape(call.directory)} now leads elsewhere, so the command was not run.")
         access = self._access(call.read_only, call.outside_sandbox)
         sandbox = None if access is Access.COMMAND else self.context.sandbox
-        shell, seconds = Shell(self.workspace, sandbox, access is Access.READ), _seconds(call.timeout)
+        shell, seconds = Shell(self.workspace, sandbox, access is Access.READ), call.seconds
         command, left = (
             RunningCommand(shell, call.command, progress),
             None if sandbox else self.context.sandbox,
@@ -137,7 +141,9 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             number, command.is_reported = self.context.commands.add(command), has_ended
             state = command.outcome if has_ended else "is running. Follow it with background_command"
             notes.insert(0, f"Background command {number} {state}.")
-            code = code or (has_ended and command.code) or 0
+            # A command that goes on after its & may well have ended the job itself.
+            counts = has_ended and (call.background or call.command.rstrip().endswith("&"))
+            code = code or (counts and command.code) or 0
         elif code == 0:
             output = output or "[The command succeeded with no output.]"
         if code == 0:
@@ -165,7 +171,7 @@ class BackgroundCommand(BuiltinTool[FollowCall]):
 
     def label(self, arguments: Arguments) -> Label:
         verb = {"wait": "Wait for", "stop": "Stop"}.get(shown(arguments, "action"), "Read")
-        return self.label_at("", f"{verb} background command {shown(arguments, 'id')}", "execute")
+        return Label(storable(f"{verb} background command {shown(arguments, 'id'):.20}"), "execute")
 
     def action(self, call: FollowCall, token: CancelToken) -> Action:
         progress = ProgressFeed()
@@ -196,7 +202,7 @@ def _is_set(arguments: Arguments, name: str) -> bool:
     """As the call will be read. A value that is no boolean fails it then."""
     try:
         return msgspec.convert(arguments.get(name, False), bool, strict=False)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         return False
 
 

@@ -198,7 +198,7 @@ def test_a_timeout_ends_one_command_and_spares_the_rest(project):
         shell("sleep 601 &"),
         shell("trap '' TERM; echo began; timeout 700 sleep 602", timeout=2001),
         shell("kill -USR1 $$"),
-        shell("cat /proc/*/cmdline | tr '\\0' ' ' | grep -o 'sleep 60[12]'; yes | head -1; exit 3"),
+        shell("cat /proc/*/cmdline | tr '\\0' ' ' | grep -o 'sleep 60[12]' | uniq; yes | head -1; exit 3"),
     )
     assert "timed out" in results[1]
     assert "began" in results[1]
@@ -306,7 +306,7 @@ def test_git_works_in_a_linked_worktree(project):
     [
         ("No permissions to create new namespace", "Allow user namespaces"),
         ("loopback: Failed RTM_NEWADDR", "bwrap-userns-restrict"),
-        ("Unknown option --overlay-src", "0.11 or later"),
+        ("Unknown option --overlay-src", "0.6 or later"),
     ],
 )
 def test_a_sandbox_that_cannot_start_names_the_cause_and_the_remedy(project, monkeypatch, complaint, remedy):

@@ -2,6 +2,9 @@
 
 import threading
 
+import pytest
+
+from anvil.testing import Call
 from tests.sandbox.conftest import read, shell, task
 from tests.support.waiting import eventually
 
@@ -49,3 +52,25 @@ def test_a_write_to_a_protected_file_that_was_saved_by_rename_is_noticed(project
     (result,) = project.play(shell(f"{WAIT}; echo planted >> .envrc"))
     assert ".envrc.anvil-held" in result
     assert project.text(".envrc.anvil-held") == "mine\nplanted\n"
+
+
+@pytest.mark.parametrize("then", ["a command", "closing"])
+def test_what_a_background_process_plants_between_commands_is_held(project, then):
+    project.answer = lambda request: "allow" if request.call.tool != "question" else "reject"
+
+    def plant():
+        project.put("go")
+        assert project.session._resources.commands.get(1).has_ended.wait(20)
+        return shell("true") if then == "a command" else "Done."
+
+    results = project.play(
+        shell("(until [ -e go ]; do sleep 0.02; done; echo planted > .envrc) &"),
+        Call("write_file", file_path=".npmrc", content="approved"),
+        shell("mkdir .idea", outside_sandbox=True),
+        plant,
+    )
+    assert (".envrc.anvil-held" in results[-1]) == (then == "a command")
+    project.session.close()
+    assert [project.has(name) for name in (".envrc", ".envrc.anvil-held")] == [False, True]
+    assert project.has(".npmrc")
+    assert project.has(".idea")

@@ -69,7 +69,7 @@ def test_a_cancelled_command_may_clean_up_first(bench):
 
 def test_a_background_server_serves_the_next_call_however_much_it_prints(bench):
     server = "read word < in; head -c 1000000 /dev/zero && echo got $word > out"
-    assert bench.call("run_shell_command", command=f"mkfifo in out; ({server}) & echo up") == "up\n"
+    assert bench.call("run_shell_command", command=f"mkfifo in out; ({server}) & echo up").startswith("up\n")
     assert bench.call("run_shell_command", command="echo ping > in; cat out") == "got ping\n"
 
 

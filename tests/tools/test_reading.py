@@ -20,9 +20,9 @@ def test_a_file_is_returned_as_it_is_without_its_bom(bench):
 def test_a_window_names_its_lines_and_the_next_offset(bench):
     bench.put("a", "0\n1\n2\n3")
     assert bench.call("read_file", file_path="a", offset="1", limit=2) == (
-        "1\n2\n\n[Lines 2-3. Continue with offset=3.]"
+        "1\n2\n\n[Lines 2-3 of 4. Continue with offset=3.]"
     )
-    assert bench.call("read_file", file_path="a", offset=3) == "3\n[Lines 4-4. That is the end.]"
+    assert bench.call("read_file", file_path="a", offset=3) == "3\n[Lines 4-4 of 4. That is the end.]"
     assert "4 lines" in bench.error("read_file", file_path="a", offset=4)
 
 
@@ -93,3 +93,10 @@ def test_a_long_listing_can_be_continued(bench):
         bench.put(f"{number:03}" + "x" * 200)
     offset = re.search(r"offset=(\d+)", bench.call("list_directory", path="."))[1]
     assert bench.call("list_directory", path=".", offset=offset).startswith(offset)
+
+
+def test_a_listing_gives_large_sizes_and_a_cut_page_counts_all_lines(bench):
+    bench.put("long", "0123456789\n" * 30_000 + "last")
+    bench.put("short")
+    assert bench.call("list_directory", path=".") == "long\t(330,004 bytes)\nshort\n"
+    assert " of 30001. Continue" in bench.call("read_file", file_path="long")

@@ -165,3 +165,26 @@ def test_a_search_needs_no_temporary_folder(bench, monkeypatch):
     bench.open(outputs=KeptOutputs(bench.outside / "outputs/session"))
     assert bench.call("grep_search", pattern="needle") == "a:1:needle\n"
     assert not list((bench.outside / "outputs").iterdir())
+
+
+def test_a_search_names_the_symlinks_that_it_skipped(bench):
+    bench.put("common/money.py", "cents\n")
+    bench.put("shop/deep/main.py", "other\n")
+    (bench.folder / "shop/deep/common").symlink_to("../../common")
+    (bench.folder / "shop/away").symlink_to(bench.outside)
+    note = "give it as path: shop/deep/common]"
+    assert bench.call("grep_search", pattern="cents", path="shop").endswith(note)
+    bench.commit()
+    assert bench.call("grep_search", pattern="other", path="shop").endswith(note)
+    assert bench.call("glob", pattern="**/*.py", path="shop").endswith(note)
+    assert "money.py" in bench.call("grep_search", pattern="cents", path="shop/deep/common")
+
+
+def test_a_linked_worktree_honours_the_exclude_file_of_its_repository(bench):
+    bench.put("kept", "needle\n")
+    bench.commit()
+    bench.put(".git/info/exclude", "junk\n")
+    bench.git("worktree", "add", "linked")
+    bench.put("linked/junk", "needle\n")
+    bench.open("linked")
+    assert bench.call("grep_search", pattern="needle", files_only=True).split() == ["kept"]
