@@ -77,7 +77,7 @@ def test_questions_are_answered_as_with_a_prompt_and_a_rejection_carries_its_rea
     screen.type("what\r")
     screen.expect("That is no answer")
     screen.type("\x15y\r")
-    screen.expect("command: touch second")
+    screen.expect("Run: touch second")
     screen.expect("Allow?")
     screen.type("n use make\r")
     screen.expect("\ndone\n")
