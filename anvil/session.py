@@ -85,6 +85,11 @@ class Session:
         return self._resources.meter.usage
 
     @property
+    def background_commands(self) -> dict[int, str]:
+        """The commands that are running in the background, by their ids."""
+        return self._resources.commands.running()
+
+    @property
     def ref(self) -> pykka.ActorRef[Any]:
         """The session's actor. It takes ``Prompt``, ``Cancel`` and ``Answer``."""
         return self._actor.actor_ref

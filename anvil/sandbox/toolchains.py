@@ -127,4 +127,4 @@ class Toolchains:
 
 
 def _is_a_prefix(folder: Path) -> bool:
-    return os.path.isdir(folder / "lib")
+    return any(os.path.isdir(folder / name) for name in ("lib", "libexec", "share"))

@@ -40,8 +40,10 @@ class DiskView:
 
     def is_open(self, path: str, *, write: bool) -> bool:
         try:
-            self._workspace.resolve(path, write=True)
+            real = self._workspace.resolve(path, write=True)
         except ToolError:
+            return False
+        if (tmp := self._workspace.tmp) and real.is_relative_to(tmp):  # The command may get the host's.
             return False
         return not (write and self._workspace.is_protected(Path(path)))
 

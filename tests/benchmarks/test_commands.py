@@ -40,7 +40,7 @@ def benchmark_run(tmp_path):
         ("undo", "--files 30 --runs 1", [5, 1]),
         ("chat", "--runs 1 --chunks 2000", [1, 4]),
         ("big_output", "--megabytes 1", [2]),
-        ("sandbox", "--files 6 --ignored 2 --commands 1 --model-secs 0 --check-secs 0", [7]),
+        ("sandbox", "--files 6 --ignored 2 --commands 1 --model-secs 0 --check-secs 0 --megabytes 1", [10]),
         ("soak", "--idle 2 --prompts 10 --long-session 2 --via library", [3, 1, 2]),
     ],
 )

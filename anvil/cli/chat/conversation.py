@@ -116,6 +116,9 @@ class Conversation:
         if context := self._context:
             share = f" ({context.used / context.size:.0%})" if context.size else ""
             facts.insert(0, f"context {context.used:,}{share}")
+        running = self.session.background_commands
+        facts += [f"background {number}: {text:.24}" for number, text in list(running.items())[-3:]]
+        facts += [f"{len(running) - 3} more"] * (len(running) > 3)
         return list(map(one_line, facts))
 
     def show(self, event: anvil.Event) -> None:
