@@ -7,26 +7,48 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from anvil.changes.merge import content_under, files_in, merge
 from anvil.changes.store import Edit
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
+from anvil.core.errors import ToolError, shortage
 from anvil.locks import locked
-from anvil.workspace.atomic_write import Rewrite, rewrite_all
+from anvil.workspace.atomic_write import Content, Rewrite, content_at, rewrite_all
 from anvil.workspace.removal import remove
 from anvil.workspace.workspace import Workspace
 
 
 def is_current(workspace: Workspace, edits: Sequence[Edit]) -> bool:
     """Tell whether every file is still as the edits expect to find it."""
-    return _outdated(workspace, edits) is None
+    try:
+        return _outdated(workspace, edits) is None
+    except ToolError as error:
+        if shortage(error):
+            raise
+        return False
 
 
-def apply(workspace: Workspace, edits: Sequence[Edit], token: CancelToken, transit: Path) -> None:
-    """Make all the edits or none, and only if each file is as they expect. Raises ``ToolError``."""
+def folders_for(edits: Sequence[Edit]) -> list[str]:
+    """List the folders that new files will go into and that exist already, which a take-back must spare."""
+    parents = {parent for edit in edits if edit.old is None for parent in edit.path.parents}
+    return [str(parent) for parent in parents if os.path.isdir(parent)]
+
+
+def apply(
+    workspace: Workspace,
+    edits: Sequence[Edit],
+    token: CancelToken,
+    transit: Path,
+    spared: Collection[str] = (),
+) -> None:
+    """Make all the edits or none, and only if each file is as they expect. Raises ``ToolError``.
+
+    A folder that they leave empty is removed, unless it is ``spared``.
+    """
 
     def confirm() -> None:
         if path := _outdated(workspace, edits):
@@ -48,18 +70,36 @@ def apply(workspace: Workspace, edits: Sequence[Edit], token: CancelToken, trans
         write(edits, confirm, token)
     for edit in edits:
         if edit.new is None and edit.path not in folders:
-            _remove_emptied(edit.path.parent, workspace.cwd)
+            top = next((parent for parent in edit.path.parents if str(parent) in spared), workspace.cwd)
+            _remove_emptied(edit.path.parent, top)
 
 
-def take_back(workspace: Workspace, edits: Sequence[Edit], spare: Path) -> list[Path]:
+def take_back(
+    workspace: Workspace, edits: Sequence[Edit], transit: Path, spared: Collection[str]
+) -> list[Path]:
     """Undo those of the edits that were made. What others have saved since stays.
 
     Returns the files in which the two cannot be told apart, which are left as they are.
     """
-    back = merge(workspace, [edit.reversed for edit in edits], spare)
-    apply(workspace, back.edits, CancelToken(), spare)
+    back = merge(workspace, [edit.reversed for edit in edits], transit, may_guess=True)
+    if stuck := {conflict.edit.path for conflict in back.conflicts}:
+        again = [(_as_formatted(edit) if edit.path in stuck else edit).reversed for edit in edits]
+        back = merge(workspace, again, transit, may_guess=True)
+    apply(workspace, back.edits, CancelToken(), transit, frozenset(spared))
     made = {edit.path for edit in edits if edit.old is None and not os.path.lexists(edit.path)}
     return [conflict.edit.path for conflict in back.conflicts if conflict.edit.path not in made]
+
+
+def _as_formatted(edit: Edit) -> Edit:
+    """Count a file's new layout as part of the edit, since a check often runs a formatter before it fails."""
+
+    def gist(content: Content) -> bytes:
+        return content.data.translate(bytes.maketrans(b"'", b'"'), b" \t\r\n,;()")
+
+    with contextlib.suppress(OSError):
+        if edit.new and (now := content_at(edit.path)) and gist(now) == gist(edit.new):
+            return Edit(edit.path, edit.old, replace(now, mode=edit.new.mode))
+    return edit
 
 
 def write_edits(folder: Path, top: Path, edits: Sequence[Edit]) -> None:

@@ -18,12 +18,16 @@ MAX_FILE_BYTES = 256 << 20
 
 
 class Conflict(Value, frozen=True):
-    """Why one edit does not fit. ``marked`` is the file with conflict markers, where those can show it."""
+    """Why one edit does not fit.
+
+    ``marked`` is the file with conflict markers. Where those cannot show it, ``met`` is the other change.
+    """
 
     edit: Edit
     cause: str
     excerpts: Sequence[str] = ()
     marked: Edit | None = None
+    met: Edit | None = None
 
 
 class Merged(Value, frozen=True):
@@ -53,13 +57,14 @@ def merge(
     pending, conflicts, guesses = list[Edit](), list[Conflict](), list[str]()
     leaving = {edit.path for edit in edits if edit.new is None}
     for edit in edits:
+        now = None
         try:
             now = ahead[edit.path] if edit.path in ahead else content_under(workspace, edit, leaving)
             new, text = _merged(edit, now, git, may_guess)
         except ToolError as error:
             if shortage(error):
                 raise
-            conflicts.append(Conflict(edit, str(error)))
+            conflicts.append(Conflict(edit, str(error), met=Edit(edit.path, edit.old, now) if now else None))
             continue
         if text and text.conflicts:
             cause = "both changed the same lines." if edit.old else "both created it, with different content."

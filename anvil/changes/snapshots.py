@@ -244,10 +244,14 @@ class Copy:
 
     def forget(self, names: Iterable[str]) -> None:
         """Remove these files and folders, so that the next checkout places them anew."""
-        for name in sorted(
-            names
-        ):  # A symlink that took a folder's place goes before the files of that folder.
+        # A symlink that took a folder's place goes before the files of that folder.
+        for name in sorted(names):
             remove(self.folder / name)
+            with contextlib.suppress(OSError):  # A file may need the place of a folder that the lane made.
+                for parent in itertools.takewhile(
+                    lambda f: str(f) not in self._folders, Path(name).parents[:-1]
+                ):
+                    (self.folder / parent).rmdir()
             self.sources.pop(name, None)
             self.stamps.pop(name, None)
 

@@ -166,7 +166,7 @@ class ChangeStore:
 
     def _import(self, base: str | None, commands: bytearray, token: CancelToken) -> str:
         start = b'M 040000 %b ""\n' % base.encode() if base else b""
-        stream = b'%b%b%bls ""\n\nreset %b\n' % (_commit(b""), start, commands, _BRANCH)
+        stream = b"".join((_commit(b""), start, commands, b'ls ""\n\nreset %b\n' % _BRANCH))
         return self._run("fast-import", "--quiet", "--depth=0", stdin=stream, token=token).split()[2].decode()
 
     def _run(self, *arguments: str, stdin: bytes = b"", token: CancelToken | None = None) -> bytes:

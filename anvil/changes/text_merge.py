@@ -56,11 +56,13 @@ class MergedText(Value, frozen=True):
 def merge_text(base: bytes, versions: Sequence[bytes], git: ScratchGit, *, may_guess: bool) -> MergedText:
     """``versions`` are the workspace's and then the lane's."""
     marks = [data.startswith(codecs.BOM_UTF8) for data in (base, *versions)]
-    texts = [data.removeprefix(codecs.BOM_UTF8) for data in (base, *versions)]
+    texts = _with_one_line_end([data.removeprefix(codecs.BOM_UTF8) for data in (base, *versions)])
+    newline = b"\r\n" if b"\r\n" in (texts[1] or texts[2]) else b"\n"
+    open_ends = [bool(text) and not text.endswith(b"\n") for text in texts]
+    texts = [text + newline * is_open for text, is_open in zip(texts, open_ends, strict=True)]
     old, *sides = (list(io.BytesIO(text)) for text in texts)
     with git(texts) as scratch:
         hunks = [hunk for side, lines in enumerate(sides) for hunk in _hunks(scratch, side, lines)]
-    newline = b"\r\n" if b"\r\n" in texts[1] else b"\n"
     merged: Lines = []
     conflicts: list[tuple[int, int]] = []
     guesses: list[tuple[int, int]] = []
@@ -73,18 +75,30 @@ def merge_text(base: bytes, versions: Sequence[bytes], git: ScratchGit, *, may_g
         if first == second or old[start:end] in (first, second):
             merged += second if first == old[start:end] else first
         elif may_guess and (both := _side_by_side(old, group)) is not None:
-            merged += _ended(_applied(old, start, end, both), newline, is_last=end == len(old))
+            merged += _applied(old, start, end, both)
             guesses.append((at, len(merged)))
         else:
-            marked = [OPENING, *first, DIVIDER, *second, CLOSING]
-            merged += _ended(marked, newline, is_last=False)
+            merged += [OPENING + newline, *first, DIVIDER + newline, *second, CLOSING + newline]
             conflicts.append((at, len(merged)))
     merged += old[done:]
-    bom = codecs.BOM_UTF8 * (marks[2] if marks[1] == marks[0] else marks[1])
     conflicts_shown, guesses_shown = (
         [_excerpt(merged, *span) for span in spans] for spans in (conflicts, guesses)
     )
-    return MergedText(bom + b"".join(merged), conflicts_shown, guesses_shown)
+    data = codecs.BOM_UTF8 * _three_ways(*marks) + b"".join(merged)
+    return MergedText(data.removesuffix(newline * _three_ways(*open_ends)), conflicts_shown, guesses_shown)
+
+
+def _three_ways(base: bool, first: bool, second: bool) -> bool:
+    return second if first == base else first
+
+
+def _with_one_line_end(texts: list[bytes]) -> list[bytes]:
+    """If one version has converted the whole file between LF and CRLF, convert the others too."""
+    counts = [(text.count(b"\r\n"), text.count(b"\n")) for text in texts]
+    if not all(lines and returns in (0, lines) for returns, lines in counts):
+        return texts
+    newline = b"\r\n" if _three_ways(*(returns > 0 for returns, _ in counts)) else b"\n"
+    return [text.replace(b"\r\n", b"\n").replace(b"\n", newline) for text in texts]
 
 
 def count_lines(content: Content | None, *wanted: bytes) -> int:
@@ -178,12 +192,6 @@ def _applied(old: Lines, start: int, end: int, hunks: Sequence[Hunk]) -> Lines:
         lines += old[start : hunk.start] + hunk.lines
         start = hunk.end
     return lines + old[start:end]
-
-
-def _ended(lines: Lines, newline: bytes, *, is_last: bool) -> Lines:
-    """Give every line its end, which only the file's last line may lack."""
-    ended = [line if line.endswith(b"\n") else line + newline for line in lines]
-    return ended[:-1] + lines[-1:] if is_last else ended
 
 
 def _excerpt(lines: Lines, start: int, end: int) -> str:

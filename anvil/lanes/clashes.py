@@ -24,13 +24,21 @@ class Marks:
 
     def __init__(self) -> None:
         self._dividers: dict[Path, int] = {}  # How many such lines each marked file has of its own.
+        self._unmarked: dict[Path, Edit] = {}  # The lane's edit of each, from before it was marked.
 
     def note(self, conflicts: Sequence[Conflict]) -> None:
         for conflict in conflicts:
             if marked := conflict.marked:
+                self._unmarked.setdefault(marked.path, conflict.edit)
                 self._dividers[marked.path] = count_lines(marked.new, DIVIDER) - count_lines(
                     marked.new, OPENING
                 )
+
+    def without(self, edits: Sequence[Edit]) -> list[Edit]:
+        """Put the lane's earlier edit in the place of each that still has markers."""
+        marked = set(self.left_in(edits))
+        self._unmarked = {path: edit for path, edit in self._unmarked.items() if path in marked}
+        return [self._unmarked.get(edit.path, edit) for edit in edits]
 
     def left_in(self, edits: Sequence[Edit]) -> list[Path]:
         return [
@@ -81,8 +89,12 @@ def instructions(workspace: Workspace, conflicts: Sequence[Conflict], landed_by:
         return f"{said} Mend your change, keep what others have landed, and give your whole answer again."
     unmarked = "".join(
         f"\n{workspace.show(each.edit.path)} is as the workspace "
-        "has it. Make your change to it again, where it "
-        f"belongs now.{_as_diff(workspace, each.edit)}"
+        + (
+            "has it. If you moved it, carry the other change over to its new place before you delete it."
+            if each.edit.new is None
+            else "has it. Make your change to it again, where it belongs "
+            f"now.{_as_diff(workspace, each.edit, 'Your')}"
+        )
         for each in conflicts
         if not each.marked
     )
@@ -105,15 +117,16 @@ def _listed(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapp
         return (
             f"\n- {workspace.show(conflict.edit.path)}: {conflict.cause} It "
             f"met the work of {whose}{', ' if shown else '.'}{shown}"
+            + (_as_diff(workspace, conflict.met, "That") if conflict.met else "")
         )
 
     return listed(list(map(told, conflicts)), 50, "")
 
 
-def _as_diff(workspace: Workspace, edit: Edit) -> str:
+def _as_diff(workspace: Workspace, edit: Edit, whose: str) -> str:
     if edit.new is None or b"\0" in edit.new.data:
         return ""
     regions = diffs("", edit.old.data if edit.old else None, edit.new.data, workspace.redact)
-    return " Your change was:\n" + clip(
+    return f" {whose} change was:\n" + clip(
         "".join(line for region in regions for line in hunks(region)), MAX_EXCERPT_BYTES
     )

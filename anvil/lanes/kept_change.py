@@ -37,9 +37,18 @@ class KeptChange:
     def has_the_copy(self) -> bool:
         return bool(self.copy_note)
 
-    def save(self, edits: Sequence[Edit]) -> str:
-        """Store a change in place of the last one. Returns a note on earlier work that it lacks."""
+    def save(self, edits: Sequence[Edit], *, has_failed: bool = False) -> str:
+        """Store a change in place of the last one. Returns a note on earlier work that it lacks.
+
+        A lane that ``has_failed`` did not choose to leave that out, so it stays part of the change.
+        """
         store, earlier, commit = self._changes.store, self.report, self.commit
+        deleted = [self._origin.show(e.path) for e in edits if e.path in self._aside and e.new is None]
+        if has_failed:
+            taken = {place for edit in edits for place in (edit.path, *edit.path.parents)}
+            made = {edit.path for edit in edits}
+            aside = (edit for path, (edit, _) in self._aside.items() if path not in taken)
+            edits = [*edits, *(edit for edit in aside if made.isdisjoint(edit.path.parents))]
         if not edits:
             return f" It gave up its earlier change, which is kept at {earlier.patch}" if earlier else ""
         self.report = ChangeReport("kept", tuple(self._origin.show(edit.path) for edit in edits))
@@ -59,7 +68,17 @@ class KeptChange:
             f" It left out its earlier change to {self._origin.show(path)}"
             + (f", which is in {patch} ." if patch else ".")
             for path, (_, patch) in self._aside.items()
+        ) + (
+            f" It deleted or moved {listed(deleted, 10)} after another "
+            "change there. See that this was not lost." * bool(deleted)
         )
+
+    def save_unfinished(self, edits: Sequence[Edit]) -> str:
+        """Keep a repair that still has conflict markers apart from the change, and return a note on it."""
+        store = self._changes.store
+        patch = self._write("unfinished", store.patch(commit := store.save(edits)))
+        store.release(commit)
+        return f" Its unfinished repair, which has conflict markers, is the patch {patch} ."
 
     def set_aside(self, edits: Sequence[Edit]) -> None:
         """Note the edits that a copy was not given for a repair, so that none is dropped without a word."""

@@ -62,9 +62,11 @@ class Landings:
             self._take_back_what_a_kill_left()
             yield
 
-    def begin(self, store: ChangeStore, commit: str) -> None:
+    def begin(self, store: ChangeStore, commit: str, spared: Sequence[str]) -> None:
         self._note.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._note.write_text(json.dumps([str(store.folder), commit, str(self._workspace.cwd)]))
+        self._note.write_text(
+            json.dumps([str(store.folder), commit, str(self._workspace.cwd), *spared]) + "\n"
+        )
 
     def end(self) -> None:
         self._note.unlink()
@@ -72,12 +74,12 @@ class Landings:
     def _take_back_what_a_kill_left(self) -> None:
         if not self._note.exists():
             return
-        if (text := self._note.read_text()).endswith("]"):  # Or the kill came before any file was written.
-            folder, commit, cwd = json.loads(text)
+        if (text := self._note.read_text()).endswith("\n"):  # Or the kill came before any file was written.
+            folder, commit, cwd, *spared = json.loads(text)
             store = ChangeStore(Path(folder), self._workspace.root, self._workspace.environ)
             if store.folder.is_dir():
                 place = Workspace(Path(cwd), environ=self._workspace.environ)
-                left = take_back(place, store.load(commit), store.folder)
+                left = take_back(place, store.load(commit), store.folder, spared)
                 logger.warning(
                     "A landing that Anvil was stopped in has been taken back.%s", left_alone(place, left)
                 )
@@ -124,8 +126,9 @@ def recover(
     return records
 
 
-def kept_at(change: ChangeReport) -> str:
-    holds = f"Nothing was applied. The change holds {listed(change.files, MAX_NAMED)}."
+def kept_at(change: ChangeReport, stuck: str = "") -> str:
+    """Say where a change is kept. ``stuck`` tells of any part that could not be taken back."""
+    holds = f"{stuck.strip() or 'Nothing was applied.'} The change holds {listed(change.files, MAX_NAMED)}."
     return f"{holds} Its patch, for git apply, is kept at {change.patch}" if change.patch else holds
 
 

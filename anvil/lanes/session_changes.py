@@ -14,7 +14,7 @@ from anvil.changes.snapshots import Copy, Snapshot, Snapshotter
 from anvil.changes.store import ChangeStore, Edit
 from anvil.config.app_dirs import AppDirs, git_root
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
+from anvil.core.errors import CancelledError, ToolError
 from anvil.core.values import CheckResult
 from anvil.engine.delegation import Trial
 from anvil.engine.merge_queue import Key
@@ -63,6 +63,7 @@ class SessionChanges:
         self._twin: Copy | None = None  # Lanes with no shell share its files by hard links.
         self._verdicts: dict[Key, CheckResult] = {}
         self._verdicts_as_of = -1
+        self._surroundings: int | None = None  # As of the last landing.
 
     def snapshot(self, token: CancelToken) -> Snapshot:
         workspace = self.workspace
@@ -167,11 +168,24 @@ class SessionChanges:
             key: check for key, check in self._verdicts.copy().items() if check.status == "passed"
         }
 
+    def note_landing(self, token: CancelToken) -> None:
+        self.landings += 1
+        with contextlib.suppress(OSError, ToolError, CancelledError):
+            self._surroundings = self._look_around(token)
+
+    def _look_around(self, token: CancelToken) -> int | None:
+        """Return a fingerprint of the whole repository, if snapshots hold only a folder of it."""
+        workspace = self.workspace
+        if workspace.cwd == workspace.root:
+            return None
+        return Snapshotter(self.store, workspace.root, workspace.runner).fingerprint(token)
+
     def passed_as_it_is(self, checks: Checks, token: CancelToken) -> CheckResult | None:
         """Return the queue's verdict on the workspace, if it passed and nothing has changed since."""
         with contextlib.suppress(OSError, ToolError):
             if self._known() and (check := self.verdict(checks, self.snapshot(token).tree)):
-                return check if check.status == "passed" else None
+                is_good = check.status == "passed" and self._look_around(token) == self._surroundings
+                return check if is_good else None
         return None
 
     def without_the_change(self, checks: Checks, tree: str, back: Sequence[Edit], token: CancelToken) -> str:

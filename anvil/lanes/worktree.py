@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from anvil.changes.apply import apply, is_current, take_back
+from anvil.changes.apply import apply, folders_for, is_current, take_back
 from anvil.changes.merge import Conflict, Merged, merge
 from anvil.changes.store import Edit
 from anvil.core.cancel_token import CancelToken
@@ -61,7 +61,7 @@ class LaneWorktree:
         self._origin, self._store = changes.workspace, changes.store
         self._agent, self._task = agent, task
         self._kept = KeptChange(changes, self.copy)
-        self._answer = self._left = ""
+        self._answer = self._left = self._stuck = ""
         self._last_check: CheckResult | None = None
         self._edits: Sequence[Edit] = ()  # As the lane proposed them.
         self._is_protected = False
@@ -122,7 +122,9 @@ class LaneWorktree:
         is_hidden = left_out_by(origin, self._changes.sandbox, CancelToken()) or (lambda path: False)
         hidden = [origin.show(edit.path) for edit in edits if is_hidden(str(edit.path))]
         self._edits, self._merges = [edit for edit in edits if not is_hidden(str(edit.path))], {}
-        self._left += kept.save(self._edits)
+        if (unmarked := self._marks.without(self._edits)) != self._edits:
+            self._left += kept.save_unfinished(self._edits)
+        self._left += kept.save(unmarked, has_failed=outcome.failed)
         if outcome.failed:
             remark = self.reviewer.remark * bool(outcome.check and outcome.check.status == "failed")
             earlier = f"\nIt was repairing its change. {self._returned[0].cause}" if self._returned else ""
@@ -136,7 +138,8 @@ class LaneWorktree:
             if check.status == "failed":
                 why = f"Its check passed only with what does not land. {check.report}"
                 outcome = Outcome(why, failed=True, cause=why, check=check)
-        return Proposal(outcome, kept.report, kept.commit) if self._edits else Proposal(outcome)
+        has_a_change = self._edits or (outcome.failed and kept.report)
+        return Proposal(outcome, kept.report, kept.commit) if has_a_change else Proposal(outcome)
 
     def merge(self, behind: Sequence[Worktree]) -> Clash | Sequence[Trial]:
         if left := self._marks.left_in(self._edits):
@@ -176,7 +179,7 @@ class LaneWorktree:
         return self._merges[tree]
 
     def failed(self, check: CheckResult) -> Clash:
-        remark = self.without_the_change(self._token)
+        remark = self._stuck.strip() or self.without_the_change(self._token)
         return clashes.of_check(self._origin, check, remark, self._merged.guesses, self._changes.landed_by)
 
     def landing(self) -> Landing | None:
@@ -204,21 +207,21 @@ class LaneWorktree:
             check_so_far = changes.verdict(self._checks, self._tree) if self._checks else None
             if check_so_far and check_so_far.status == "failed":
                 return self.failed(check_so_far)
-            landings.begin(self._store, self._kept.as_merged)
+            landings.begin(self._store, self._kept.as_merged, spared := folders_for(edits))
             try:
                 self._write(lambda: apply(self._origin, edits, token, self._store.folder))
             except BaseException:
                 landings.end()
                 raise
             if self._checks and not changes.sandbox and not check_so_far:
-                check, left = self._check_in_place(landings, on_check)
+                check = self._check_in_place(landings, spared, on_check)
                 if check.status == "failed":
-                    return replace(clash := self.failed(check), cause=clash.cause + left)
+                    return self.failed(check)
             landings.end()
         return self._landed(changes.verdict(self._checks, self._tree) if self._checks else None)
 
-    def _check_in_place(self, landings: Landings, on_check: OnCheck) -> tuple[CheckResult, str]:
-        """Check the real workspace, and take the change back unless it passes. Also says what that left."""
+    def _check_in_place(self, landings: Landings, spared: Sequence[str], on_check: OnCheck) -> CheckResult:
+        """Check the real workspace, and take the change back unless it passes."""
         undo, check, left = self._changes.undo, None, list[Path]()
         try:
             with undo.around_review(self._token) if undo else contextlib.nullcontext():
@@ -226,12 +229,15 @@ class LaneWorktree:
         finally:
             if check is None or check.status == "failed":
                 self._write(
-                    lambda: left.extend(take_back(self._origin, self._merged.edits, self._store.folder))
+                    lambda: left.extend(
+                        take_back(self._origin, self._merged.edits, self._store.folder, spared)
+                    )
                 )
+                self._stuck = left_alone(self._origin, left) or self._stuck
                 landings.end()
         on_check(check)
         self._changes.note_verdict(self._checks, self._tree, check)
-        return check, left_alone(self._origin, left)
+        return check
 
     def _write(self, write: Callable[[], object]) -> None:
         undo, paths = self._changes.undo, [edit.path for edit in self._merged.edits]
@@ -242,7 +248,7 @@ class LaneWorktree:
 
     def _landed(self, check: CheckResult | None) -> Outcome:
         changes, edits = self._changes, self._merged.edits
-        changes.landings += 1
+        changes.note_landing(self._token)
         changes.landed_by |= dict.fromkeys((edit.path for edit in edits), self._task)
         changes.forget_failures()
         said = (
@@ -273,7 +279,8 @@ class LaneWorktree:
 
     def resume(self, kept: str | None) -> str:
         """Give a new copy the lane's ``kept`` change, and return what to tell the lane."""
-        conflicts = self._take_up(self._store.load(kept)) if kept else ()
+        self._kept.save(edits := self._store.load(kept) if kept else ())
+        conflicts = self._take_up(edits)
         if conflicts:
             return clashes.instructions(self._origin, conflicts, self._changes.landed_by)
         yours = ", with your earlier change on top" * bool(kept)
@@ -296,7 +303,7 @@ class LaneWorktree:
         if state is State.LANDED:
             note = f"\n\n[{clip(self._origin.redact(outcome.text), _NOTE_BYTES)}{left}]" * self._notes
             return Outcome(self._answer + note, diffs=outcome.diffs, check=check, change=change)
-        where = (kept_at(change) if change else "It changed no files.") + self._kept.copy_note
+        where = (kept_at(change, self._stuck) if change else "It changed no files.") + self._kept.copy_note
         if outcome.text.startswith(self._answer):  # The lane itself has failed, or has left no change.
             note = f"\n\n[{where}{left}]" * (self._notes or outcome.failed)
             return replace(outcome, text=outcome.text + note, change=change)

@@ -58,4 +58,6 @@ def _script_words(command: str) -> list[tuple[str, bool]]:
             words += ((folder, True) for folder in operands[:1])
         elif re.fullmatch(_INTERPRETER, program(name)) and arguments and arguments[0].value not in _INLINE:
             words += ((script, False) for script in operands[:1])
+        elif re.fullmatch(_INTERPRETER, program(name)) and not operands:  # As in sh < check.sh.
+            words += ((script, False) for script in re.findall(r"(?<!<)<\s*[\"']?([^\s<;&|()\"']+)", command))
     return words

@@ -220,6 +220,7 @@ class SessionPromptPreparer:
     def check(self, token: CancelToken) -> CheckResult:
         """Run the check outside any prompt, under the rules that a prompt would have."""
         self._toolbox(self._scan(), token)
+        self._session.workspace.mutations += 1  # So that no earlier verdict stands in for this run.
         return self._work(token).check(token)
 
     def _work(self, token: CancelToken) -> Work:

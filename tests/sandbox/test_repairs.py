@@ -1,5 +1,7 @@
 """Changes that clash are merged, or go back to their lanes, with the sandbox and without it."""
 
+from pathlib import Path
+
 import pytest
 
 import anvil
@@ -97,7 +99,7 @@ def test_a_kept_change_can_be_read_and_taken_up_again(project):
     assert "line 0\none\ntwo\nline 2\n" in project.text("a.txt")
     assert statuses(project) == ["landed", "kept", None, "landed"]
     assert sorted("+two" in text for text in results[2:5]) == [False, True, True]
-    assert any(text.startswith("Error:") and "lane 9" in text for text in results[2:5])
+    assert any(text.startswith("Error:") and " 9" in text for text in results[2:5])
 
 
 def test_a_lane_is_resumed_after_a_restart(project):
@@ -138,3 +140,68 @@ def test_max_checks_keeps_checks_apart(project, monkeypatch):
 def test_a_lane_hears_that_the_check_fails_without_its_change_too(project):
     project.play(task("one"), lanes={"one": [write("one", "")]}, check="false")
     assert FAILS_WITHOUT in project.result.lanes[0].error
+
+
+@either_queue
+@pytest.mark.parametrize("paths", [("d", "d/x"), ("d/x", "d")], ids=["file first", "folder first"])
+def test_a_file_against_a_folder_reaches_its_lane(project, sandbox, paths):
+    lanes = {"one": [write(paths[0], "1")], "two": [write(paths[1], "2"), "Done.", write("other", "2")]}
+    results = project.play(list(map(task, lanes)), lanes=lanes, sandbox=sandbox, check="true")
+    assert (project.text(paths[0]), project.text("other")) == ("1", "2")
+    assert f"left out its earlier change to {paths[1]}" in results[1]
+
+
+def test_a_lane_that_moved_a_file_sees_the_edit_that_it_met(project):
+    lanes = {
+        "one": [edit("a.txt", "line 1", "one")],
+        "two": [shell("mv a.txt b.txt"), "Done.", shell("mv a.txt b.txt")],
+    }
+    results = project.play(list(map(task, lanes)), lanes=lanes)
+    assert "+one" in told(project, "two")[2].steering[0]
+    assert "It deleted or moved a.txt after another change" in results[1]
+
+
+def test_a_failed_repair_keeps_the_whole_change_without_markers(project):
+    project.put("b.bin", "\0a")
+    lanes = {
+        "one": [[edit("a.txt", "line 1", "one"), shell("printf '\\0one' > b.bin")]],
+        "two": [
+            [edit("a.txt", "line 1", "two"), shell("printf '\\0two' > b.bin")],
+            "Done.",
+            write("new", "n"),
+            RuntimeError(),
+        ],
+    }
+    project.play(list(map(task, lanes)), lanes=lanes)
+    change = project.result.lanes[1].change
+    assert sorted(change.files) == ["a.txt", "b.bin", "new"]
+    assert "<<<" not in Path(change.patch).read_text()
+
+
+def test_a_check_in_place_that_formats_and_fails_leaves_nothing(project):
+    (project.root / "empty").mkdir()
+    before = project.contents()
+    lanes = {"one": [[edit("a.txt", "line 1", "BAD  "), write("empty/new.txt", "BAD  \n")]]}
+    project.play(
+        task("one"), lanes=lanes, sandbox=False, check="sed -i 's/ *$//' a.txt empty/*; ! grep -q BAD a.txt"
+    )
+    assert project.contents() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "first", "second", "merged"),
+    [("a", "a\nb", "a\nc", "a\nb\nc"), ("a\nb\n", "a\r\nb\r\n", "a\nb\nc\n", "a\r\nb\r\nc\r\n")],
+    ids=["no final newline", "a conversion to CRLF"],
+)
+def test_line_ends_do_not_get_in_the_way_of_a_merge(project, old, first, second, merged):
+    project.put("f", old)
+    lanes = {name: [shell(f"printf '{text}' > f")] for name, text in {"one": first, "two": second}.items()}
+    project.play(list(map(task, lanes)), lanes=lanes, check="true", repairs=0)
+    assert (project.root / "f").read_bytes() == merged.encode()
+
+
+def test_a_check_that_a_program_asks_for_always_runs(project):
+    project.put("good.log")
+    project.play(task("one"), lanes={"one": [write("one", "")]}, check="ls good.log")
+    (project.root / "good.log").unlink()
+    assert project.session.check().status == "failed"
