@@ -99,6 +99,7 @@ class Toolchains:
         }
         if store := self._pnpm_store(env, places):
             added |= {"pnpm_config_store_dir": store, "npm_config_store_dir": store}
+        added["UV_LINK_MODE"] = env.get("UV_LINK_MODE", "copy")  # Its cache is on another mount.
         added |= dict.fromkeys(_PROXIES.split(), f"http://127.0.0.1:{proxy_port}")
         added |= dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0")
         java = " ".join(f"-D{s}.proxyHost=127.0.0.1 -D{s}.proxyPort={proxy_port}" for s in ("http", "https"))
