@@ -45,20 +45,16 @@ _MODES = {
 
 class TaskCall(msgspec.Struct, frozen=True):
     subagent_type: str
-    description: Annotated[str, Param("A few words")]
+    description: Annotated[str, Param("A title")]
     prompt: Annotated[str, Param("The whole job")]
     permission_mode: str = "readOnly"
-    tools: Annotated[Any, Param("Only these tools", shown_as=tuple[str, ...])] = None
-    check: Annotated[str, Param("worktree only: a command that must pass before the change lands")] = ""
+    tools: Annotated[Any, Param(shown_as=tuple[str, ...])] = None
+    check: Annotated[str, Param("worktree only: a command that must pass")] = ""
     attempts: Annotated[
         int, msgspec.Meta(ge=1, le=MAX_ATTEMPTS), Param(f"With a check: up to {MAX_ATTEMPTS} tries at once")
     ] = 1
-    resume: Annotated[
-        Count, Param("The number of an earlier lane. It gets prompt as its next message, and keeps its work")
-    ] = 0
-    fork: Annotated[
-        bool, Param("It starts from this conversation, so nothing need be explained or read again")
-    ] = False
+    resume: Annotated[Count, Param("An earlier lane's number, to give it more work")] = 0
+    fork: Annotated[bool, Param("Let it see this whole conversation")] = False
 
 
 def listing_of(catalog: Catalog) -> str:
@@ -204,7 +200,7 @@ class TaskTool(BuiltinTool[TaskCall]):
 
     def _spec(self, listing: str) -> ToolSpec:
         about = (
-            "Give a job to an agent. It sees only your prompt and returns one answer. Several calls in one "
+            "Give a job to an agent. It sees only your prompt and returns one answer. Calls in one "
             "reply run in parallel. Agents only read; to change anything, set permission_mode to inherit"
         )
         has_shell = "worktree" in self._modes and self.context.sandbox is not None
@@ -215,8 +211,8 @@ class TaskTool(BuiltinTool[TaskCall]):
         if "worktree" in self._modes:
             about += " if the project's check passes" * bool(self._lanes.checks)
             about += (
-                ". Split such work by files, so that each part passes alone, and leave a file that all need, "
-                "such as a changelog, to one lane or to yourself"
+                ". Split such work by files so that each part passes alone, and leave shared files, "
+                "like a changelog, to one lane or yourself"
             )
         schema = schema_of(TaskCall)
         properties = dict(schema["properties"])

@@ -25,18 +25,18 @@ ON_DEMAND_BYTES = 20_000
 
 # What follows a tool's own description, for a capable model.
 _ADVICE = {
-    "read_file": "Read a whole file unless it is long; a cut result says how to go on.",
-    "grep_search": "Use it, not grep in a shell: it needs no approval and runs in parallel.",
-    "write_file": "To change part of a file, use edit.",
-    "run_shell_command": "cd and variables do not carry over. To read, search or edit, use the other tools.",
-    "update_plan": "Keep one step in_progress, and update it as you go. Skip it for a job of a few steps.",
+    "read_file": "Read a whole file unless it is long.",
+    "grep_search": "Unlike grep in a shell, it needs no approval.",
+    "write_file": "To change a part, use edit.",
+    "run_shell_command": "cd and variables do not carry over. For files, use the other tools.",
+    "update_plan": "Keep it current, with one step in_progress.",
 }
 _FAMILY_ADVICE = {
     "gpt": {
         "edit": "There is no apply_patch: use this.",
-        "read_file": "Leave out the arguments that you do not need.",
+        "read_file": "Omit arguments you do not need.",
     },
-    "gemini": {"edit": "Give both strings literally, with no added backslashes."},
+    "gemini": {"edit": "Give strings literally: add no backslashes."},
 }
 
 _INDEX = "more_code_tools"

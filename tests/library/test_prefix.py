@@ -84,6 +84,7 @@ def test_a_change_is_told_again_after_a_summary_and_when_it_is_taken_back(model,
     assert "Use tabs." in model.requests[-1].said_by("user")[-1]
 
 
+@pytest.mark.slow
 def test_the_prefix_holds_in_another_process(model, repo, command):
     put(repo / "AGENTS.md", "Use tabs.")
     command("-p", "one", "--no-bifrost")
