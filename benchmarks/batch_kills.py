@@ -9,6 +9,7 @@ import json
 import random
 import shlex
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,8 @@ class Appends(Work, frozen=True):
 class Forgetful(Script):
     """It goes by each request alone, since a kill may have lost its last reply."""
 
+    kind: type[Work] = Appends
+
     def __init__(self) -> None:
         super().__init__()
         self.heard = asyncio.Event()
@@ -53,7 +56,9 @@ class Forgetful(Script):
     def hear(self, body: bytes) -> tuple[Conversation, None]:
         self.heard.set()
         messages = json.loads(body)["messages"]
-        work = msgspec.json.decode(next(m["content"] for m in messages if m["role"] == "user"), type=Appends)
+        asked = next(message["content"] for message in messages if message["role"] == "user")
+        asked = asked if isinstance(asked, str) else asked[0]["text"]
+        work = msgspec.convert(json.JSONDecoder().raw_decode(asked)[0], self.kind)
         results = [message["content"] for message in messages if message["role"] == "tool"]
         succeeded = tuple(step for step, text in enumerate(results) if not text.startswith(ERROR))
         return Conversation(msgspec.structs.replace(work, succeeded=succeeded), 0, len(results)), None
@@ -68,11 +73,12 @@ class Killer:
     chance: random.Random
     left: int
     kills: Counter[str]
+    longest_wait: float = 0.3  # From a request of the model to a kill.
 
-    async def harass(self, batch: Batch, url: str) -> None:
+    async def harass(self, batch: Batch, flags: Sequence[str], env: Mapping[str, str]) -> None:
         """Run the batch again and again, until it ends by itself."""
         while True:
-            async with batch.running("--processes", "2", "--jobs", "6", OPENAI_BASE_URL=url) as process:
+            async with batch.running(*flags, **env) as process:
                 exited = asyncio.create_task(process.wait())
                 while self.left and not exited.done():
                     await self._a_random_moment(exited)
@@ -90,7 +96,7 @@ class Killer:
             heard = asyncio.create_task(self.script.heard.wait())
             await asyncio.wait([heard, exited], return_when=asyncio.FIRST_COMPLETED)
             heard.cancel()
-        await asyncio.wait([exited], timeout=self.chance.uniform(0, 1.5 if is_early else 0.3))
+        await asyncio.wait([exited], timeout=self.chance.uniform(0, 1.5 if is_early else self.longest_wait))
 
     def _kill(self, processes: list[psutil.Process]) -> str:
         victim = self.chance.choice(VICTIMS) if processes[1:] else VICTIMS[0]
@@ -130,7 +136,8 @@ async def measure(bench: Bench, options: argparse.Namespace, report: Report) -> 
             diary.write_text("")
             works = (Appends(str(diary), name=f"job{n}", steps=STEPS) for n in range(options.jobs))
             batch = Batch(bench, "both", works, FOLDERS)
-            await killer.harass(batch, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1")
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+            await killer.harass(batch, ("--processes", "2", "--jobs", "6"), {"OPENAI_BASE_URL": url})
             totals.update(judge(batch, diary))
     report.add("SIGKILL of", **{victim.replace(" ", "_"): killer.kills[victim] for victim in VICTIMS})
     report.add("Every job ended as done", **totals)

@@ -64,8 +64,11 @@ class Delivery:
         notes, ref = branch.notes, f"refs/heads/{branch.notes.name}"
         listed = (line.split("\t") for line in remote.run("ls-remote", "--", remote.repo, ref).splitlines())
         there = next((commit for commit, name in listed if name == ref), None)
-        if there and not notes.pushed and there not in notes.pushing and not self._is_ours(branch, there):
-            raise anvil.ToolError("It has a branch of that name, which this batch did not make.")
+        if there and not self._is_ours(branch, there):
+            changed = "Someone else has changed that branch since the last push."
+            raise anvil.ToolError(
+                changed if notes.pushed else "It has a branch of that name, which this batch did not make."
+            )
         if there != notes.tip:
             notes.pushing = [*notes.pushing, notes.tip][-100:]
             self._save(notes)
@@ -80,7 +83,6 @@ class Delivery:
 
     @staticmethod
     def _is_ours(branch: Branch, commit: str) -> bool:
-        """Someone may have pushed the batch's commits by hand."""
         return (
             commit.encode() in branch.git.run("rev-list", branch.notes.tip, f"^{branch.notes.base}").split()
         )

@@ -66,7 +66,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     branch: str | None = None
     title: Text | None = None
     needs: tuple[JobId, ...] = ()
-    env: dict[Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], str] | None = None
+    env: dict[str, str] | None = None
     meta: Any = None
 
     @property
@@ -146,8 +146,8 @@ class _LineReader:
             raise ValueError("revision goes with repo, not with cwd.")
         if job.branch is not None and not job.repo:
             raise ValueError("branch goes with repo, not with cwd.")
-        if any("\0" in value for value in (job.env or {}).values()):
-            raise ValueError("a value of env holds a NUL character.")
+        if any(not name or "=" in name or "\0" in name + value for name, value in (job.env or {}).items()):
+            raise ValueError("`env` has a name that is empty or holds =, or it has a NUL character.")
         if job.response_schema is not None:
             job = replace(job, response_schema=self._schema(job.response_schema))
         # Paths count as they are written, so that a folder can move without its jobs running again.

@@ -233,9 +233,10 @@ class Ledger:
         return bool(self._one("SELECT is_chosen FROM plan WHERE key = ?", key))
 
     def is_done_with(self, session: str) -> bool:
-        """Tell whether its checkout can go. A job that failed with no patch may have its work there."""
-        query = "SELECT 1 FROM jobs WHERE session = ? AND patch IS NOT NULL AND status != 'pending'"
-        return bool(self._one(query, session))
+        """Tell whether its checkout can go. One that an error names holds work that is in no patch."""
+        query = "SELECT report FROM jobs WHERE session = ? AND patch IS NOT NULL AND status != 'pending'"
+        report = _json(self._one(query, session))
+        return bool(report) and session not in (report["error"] or "")
 
     def take_back(self, key: str, report: dict[str, Any] | None, *, untouched: bool) -> None:
         """Make the job ready again. ``report`` is how far it came."""

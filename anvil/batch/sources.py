@@ -161,6 +161,8 @@ class Sources:
         git = private_git(path, self._token)
         git.run("config", "--remove-section", "remote.origin")  # So that no job can push to it.
         git.run("config", "core.bare", "false")
+        if not promised and len(list(path.glob("objects/??"))) > 100:  # Every checkout links each such file.
+            git.run("repack", "-d", "-q", "-n", "--window=0", "--no-write-bitmap-index")
         if promised:
             url = self._promisors[repo] = remote.ask("config", promised.partition(".promisor ")[0] + ".url")
             # A job can then read old versions of files, as far as its own credentials go.

@@ -51,6 +51,7 @@ class Batch:
             process = await asyncio.create_subprocess_exec(
                 *(*self._bench.anvil, "batch", self._file, "--out", self.out, *flags),
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
                 stderr=stderr,
                 env=self._bench.environment() | env,
             )

@@ -143,3 +143,18 @@ def test_a_patch_has_a_limit(check_out, monkeypatch):
     sh(made.tree, "seq 1000 > a")
     with pytest.raises(anvil.ToolError, match="over the limit"):
         made.patch()
+
+
+def test_what_only_a_check_wrote_is_not_in_the_patch_even_after_a_kill(check_out, repo):
+    made = check_out()
+    sh(made.tree, "echo 2 >> a")
+    with made.checking():
+        sh(made.tree, "echo check >> a; rm b; echo 1 > log")
+    sh(made.tree, "echo 2 >> c")
+    (never_left := made.checking()).__enter__()
+    sh(made.tree, "echo 1 > later")
+    (again := Checkout(made.tree, ProcessRunner(os.environ), anvil.CancelToken())).end_check()
+    sh(made.tree, "echo 1 > mine")
+    apply(again, repo)
+    never_left.__exit__(None, None, None)
+    assert (sh(repo, "git status --short"), (repo / "a").read_text()) == (" M a\n M c\n?? mine\n", "1\n2\n")

@@ -36,6 +36,11 @@ def read(tmp_path, data, default_cwd=None):
         (b'{"id": 2, "prompt": "p", "cwd": ".", "response_schema": {"type": 1}}', "schema is invalid"),
         (b'{"id": 2, "prompt": "p", "cwd": ".", "response_schema": "gone.json"}', "gone.json"),
         (b'{"id": 2, "prompt": "\xe9", "cwd": "."}', "not UTF-8"),
+        (b'{"id": 2, "prompt": "p", "cwd": ".", "cwd": "other"}', "'cwd' is given twice"),
+        (b'{"id": 2, "prompt": "p", "cwd": ".", "branch": "b"}', "branch goes with repo"),
+        (b'{"id": 2, "prompt": "p", "cwd": ".", "needs": ["z"]}', "'z', which is the id of no job"),
+        (b'{"id": 2, "prompt": "p", "cwd": ".", "needs": [2]}', "circle"),
+        (b'{"id": 2, "prompt": "p", "cwd": ".", "env": {"A=": "b"}}', "`env`"),
         pytest.param(b'{"response_schema": {"a": ' + b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
@@ -43,6 +48,58 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, named):
     with pytest.raises(anvil.UsageError, match="line 3: ") as raised:
         read(tmp_path, GOOD + b"\n\n" + line)
     assert named in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "named"),
+    [
+        ([job("a", branch="x", needs=["b"]), job("b", branch="x")], "lands later on the same branch"),
+        ([job("a", branch="x"), job("b", branch="x", revision="v1")], "the same revision"),
+        (
+            [
+                job("a", branch="x", needs=["d"]),
+                job("b", branch="x"),
+                job("c", branch="y", needs=["b"]),
+                job("d", branch="y"),
+            ],
+            "circle",
+        ),
+    ],
+)
+def test_jobs_that_could_never_land_are_refused(tmp_path, jobs, named):
+    with pytest.raises(anvil.UsageError, match=named):
+        read(tmp_path, "\n".join(map(json.dumps, jobs)).encode())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a/b",
+        "é$(x)",
+        "a.b",
+        "-f",
+        "a..b",
+        "a b",
+        "a/",
+        ".a",
+        "a/.b",
+        "a.lock/b",
+        "HEAD",
+        "",
+        "a:b",
+        "a\\b",
+        "a@{1}",
+    ],
+)
+def test_a_branch_has_a_name_that_git_takes(tmp_path, name):
+    line = json.dumps(job("a", branch=name)).encode()
+    if subprocess.run(
+        ["git", "check-ref-format", "--branch", name], capture_output=True, check=False
+    ).returncode:
+        with pytest.raises(anvil.UsageError, match=r"line 1: .* name of a branch"):
+            read(tmp_path, line)
+    else:
+        assert read(tmp_path, line)[0][1].branch == name
 
 
 def test_a_bom_crlf_empty_lines_and_the_order_of_keys_change_no_job(tmp_path):

@@ -5,10 +5,14 @@ import signal
 import subprocess
 import threading
 
+import psycopg
+import pytest
+
 from tests.batch.rig import SLOW, job, name_of, soon
 from tests.support.bubblewrap import require_bubblewrap
 from tests.support.model_server import HOLD, Refusal, calls, says
 from tests.support.scripts import read, shell
+from tests.support.waiting import is_running
 
 REMOTE = ("--processes", "0")
 
@@ -66,10 +70,12 @@ def test_a_dead_workers_job_goes_on_where_its_session_is_and_else_from_a_fresh_c
     doomed = [batch.worker(name, database, "--jobs", "1") for name in "xy"]
     running = batch.start("--database", database, *REMOTE)
     soon(lambda: len(model.requests) == 4 and all(r.turn for r in model.requests[-1:]))
+    soon(lambda: [result["usage"]["input_tokens"] for result in batch.results] == [1000, 1000])
     batch.worker("x", database)
     for worker in doomed:
         worker.kill()
     assert running.wait().code == 0
+    assert sorted(result["usage"]["cost_usd"] for result in batch.results) == [2, 3]
     assert sorted(asked(model)[4:]) == [("x", 0), ("x", 1), ("x", 1)]
     assert all(batch.patch(n).read_text().endswith(" one\n+once\n") for n in range(2))
 
@@ -160,3 +166,44 @@ def test_the_rules_of_a_batch_add_to_those_in_a_workers_config(batch, model, dat
     batch.write(job("a", setup="touch b.txt"))
     assert batch.run("--database", database, *REMOTE, "--deny", "Read(b.txt)").code == 0
     assert len(batch.results[0]["denied"]) == 2
+
+
+def sql(database, statement):
+    with psycopg.connect(database, autocommit=True) as connection:
+        connection.execute(statement)
+
+
+@pytest.mark.slow
+def test_a_job_that_ends_while_the_database_is_read_only_is_not_lost(batch, model, database):
+    released = threading.Event()
+    model.script = lambda request: [lambda: released.wait(SLOW), *says("ok")]
+    batch.write(job("a"))
+    batch.worker("x", database)
+    running = batch.start("--database", database, *REMOTE)
+    soon(lambda: model.requests)
+    try:
+        sql(database, "ALTER SYSTEM SET default_transaction_read_only = on")
+        sql(database, "SELECT pg_reload_conf()")
+        released.set()
+        soon(lambda: "read-only" in running.output)
+    finally:
+        sql(database, "ALTER SYSTEM RESET default_transaction_read_only")
+        sql(database, "SELECT pg_reload_conf()")
+    assert (running.wait().code, len(model.requests)) == (0, 1)
+
+
+@pytest.mark.slow
+def test_a_database_that_does_not_answer_keeps_nobody_from_stopping(batch, model, database):
+    model.script = lambda request: [HOLD]
+    batch.write(job("a"), job("b"))
+    worker = batch.worker("x", database, "--jobs", "1")
+    running = batch.start("--database", database, "--jobs", "1")
+    soon(lambda: len(model.requests) == 2)
+    processes = worker.workers()
+    with psycopg.connect(database) as holder:
+        holder.execute("LOCK anvil_batch.workflow_status, anvil_batch.batches")
+        worker.process.kill()
+        running.process.send_signal(signal.SIGINT)
+        assert running.wait().code == 1
+        soon(lambda: not any(is_running(process.pid) for process in processes))
+    assert all(request.hung_up.wait(SLOW) for request in model.requests)
