@@ -73,6 +73,7 @@ def find_branches(ledger: Ledger) -> dict[tuple[str, str], BranchNotes]:
             entry.status, entry.notes.is_proposed = "pending", True
             ledger.save(entry)
     for entry in list(ledger.entries("branch IS NULL AND status = 'pending' AND patch IS NOT NULL")):
+        entry.report = {**(entry.report or {}), "error": None}
         ledger.finish(entry, "done")  # It only waited for a branch that it no longer has.
     for place, notes in found.items():
         job = next(ledger.entries("repo = ? AND branch = ?", *place, limit=1)).job
