@@ -11,6 +11,7 @@ import pytest
 
 import anvil
 from anvil.testing import Call, ScriptedModel
+from tests.support.model_server import says
 
 USER = contextvars.ContextVar("user", default="nobody")
 WRITE = Call("write_file", file_path="a", content="a")
@@ -147,3 +148,26 @@ def test_a_cancel_does_not_wait_for_an_answer_and_a_failing_answer_cancels(open_
     with pytest.raises(ZeroDivisionError):
         asyncio.run(session.arun("go", on_permission=lambda _: 1 / 0))
     assert not (repo / "a").exists()
+
+
+def test_cancelling_the_task_during_a_request_frees_the_session(open_session, model):
+    asked, ended = threading.Event(), threading.Event()
+
+    def script(request):
+        if not asked.is_set():
+            asked.set()
+            ended.wait()
+        return says("next")
+
+    async def main():
+        task = asyncio.create_task(session.arun("go"))
+        await asyncio.to_thread(asked.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled(), (await session.arun("again")).text
+
+    model.script, session = script, open_session()
+    try:
+        assert asyncio.run(main()) == (True, "next")
+    finally:
+        ended.set()
