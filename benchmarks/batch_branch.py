@@ -9,6 +9,7 @@ import random
 import subprocess
 import time
 from collections import Counter
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -47,7 +48,7 @@ class Persistent(Forgetful):
 
     def hear(self, body: bytes) -> tuple[Conversation, None]:
         talk, _ = super().hear(body)
-        work = talk.work
+        work = cast("AddsModule", talk.work)
         return Conversation(replace(work, steps=talk.step + (not work.succeeded)), 0, talk.step), None
 
 
