@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from anvil.testing import Call
 from tests.sandbox.conftest import read, shell, task, write
 
 
@@ -299,3 +300,25 @@ def test_undo_takes_a_landing_back(project):
     assert tree(project) != before
     project.session.undo()
     assert tree(project) == before
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.parametrize("layout", ["reftable", "split index"])
+def test_a_lane_works_in_a_linked_worktree_of_any_layout(project, monkeypatch, layout, sandbox):
+    if layout == "reftable":
+        monkeypatch.setenv("PATH", f"{sys.prefix}/git/bin:{os.environ['PATH']}")
+        if subprocess.run(["git", "refs", "migrate", "--ref-format=reftable"], cwd=project.root).returncode:
+            pytest.skip("Git is too old for reftable")
+    project.commit()
+    project.git("worktree", "add", "-q", "../linked")
+    if layout == "split index":
+        project.git("-C", "../linked", "update-index", "--split-index")
+    lane(
+        project,
+        write("new", "mine"),
+        Call("git_inspect", operation="status"),
+        cwd="../linked",
+        sandbox=sandbox,
+    )
+    assert project.lane_results["w"][1] == "## linked\n?? new\n"
+    assert project.text("../linked/new") == "mine"

@@ -6,6 +6,7 @@ Run it once for each new format. It refuses to replace a fixture.
 """
 
 import contextlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,12 +14,13 @@ import anvil
 from anvil.store.schema import APPLICATION_ID, MIGRATIONS
 from tests.store.stored import journal, scratch_world, sql, watching_editor
 from tests.support.model_server import Refusal, calls, delta, says
-from tests.support.scripts import read, shell, task, write
+from tests.support.scripts import lane_of, read, shell, task, write
 from tests.support.waiting import PATIENCE, eventually
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NEWEST = FIXTURES / f"format-{len(MIGRATIONS)}.sql"
 
+WRITERS = ("first", "second")
 SERVER = FIXTURES.parents[1] / "mcp_tools/real_server.py"
 MCP = {"name": "real", "command": sys.executable, "args": [str(SERVER), "stdio"], "env": []}
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
@@ -41,11 +43,15 @@ def replies():
         task("review", "brief"), plan, write("hello.txt", "hello\n"), edit, ("mcp__real__picture", {})
     )
     yield calls(read("long.txt"), read("missing.txt"))  # The lane, which is then told to answer.
-    yield Refusal(413, "Too long.")
+    yield Refusal(413, "Too many tokens.")
     yield says("It looks fine.")
     yield says("Greeted.")
     yield Refusal(400, "This model takes no images.")
-    yield Refusal(400, "Nor does it like the rest.")
+    yield says("No JSON.")
+    yield Refusal(404, "The model has gone.")
+    yield Refusal(404, "It has not come back.")
+    yield calls(*(task(name, permission_mode="worktree") for name in WRITERS))
+    yield says("One has landed.")
     yield calls(write("undone.txt"), shell("touch undone.too"))
     yield Refusal(400, {"error": {"message": "Against the policy.", "code": "content_filter"}})
     yield says("THE SUMMARY")
@@ -53,8 +59,16 @@ def replies():
     yield [provider_data, first, signed, *rest]
 
 
+def writer(request):
+    """Both create one file. The second gets its change back, and its provider then stops it."""
+    if request.turn > 1:
+        return Refusal(403, {"error": {"message": "Stopped.", "code": "misalignment_policy_violation"}})
+    return says("Written.") if request.turn else calls(write("shared.txt", lane_of(request)))
+
+
 def produce(folder, server):
     (project := folder / "project").mkdir()
+    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
     (project / "long.txt").write_text("word " * 300)
     (agents := project / ".agents/agents").mkdir(parents=True)
     (agents / "brief.md").write_text("---\ndescription: Reviews.\nmax_turns: 2\n---\nReview.")
@@ -62,9 +76,9 @@ def produce(folder, server):
     (skill / "SKILL.md").write_text("---\ndescription: Be brief.\n---\nBe brief.")
     (commands := project / ".agents/commands").mkdir()
     (commands / "finish.md").write_text("Now !`echo finish`.")
-    with watching_editor(project, "--check", "true") as editor:
+    with watching_editor(project, "--check", "true", "--worktree-lanes") as editor:
         script = replies()
-        server.script = lambda request: next(script)
+        server.script = lambda request: writer(request) if lane_of(request) in WRITERS else next(script)
         editor.open(additionalDirectories=[str(agents)], mcpServers=[MCP])
         session = {"sessionId": editor.session}
         editor.call("session/set_config_option", configId="model_selection", value="openai::gpt-5", **session)
@@ -77,8 +91,10 @@ def produce(folder, server):
             runtime.load_session(editor.session).resume().result()
         editor.load(editor.session, "session/resume")
         editor.choose = lambda params: "allow"
+        editor.prompt("Have two lanes write one file.")
         editor.begin("Write what I will take back.").exception(PATIENCE)
-        editor.prompt("/undo")
+        for command in "/undo all", "/redo", "/undo all":
+            editor.prompt(command)
         editor.prompt("/compact")
         editor.call("session/set_mode", modeId="acceptEdits", **session)
         editor.begin("/finish")

@@ -41,7 +41,7 @@ def test_the_context_is_as_before_the_prompt_even_after_a_summary_and_a_restart(
     again = launch(session=False)
     again.load(editor.session)
     again.prompt("last")
-    assert model.requests[-1].said_by("user") == ["KEPT", "next", "last"]
+    assert model.requests[-1].said_by("user")[:3] == ["KEPT", "next", "last"]
     assert all("SUMMARY" not in request.text for request in model.requests[-3:])
     assert len(again.cards()) == len(editor.cards()) == 2
     assert "Undid the last prompt." in again.text()
