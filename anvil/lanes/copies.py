@@ -130,10 +130,12 @@ class ConfinedCopy(LaneCopy):
         self._stand_ins: dict[str, int] = {}  # The inodes of the empty files that large ones are mounted on.
         self._landing: set[str] = set()
         self._is_mounted = False
+        self._last_scan: tuple[set[str], set[str]] | None = None  # It holds while the sandbox is stopped.
         self.workspace = ConfinedWorkspace(origin, self.cwd, self._layers)
 
     def check_out(self, snapshot: Snapshot, token: CancelToken, twin: Copy | None = None) -> None:
         """For a repair, what the lane wrote in ignored places and in its Git stays."""
+        self._last_scan = None
         if self._is_mounted:
             self.sandbox.restart()
             self.copy.forget(self._landing)
@@ -163,7 +165,7 @@ class ConfinedCopy(LaneCopy):
         """Stop the sandbox and search the copy. A file that was moved to an ignored path lands too."""
         self.sandbox.stop()
         here, stand_ins = self.copy.folder, set(self._stand_ins.values())
-        changed = self.copy.scan()[0]
+        changed, _ = self._last_scan = self.copy.scan()
         gone = {name for name in changed if name in self.copy.stamps and not _is_real(here / name)}
         places = {name: here / name for name in changed - gone if not _never_lands(name)}
         places = {name: place for name, place in places.items() if place.lstat().st_ino not in stand_ins}
@@ -186,7 +188,7 @@ class ConfinedCopy(LaneCopy):
 
     def clean(self) -> None:
         self.sandbox.stop()
-        changed, made = self.copy.scan()
+        changed, made = self._last_scan or self.copy.scan()
         self.copy.forget(changed | made)
 
     def with_commits(self) -> Iterator[tuple[Path, LaneCommits]]:
