@@ -196,6 +196,8 @@ class _Run:
                     place = self._out.branches / notes.folder
                     complain(f"The branch {notes.name} of {notes.repo} is in {place} until --push sends it.")
             return True
+        if not branches:
+            complain("Nothing was pushed, since no job has made a commit.")
         if not self._hears_signals:
             stop_on_signals(self._stop.cancel)
         environ = environ_without(self._options.database_url or "")

@@ -46,7 +46,8 @@ class Delivery:
                 self._push(Remote(repo, self._token), branch)
                 complain(f"Pushed {name}.")
         except anvil.ToolError as error:
-            complain(f"Cannot push {name}: {error} Its commits are kept in {branch.folder}")
+            kept = f" Its commits are kept in {branch.folder}" if branch.folder.is_dir() else ""
+            complain(f"Cannot push {name}: {error}{kept}")
             return False
         if not (self._command and notes.after_push):
             return True

@@ -34,7 +34,7 @@ Each line of FILE is a JSON object with these keys:
                     as the flags of those names
 
 Every setting in `anvil --help` is a default for the jobs. Nobody can answer a
-question, so they need --permission-mode, --allow or --sandbox to change files.
+question, so they need --permission-mode or --allow to change files.
 `anvil report DIR` shows how far a batch has come."""
 
 Text = Annotated[str, msgspec.Meta(min_length=1, pattern=r"^[^\x00]*$")]

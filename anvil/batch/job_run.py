@@ -300,9 +300,8 @@ class JobRun:
             try:
                 patch, change = self._checkout.patch()
                 if leaks := self._checkout.files_that_gain(self._context.runtime.redact.known):
-                    error = _printable(
-                        f"Its change adds a secret to {', '.join(leaks[:10])}. {error or ''}"
-                    ).strip()
+                    patch, change = None, None  # A patch travels through the database and into the report.
+                    raise anvil.ToolError(f"Its change adds a secret to {', '.join(leaks[:10])}.")
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None

@@ -32,6 +32,7 @@ class Row(msgspec.Struct):
     session_id: str | None = None
     usage: anvil.Usage = anvil.Usage()
     check: anvil.CheckResult | None = None
+    denied: list[anvil.DeniedCall] = []
     error: str | None = None
     patch: str | None = None
     repo: str | None = None
@@ -52,6 +53,13 @@ class Row(msgspec.Struct):
     @property
     def state(self) -> str:
         return self.stage or self.status
+
+    @property
+    def cause(self) -> str:
+        """Say why the job failed, or else what it was not allowed to do, which may be why it did little."""
+        if self.error or not self.denied:
+            return cause_of(self.error)
+        return cause_of(f"Denied: {'; '.join(dict.fromkeys(call.title for call in self.denied))}")
 
     def cells(self) -> tuple[str, ...]:
         """Return a text for each of the headings, with nothing in it that could act on a terminal."""
@@ -124,7 +132,7 @@ def table(rows: Sequence[Row]) -> Iterator[str]:
     )
     lines = [
         (*HEADINGS, "cause"),
-        *((*row.cells(), cause_of(row.error)) for row in rows),
+        *((*row.cells(), row.cause) for row in rows),
         (*total, ", ".join(f"{count:,} {state}" for state, count in counted(rows).items())),
     ]
     widths = [max(len(line[column]) for line in lines) for column in range(len(HEADINGS))]

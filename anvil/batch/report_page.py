@@ -18,7 +18,7 @@ from typing import Any
 import anvil
 from anvil.batch.folders import OutFolder
 from anvil.batch.messages import Span
-from anvil.batch.report import HEADINGS, Row, cause_of, counted, dollars, print_table, read_rows
+from anvil.batch.report import HEADINGS, Row, counted, dollars, print_table, read_rows
 from anvil.cli.pages import save_page
 from anvil.cli.terminal import inert
 from anvil.timeline.chart import STEPS, duration
@@ -155,7 +155,7 @@ def _summary(row: Row, axis: _Axis) -> str:
     for span in row.spans:
         has_failed = row.status == "failed" and span is row.spans[-1]
         bars.append(axis.bar("failed" if has_failed else _BARS[span.kind], span.start, span.end))
-    cause = f'<p class="is-{_text(row.status)}">{_text(cause_of(row.error))}</p>' if row.error else ""
+    cause = f'<p class="is-{_text(row.status)}">{_text(row.cause)}</p>' if row.cause else ""
     tracks = f'<div class="tracks"><div>{"".join(bars)}</div></div>'
     return f'<summary><span title="{_text(str(row.id))}">{name}</span>{cells}{tracks}{cause}</summary>'
 

@@ -229,3 +229,21 @@ def test_the_report_gives_the_end_of_a_failure_and_keeps_text_as_text(batch, mod
     assert "<ins>+&lt;script&gt;</ins>" in page.read_text()
     assert "<b>\\x1b" not in page.read_text()
     assert batch.command("report", str(batch.folder)).wait().code == 2
+
+
+def test_a_job_that_was_denied_its_work_says_so_and_so_does_a_push_of_nothing(batch, model):
+    model.script = works()
+    batch.write(job("a"))
+    output = batch.run(*PUSH, "--permission-mode", "default").output
+    assert ("Denied: " in output, "echo 1 > a" in output, "Nothing was pushed" in output) == (True,) * 3
+
+
+def test_a_secret_that_a_job_adds_is_in_no_patch_or_page_and_its_work_is_kept(batch, model):
+    (batch.folder / "key").write_text(key := "sk-s3cret-of-this-batch")
+    model.script = works(a=[f"cp {batch.folder}/key leak"])
+    batch.write(job("a"))
+    assert batch.run(*PUSH, env={"OPENAI_API_KEY": key}).code == 1
+    assert "adds a secret to leak" in batch.results[0]["error"]
+    batch.command("report", str(batch.out), "--html", str(page := batch.folder / "page")).wait()
+    assert (batch.results[0]["patch"], key in page.read_text()) == (None, False)
+    assert [path.read_text() for path in (batch.out / "checkouts").rglob("leak")] == [key]
