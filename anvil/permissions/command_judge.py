@@ -124,9 +124,12 @@ class JudgedCommand:
                 rules.commands.match(text) or any(rule.covers(text, folder) for rule in usable)
             )
 
+        is_fed_a_file = any(name.value != "/dev/null" for name in script.reads)  # A filter could print it.
         for index, part in enumerate(script.parts):
             bare = without_harmless_variables(part)
-            if not (is_covered(part) or is_covered(bare) or (index and is_filter(bare))):
+            if not (
+                is_covered(part) or is_covered(bare) or (index and not is_fed_a_file and is_filter(bare))
+            ):
                 faults.append(_text(part))
         return faults
 

@@ -57,3 +57,12 @@ def test_a_refusal_names_the_fault_what_is_allowed_and_that_nobody_was_there(tmp
         runtime.new_session(tmp_path).run("go")
     (text,) = model.requests[-1].results
     assert "nobody was there to ask. No rule allows `mkfifo a`. These need no approval: Bash(seq:*)." in text
+
+
+@pytest.mark.parametrize("command", ["seq 1 | head < notes", "seq 1; (sort) < notes"])
+def test_a_filter_gets_no_file_through_a_redirection(tmp_path, home, command):
+    (tmp_path / "notes").write_text("private\n")
+    model = ScriptedModel([Call("run_shell_command", command=command), "Done."])
+    with anvil.Runtime(model=model, no_bifrost=True, allow=["Bash(seq:*)"]) as runtime:
+        assert runtime.new_session(tmp_path, deny=["Read"]).run("go").denied
+    assert "private" not in model.requests[-1].results[0]
