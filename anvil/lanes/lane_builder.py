@@ -120,6 +120,7 @@ class LaneBuilder(Value, frozen=True):
             admitted.pop("background_command", None)  # It could start none.
         if worktree:
             worktree.is_editor = any(tool.access({}).mutates for tool in admitted.values())
+            worktree.running = commands.running
         # Those of the bundled agents are more than a very small model can follow. A user's are kept.
         instructions = "" if model.traits.is_very_small and found.source == "bundled" else agent.instructions
         system = lane_prompt(model.traits, workspace, self.environment, instructions)

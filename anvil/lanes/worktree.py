@@ -16,7 +16,7 @@ from anvil.changes.apply import apply, folders_for, is_current, take_back
 from anvil.changes.merge import Conflict, Merged, merge
 from anvil.changes.store import Edit
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError, explain
+from anvil.core.errors import ToolError, explain, printable_line
 from anvil.core.results import clip, failure, listed
 from anvil.core.tool import Label
 from anvil.core.values import CheckResult, Outcome
@@ -57,6 +57,7 @@ class LaneWorktree:
         self.copy = changes.open_copy(token)
         self.reviewer = CheckReviewer(self)
         self.is_editor = True
+        self.running: Callable[[], Mapping[int, str]] = dict  # The lane's background commands.
         self._changes, self._checks, self._token, self._notes = changes, checks, token, notes
         self._origin, self._store = changes.workspace, changes.store
         self._agent, self._task = agent, task
@@ -107,7 +108,10 @@ class LaneWorktree:
 
     def _propose(self, outcome: Outcome) -> Proposal:
         kept, origin = self._kept, self._origin
+        running = [f"`{printable_line(origin.redact(text)):.100}`" for text in self.running().values()]
         self._left = kept.save_commits()
+        if running:
+            self._left += f" The lane ended before {listed(running, 3)} did, so files may be unfinished."
         edits, ignored = self.copy.edits()
         self._left += f" What Git ignores does not land: {listed(list(map(escape, ignored)), 10)}." * bool(
             ignored

@@ -322,3 +322,15 @@ def test_a_lane_works_in_a_linked_worktree_of_any_layout(project, monkeypatch, l
     )
     assert project.lane_results["w"][1] == "## linked\n?? new\n"
     assert project.text("../linked/new") == "mine"
+
+
+def test_the_result_names_a_background_command_that_the_lane_did_not_wait_for(project):
+    project.commit()
+    steps = (
+        shell("echo half > out; sleep 600", background=True),
+        shell("until [ -s out ]; do sleep 0.02; done"),
+    )
+    assert "ended before `echo half > out; sleep 600` did, so files may be unfinished" in lane(
+        project, *steps
+    )
+    assert project.text("out") == "half\n"
