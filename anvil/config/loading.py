@@ -49,7 +49,12 @@ def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str], f
     given = _check(arguments, Path(), UsageError, "")
     for key in {"deny", "ask", "sandbox_hide"} & values.keys() & given.keys():  # A flag lifts no restriction.
         given[key] = tuple(dict.fromkeys((*values[key], *given[key])))
-    return Settings(**values | given)
+    settings = Settings(**values | given)
+    if not settings.sandbox and (given.get("sandbox_host") or given.get("sandbox_port")):
+        raise UsageError(
+            "--sandbox-host and --sandbox-port need --sandbox, or commands would run unconfined."
+        )
+    return settings
 
 
 def _read(file: Path) -> dict[str, object]:
