@@ -155,10 +155,7 @@ def test_a_huge_line_is_refused_as_a_trace_and_skipped_by_a_search(command, open
     assert text.endswith("huge]")
 
 
-
-
 @pytest.mark.parametrize("option", [{"sandbox_host": ["example.org"]}, {"sandbox_port": [8123]}])
 def test_a_host_or_a_port_without_the_sandbox_is_an_error(option):
     with pytest.raises(anvil.UsageError, match="need --sandbox"):
         anvil.Runtime(**option)
->>>>
