@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import math
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 
@@ -55,6 +57,16 @@ async def one_run(bench: Bench, agent: Agent, program: Command, options: argpars
     }
 
 
+async def finished_run(bench: Bench, agent: Agent, program: Command, options: argparse.Namespace) -> Figures:
+    """goose sometimes stops answering. Such a run is reported and repeated, within the overall time limit."""
+    while True:
+        try:
+            async with asyncio.timeout(options.goose_secs if agent == "goose" else None):
+                return await one_run(bench, agent, program, options)
+        except TimeoutError:
+            print(f"{agent} did not finish a run, which is repeated.", file=sys.stderr)
+
+
 def floors(bench: Bench, request_size: int) -> Figures:
     return {
         "Python starts": bench.bare_start("") * 1000,
@@ -77,12 +89,12 @@ async def measure(bench: Bench, options: argparse.Namespace, report: Report) -> 
     if options.goose:
         agents["goose"] = "goose", bench.goose(options.goose)
     for other in list(agents.values())[1:]:  # Its bytecode and its database are then made, as Anvil's are.
-        await one_run(bench, *other, options)
+        await finished_run(bench, *other, options)
     runs: dict[str, list[Figures]] = {name: [] for name in agents}
     bare = []
     for _ in range(options.runs):  # By turns, so that a busy moment hits all.
         for name, agent in agents.items():
-            runs[name].append(await one_run(bench, *agent, options))
+            runs[name].append(await finished_run(bench, *agent, options))
         bare.append(floors(bench, int(runs["anvil"][0][REQUEST_SIZE])))
     ours = runs.pop("anvil")
     for figure, value in medians(ours).items():
@@ -103,6 +115,7 @@ def main() -> None:
     add("--against", type=command.executable, metavar="PATH", help="another anvil to run side by side")
     add("--peer", type=command.executable, metavar="PATH", help="a fast-agent-acp to run side by side")
     add("--goose", type=command.executable, metavar="PATH", help="a goose to run side by side")
+    add("--goose-secs", type=command.positive, default=30, help="repeat a run of goose that takes longer")
     command.run(measure, parser.parse_args())
 
 
