@@ -75,7 +75,7 @@ class TaskCall:
             if result is None:
                 outcome = failure("Its files kept changing while it was being checked.")
                 life.move(Move.GO_STALE)
-            elif life.move(Move.CLASH) is State.RETURNED:
+            elif life.move(Move.CLASH if _has_time(lane) else Move.FAIL) is State.RETURNED:
                 outcome = yield from self._repair(lane, worktree, result)
             else:
                 outcome = Outcome(result.cause, failed=True, check=result.check)
@@ -215,6 +215,10 @@ class TaskCall:
             outcome = worktree.close(lane.life.state, outcome)
         number = f"\n[This is lane {self._card.lane_number}.]" * lane.delegation.is_numbered
         return replace(outcome, text=outcome.text + lane.note(outcome) + number)
+
+
+def _has_time(lane: LaneRun) -> bool:
+    return lane.seconds_left is None or lane.seconds_left > 0
 
 
 def _none_passed(outcomes: Mapping[int, Outcome], count: int) -> Outcome:

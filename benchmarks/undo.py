@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
@@ -58,7 +59,7 @@ def measure(folder: Path, options: argparse.Namespace, report: Report) -> None:
         with opened(folder, no_undo=False) as session:
             before = (folder / FILE).read_bytes(), sorted(os.listdir(folder))
             with_undo.append(prompts(session))
-            undos += [milliseconds(session.undo) for _ in with_undo[-1]]
+            undos += [milliseconds(functools.partial(session.undo, all=True)) for _ in with_undo[-1]]
             if before != ((folder / FILE).read_bytes(), sorted(os.listdir(folder))):
                 report.error = "The undos did not restore the repository."
     for name in (FIRST, *CALLS):

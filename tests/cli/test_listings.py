@@ -17,7 +17,13 @@ def test_agents_shows_what_is_in_force_what_it_overrides_and_what_was_skipped(co
     listing = json.loads(command("agents", "--json", "--no-bundled-agents").stdout)
     (agent,) = listing["agents"]
     assert (agent["path"], agent["overrides"], agent["max_turns"]) == (winner, [shadowed], 4)
-    assert agent["tools"] == ["read_file", "git_inspect", "run_shell_command", "mcp__db__query"]
+    assert agent["tools"] == [
+        "read_file",
+        "git_inspect",
+        "run_shell_command",
+        "background_command",
+        "mcp__db__query",
+    ]
     problems = {problem["path"]: problem["message"] for problem in listing["diagnostics"]}
     assert "description is required" in problems[broken]
     assert "Teleport" in problems[winner]

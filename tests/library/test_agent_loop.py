@@ -32,7 +32,7 @@ def test_each_request_extends_the_one_before_byte_for_byte(open_session, model):
 
 def test_the_first_request_is_under_8500_bytes(open_session, model):
     open_session().run("go")
-    assert len(model.requests[0].tools) == 12
+    assert len(model.requests[0].tools) == 13
     assert len(model.requests[0].raw) < 8500
 
 

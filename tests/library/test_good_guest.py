@@ -117,4 +117,4 @@ def test_a_host_that_forgets_to_close_leaves_no_command_running(host, model):
         anvil.Runtime(no_bifrost=True).new_session(permission_mode="bypassPermissions").run("go")
     """
     host(program)
-    assert not is_running(int(model.requests[-1].results[0]))
+    assert not is_running(int(model.requests[-1].results[0].split()[0]))

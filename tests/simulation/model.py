@@ -11,6 +11,11 @@ USAGE = Usage(input_tokens=80, output_tokens=20)
 LANE_MODES = ("readOnly", "inherit", "worktree")
 
 
+def is_turn(request):
+    """A summary has a system prompt of its own, or is asked for in the last message."""
+    return request.system == SYSTEM and "Summarize" not in str(request.entries[-1])
+
+
 class SeededModel:
     """It serves one prompt or one lane."""
 
@@ -29,14 +34,14 @@ class SeededModel:
         self._steps_left = self._dice.choice((0, 1, 1, 2) if conversation.parent else (1, 1, 2, 3))
 
     def start(self, request, stream):
-        conversation, is_turn = self._conversation, request.system == SYSTEM
-        moment = self._history.note(f"{conversation} asks for a {'turn' if is_turn else 'summary'}")
+        conversation, for_turn = self._conversation, is_turn(request)
+        moment = self._history.note(f"{conversation} asks for a {'turn' if for_turn else 'summary'}")
         conversation.requests.append((moment, request))
         conversation.released, conversation.last_word = False, NEVER
         if conversation.parent and len(conversation.requests) == 1:
             stream.token.on_cancel(self._see_signal)
         chatter = TextArrived("so"), ThoughtArrived("hm"), Retrying(1, 0.5, "Busy."), Remark("warning", "Oh.")
-        self._send(self._dice.sample(chatter, self._dice.randint(0, 2)), stream, is_turn)
+        self._send(self._dice.sample(chatter, self._dice.randint(0, 2)), stream, for_turn)
 
     def release(self):
         self._conversation.released = True

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from anvil.permissions.policy import Scope
 from tests.simulation.history import MUTATIONS, NEVER
-from tests.simulation.model import LANE_MODES, SYSTEM
+from tests.simulation.model import LANE_MODES, is_turn
 from tests.simulation.rules.lanes import overspent, time_asking, timed_out
 from tests.simulation.rules.permissions import was_blocked
 from tests.simulation.rules.queue import beaten, gave_up
@@ -68,7 +68,7 @@ def situations(history):
         "attempts that were beaten while running": (
             lane.started < beaten(lane) < lane.finished for lane in lanes
         ),
-        "summaries": (sent.system != SYSTEM for one in history.conversations for _, sent in one.requests),
+        "summaries": (not is_turn(sent) for one in history.conversations for _, sent in one.requests),
         "failed commits and spawns": history.mishaps,
         "kills": (prompt.killed for prompt in prompts),
         "kills in a mutation": (w.call.restored and not w.call.results for w in history.mutations),

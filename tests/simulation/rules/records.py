@@ -3,7 +3,7 @@
 from anvil.core.events import CallFinished
 from anvil.core.values import Text, UserMessage
 from tests.simulation.history import NEVER
-from tests.simulation.model import SYSTEM
+from tests.simulation.model import is_turn
 
 
 def a_mutation_is_stored_as_started_before_it_starts(history):
@@ -45,5 +45,5 @@ def compaction_keeps_the_current_request(history):
     for conversation in history.conversations:
         message = UserMessage((Text(conversation.name),))
         for _, request in conversation.requests:
-            if request.system == SYSTEM and message not in request.entries:
+            if is_turn(request) and message not in request.entries:
                 yield f"{conversation} lost its request"

@@ -4,7 +4,7 @@ import itertools
 
 from anvil.core.values import Turn
 from tests.simulation.history import NEVER
-from tests.simulation.model import SYSTEM
+from tests.simulation.model import is_turn
 
 
 def mutations_run_first_in_order_and_alone(history):
@@ -103,6 +103,6 @@ def _turns_sent(history):
         for conversation in history.conversations
         for moment, request in conversation.requests
         for entry in request.entries
-        if request.system == SYSTEM and isinstance(entry, Turn) and entry.reply.calls
+        if is_turn(request) and isinstance(entry, Turn) and entry.reply.calls
     }
     return turns.values()
