@@ -72,7 +72,8 @@ _SIMPLE = {
         "Run a shell command. Also to delete (rm), rename (mv) or copy (cp) a file."
     ),
     "task": _Simple(
-        "Have an explore agent, or another agent, find or do something. Call it once for each agent."
+        "Have an explore agent, or another agent, find or do something. Call it once for each agent.",
+        {"description": "A few words"},
     ),
 }
 
