@@ -18,6 +18,18 @@ settings.register_profile(
 settings.load_profile("anvil")
 
 
+# Most of their tests start real processes, sandboxes, servers or models.
+SLOW = (
+    *("acp/", "batch/", "benchmarks/", "chat/", "cli/", "mcp_tools/", "sandbox/", "store/"),
+    *("providers/local/", "providers/test_ollama.py", "test_packaging.py", "test_starter.py"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped, as CI does")
 
