@@ -69,7 +69,12 @@ class CallPath:
     def record_first(self, record: Record) -> Work[None]:
         """Store a record, and go on only once it would survive a kill."""
         self.services.journal.write(self.context.lane, [record], lambda error: self.me.tell(Saved(error)))
-        saved: Saved = yield
+        # A cancel ends the wait, or a slow disk would keep the gate shut for a call that will never run.
+        unsubscribe = self.context.token.on_cancel(lambda: self.me.tell(Saved(None)))
+        try:
+            saved: Saved = yield
+        finally:
+            unsubscribe()
         if saved.error:
             raise ToolError(f"This call was not run, because it could not be recorded. {saved.error}")
         self.context.token.raise_if_cancelled()

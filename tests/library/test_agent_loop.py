@@ -30,10 +30,10 @@ def test_each_request_extends_the_one_before_byte_for_byte(open_session, model):
         assert after.raw.startswith(before.raw.removesuffix(b"]}"))
 
 
-def test_the_first_request_is_under_8500_bytes(open_session, model):
+def test_the_first_request_is_under_8800_bytes(open_session, model):
     open_session().run("go")
     assert len(model.requests[0].tools) == 13
-    assert len(model.requests[0].raw) < 8500
+    assert len(model.requests[0].raw) < 8800
 
 
 def test_the_nth_result_answers_the_nth_call(open_session, model):

@@ -121,8 +121,8 @@ def a_worktree_lane_may_do_anything(real, scope, effect):
     return scope is Scope.ISOLATED or real(scope, effect)
 
 
-@fault(permissions.an_abandoned_mutation_blocks_others_only_while_it_runs, worker_actor.Worker, "stopped")
-def an_abandoned_worker_keeps_the_gate(real, self):
+@fault(permissions.an_abandoned_mutation_blocks_others_only_while_it_runs, Gate, "release")
+def a_call_keeps_the_gate(real, gate, call_id):
     pass
 
 

@@ -39,15 +39,15 @@ class SeededModel:
         conversation.requests.append((moment, request))
         conversation.released, conversation.last_word = False, NEVER
         if conversation.parent and len(conversation.requests) == 1:
-            stream.token.on_cancel(self._see_signal)
+            stream.token.on_cancel(lambda: self._see_signal(conversation))
         chatter = TextArrived("so"), ThoughtArrived("hm"), Retrying(1, 0.5, "Busy."), Remark("warning", "Oh.")
         self._send(self._dice.sample(chatter, self._dice.randint(0, 2)), stream, for_turn)
 
     def release(self):
         self._conversation.released = True
 
-    def _see_signal(self):
-        self._conversation.signalled = self._history.note(f"{self._conversation} is signalled")
+    def _see_signal(self, conversation):
+        conversation.signalled = self._history.note(f"{conversation} is signalled")
 
     def _send(self, chatter, stream, is_turn):
         def deliver():
