@@ -37,6 +37,15 @@ class KeptOutputs:
             return str(Path(file.name).replace(named))
         return file.name
 
+    def own_copy(self, path: Path) -> Path:
+        """Return this session's copy of another session's output, or the path itself if it has none.
+
+        A fork's replies are copied unchanged, so they name files in the folder of a session that may be gone.
+        """
+        if path.parts[:-2] == self.folder.parts[:-1] and os.path.isfile(self.folder / path.name):
+            return self.folder / path.name
+        return path
+
     def remove(self) -> None:
         _remove(self.folder)
 

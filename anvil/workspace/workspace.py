@@ -114,9 +114,8 @@ class Workspace:
             raise ToolError(f"The path is longer than {_LONGEST_PATH} characters.")
         try:
             literal = unescape(path)
-            real = _follow(
-                self.locate(path if literal == path or os.path.lexists(self.locate(path)) else literal)
-            )
+            place = self.locate(path if literal == path or os.path.lexists(self.locate(path)) else literal)
+            real = _follow(self.outputs.own_copy(place) if self.outputs else place)
         except ValueError:
             raise ToolError(f"{escape(path)} holds a character that no file name can have.") from None
         except OSError as error:

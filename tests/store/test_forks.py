@@ -76,3 +76,30 @@ def test_a_title_given_before_the_first_prompt_stays(repo):
         assert runtime.rename_session("a", " My\n title\x1b ") == "My title"
         runtime.load_session("a").run("go")
         assert [info.title for info in runtime.list_sessions()] == ["My title"]
+
+
+@pytest.mark.parametrize("named_in", [anvil.CallFinished, anvil.TextDelta])
+@pytest.mark.parametrize("tool", ["read_file", "grep_search"])
+def test_a_fork_can_read_a_long_output_that_its_history_names_after_the_first_is_deleted(
+    repo, named_in, tool
+):
+    def script(request):
+        if request.turn:
+            return request.results[0]
+        if request.prompt == "print":
+            return Call("run_shell_command", command="seq 50000")
+        if tool == "grep_search":
+            return Call(tool, path=request.prompt, pattern="^2500[0]$")
+        return Call(tool, file_path=request.prompt, offset=24_999, limit=1)
+
+    with anvil.Runtime(model=ScriptedModel(script), **OPTIONS) as runtime:
+        first = runtime.new_session(repo)
+        first.run("print")
+        second = runtime.fork_session(first.id)
+        fork = runtime.fork_session(second.id)
+        runtime.delete_session(first.id)
+        runtime.delete_session(second.id)
+        (text,) = [event.text for event in fork.history() if isinstance(event, named_in)]
+        path = re.search(r"is in (\S+) for", text)[1]
+        assert re.search(r"\b25000\b", fork.run(path).text)
+        assert "among Anvil's own files" in runtime.new_session(repo).run(path).text
