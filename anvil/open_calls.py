@@ -10,14 +10,19 @@ import anvil
 
 
 class OpenCall(msgspec.Struct, eq=False):
-    """A call that has no result yet. ``number`` is that of its lane, and ``since`` is when it started."""
+    """A call from when it is queued. ``number`` is that of its lane, and ``since`` is when it started."""
 
     queued: anvil.CallQueued
     number: int | None = None
     since: float | None = None
     output: str = ""
-    repair: str = ""  # Why its change has last gone back to its lane.
     lanes: list[OpenLane] = []  # Several, for a call that makes attempts.
+    repairs: list[anvil.ChangeSentBack] = []
+    finished: anvil.CallFinished | None = None
+
+    @property
+    def last_repair(self) -> str:
+        return f"Sent back for repair {self.repairs[-1].repair}. {self.repairs[-1].reason}"
 
 
 class OpenLane(msgspec.Struct, eq=False):
@@ -33,7 +38,7 @@ class OpenLane(msgspec.Struct, eq=False):
 
 
 class OpenCalls:
-    """Give it every event of a session, in order."""
+    """The calls that have no result yet, and their lanes. Give it every event of a session, in order."""
 
     def __init__(self) -> None:
         self.calls: dict[str, OpenCall] = {}
@@ -55,8 +60,9 @@ class OpenCalls:
             case anvil.CallProgress() if call:
                 call.output = event.text
             case anvil.ChangeSentBack() if call:
-                call.repair = f"Sent back for repair {event.repair}. {event.reason}"
+                call.repairs.append(event)
             case anvil.CallFinished() if call:
+                call.finished = event
                 del self.calls[event.call_id]
                 for each in call.lanes:
                     del self.lanes[each.id]
@@ -65,8 +71,8 @@ class OpenCalls:
             case anvil.LaneStarted() if lane:
                 lane.is_running = True
             case anvil.LaneStarted(lane=str(lane_id)) if call:
-                name = f"{event.agent} #{call.number}" + f"/{len(call.lanes) + 1}" * bool(call.lanes)
-                self.lanes[lane_id] = OpenLane(lane_id, call, name)
+                attempt = f"/{len(call.lanes) + 1}" if call.lanes else ""
+                self.lanes[lane_id] = OpenLane(lane_id, call, f"{event.agent} #{call.number}{attempt}")
                 call.lanes.append(self.lanes[lane_id])
             case anvil.LaneFinished() if lane:
                 lane.is_running = False

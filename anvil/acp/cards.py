@@ -35,7 +35,7 @@ class Cards:
         return wire.ToolCallUpdate(call.queued.call_id, content=[_text(_fenced(call.output))])
 
     def sent_back(self, call: OpenCall) -> wire.ToolCallUpdate:
-        return self._with_line(call, call.repair)
+        return self._with_line(call, call.last_repair)
 
     def finished(self, call: OpenCall, event: anvil.CallFinished) -> wire.ToolCallUpdate:
         status: wire.Status = "failed" if event.failed else "completed"

@@ -71,11 +71,6 @@ def cost(usage: anvil.Usage) -> str:
     return f"${dollars:,.4f}" if 0 < dollars < 1 else f"${dollars:,.2f}"
 
 
-def spent(usage: anvil.Usage) -> str:
-    tokens = f"{usage.input_tokens:,} tokens in ({usage.cached_tokens:,} cached), {usage.output_tokens:,} out"
-    return f"{tokens}, {cost(usage)}"
-
-
 def attached(part: anvil.Image | anvil.Resource) -> str:
     return f"[attached: {part.media_type if isinstance(part, anvil.Image) else part.name or part.uri}]"
 

@@ -56,7 +56,7 @@ class Activity:
                 counts = f"calls: {lane.calls}, tokens: {lane.tokens:,}"
                 short = one_line(self._open.title(call.queued, None, 50))
                 doing = (
-                    lane.current.queued.title if lane.current else "repairing" if call.repair else "thinking"
+                    lane.current.queued.title if lane.current else "repairing" if call.repairs else "thinking"
                 )
                 yield "ansicyan", f"{clock} {short} · {counts} · {one_line(doing[:200])}"
                 yield from _output(lane.current.output if lane.current else "", 1)

@@ -96,7 +96,8 @@ class Scrollback:
             case anvil.CallFinished() if call:
                 self._finished(call.queued, event)
             case anvil.ChangeSentBack() if call:
-                self.note(one_line(f"{self.open_calls.title(call.queued, None)}: {call.repair}"), "yellow")
+                title = self.open_calls.title(call.queued, None)
+                self.note(one_line(f"{title}: {call.last_repair}"), "yellow")
             case anvil.PlanUpdated(steps=steps, lane=None):
                 for each in steps:
                     mark, style = f"{PLAN_MARKS[each.status]} ", _PLAN_STYLES[each.status]

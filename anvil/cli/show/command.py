@@ -10,7 +10,7 @@ import anvil
 from anvil.cli.launch import launch, whole_id
 from anvil.cli.pages import save_page
 from anvil.cli.result_json import fate, json_line
-from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, ending, facts, outline
+from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, outline
 from anvil.cli.show.page import page
 from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert, one_line
 
@@ -50,7 +50,7 @@ def _print(styled: Iterable[tuple[str, str]]) -> None:
 
 
 def lines(session: Outline) -> Lines:
-    yield from ((f"{name + ':':<11}{one_line(value)}", "") for name, value in facts(session))
+    yield from ((f"{name + ':':<11}{one_line(value)}", "") for name, value in session.facts())
     for number, prompt in enumerate(session.prompts, 1):
         yield "", ""
         yield f"Prompt {number}" + (" (undone)" if prompt.undone else ""), "bold underline"
@@ -77,7 +77,7 @@ def _exchange(exchange: Exchange) -> Lines:
             case Call():
                 yield f"{entry.status}: {one_line(entry.title)}", _STATUS_STYLES[entry.status]
                 yield from ((f"    {line}", style) for line, style in _call(entry))
-    if words := ending(exchange):
+    if words := exchange.ending():
         yield from (("", ""), (f"({one_line(words)})", "dim"))
 
 

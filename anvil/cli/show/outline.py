@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 
 import anvil
-from anvil.cli.terminal import spent
+from anvil.cli.terminal import cost
+from anvil.open_calls import OpenCall, OpenCalls
 
 
 class Said(msgspec.Struct):
@@ -16,20 +19,17 @@ class Said(msgspec.Struct):
     text: str
 
 
-class Plan(msgspec.Struct, kw_only=True):
-    type: Literal["plan"] = "plan"
+class Plan(msgspec.Struct, tag="plan"):
     steps: list[dict[str, str]]
 
 
-class Check(msgspec.Struct, kw_only=True):
-    type: Literal["check"] = "check"
+class Check(msgspec.Struct, tag="check"):
     command: str
     status: str
     output: str
 
 
-class Call(msgspec.Struct, kw_only=True):
-    type: Literal["call"] = "call"
+class Call(msgspec.Struct, tag="call"):
     call_id: str
     tool: str
     title: str
@@ -56,6 +56,29 @@ class Exchange(msgspec.Struct, kw_only=True):
     stop_reason: str | None = None
     error: str | None = None
 
+    def add(self, event: anvil.Event) -> None:
+        match event:
+            case anvil.PromptStarted(content=content):
+                self.text = "\n".join(part for part in content if isinstance(part, str))
+                self.attachments = [part for part in content if not isinstance(part, str)]
+            case anvil.TextDelta():
+                self.entries.append(Said("reply", event.text))
+            case anvil.ThoughtDelta():
+                self.entries.append(Said("thought", event.text))
+            case anvil.PromptSteered():
+                self.entries.append(Said("steering", event.text))
+            case anvil.PlanUpdated():
+                self.entries.append(Plan(list(map(msgspec.structs.asdict, event.steps))))
+            case anvil.CheckFinished(check=check):
+                self.entries.append(Check(check.command, check.status, check.output))
+            case anvil.LaneFinished():
+                self.stop_reason, self.error = event.stop_reason, event.error
+
+    def ending(self) -> str:
+        """Say how it ended, unless it ended well."""
+        reason = "" if self.stop_reason == "end_turn" else self.stop_reason or "not finished"
+        return "; ".join(filter(None, (reason, self.error)))
+
 
 class Lane(Exchange, kw_only=True):
     agent: str
@@ -65,6 +88,15 @@ class Lane(Exchange, kw_only=True):
 class Prompt(Exchange, kw_only=True):
     usage: dict[str, Any] | None = None
     undone: bool = False
+
+    def finish(self, result: anvil.Result) -> None:
+        if result.check and not any(isinstance(entry, Check) for entry in self.entries):
+            self.add(anvil.CheckFinished(result.check))  # It has no record of its own.
+        self.stop_reason, self.error = result.stop_reason, result.error
+        self.usage = msgspec.structs.asdict(result.usage)
+
+    def ending(self) -> str:
+        return "; ".join(filter(None, (super().ending(), _spent(self.usage) if self.usage else "")))
 
 
 class Outline(msgspec.Struct):
@@ -77,96 +109,73 @@ class Outline(msgspec.Struct):
     usage: dict[str, Any]
     prompts: list[Prompt]
 
+    def facts(self) -> list[tuple[str, str]]:
+        """Return the names and values that head the text and the page."""
+        return [
+            ("Session", self.session_id + (" (open now)" if self.is_open else "")),
+            ("Directory", self.cwd),
+            ("Updated", f"{self.updated_at.astimezone():%Y-%m-%d %H:%M}"),
+            ("Models", ", ".join(self.models) or "none recorded"),
+            ("Usage", _spent(self.usage)),
+        ]
+
 
 def outline(stored: anvil.StoredSession) -> Outline:
+    info, usage, prompts = stored.info, msgspec.structs.asdict(stored.usage), _prompts(stored.events)
+    return Outline(
+        info.id, info.cwd, info.title, info.updated_at, stored.is_open, stored.models, usage, prompts
+    )
+
+
+def _prompts(events: Sequence[anvil.Event]) -> list[Prompt]:
+    """Sort the events into prompts and lanes. They are folded first, so each call is in its last state."""
+    calls = list(map(OpenCalls().fold, events))
     prompts: list[Prompt] = []
     standing: list[Prompt] = []
     undone: list[Prompt] = []
-    lanes: dict[str, Lane] = {}
-    calls: dict[str, Call] = {}
+    lanes_of: defaultdict[OpenCall, list[Lane]] = defaultdict(list)
     between = current = Prompt()  # Takes what comes while no prompt is known to run.
-    for event in stored.events:
+    lane = Exchange()  # A replay gives one lane after another.
+    for event, call in zip(events, calls, strict=True):
+        exchange = lane if event.lane else current
         match event:
             case anvil.PromptStarted(lane=None):  # Its command file may have made calls before it.
                 current, between = between, Prompt()
                 prompts.append(current)
                 standing.append(current)
-            case anvil.LaneStarted(lane=str(lane)):
-                lanes[lane] = Lane(agent=event.agent, description=event.description)
-                calls[event.call_id].lanes.append(lanes[lane])
+                current.add(event)
+            case anvil.CallQueued() if call:
+                exchange.entries.append(_entry(call, lanes_of[call]))
+            case anvil.LaneStarted() if call:
+                lane = Lane(agent=event.agent, description=event.description)
+                lanes_of[call].append(lane)
             case anvil.PromptUndone() if standing:
                 undone.append(standing.pop())
                 undone[-1].undone, current = True, between
             case anvil.PromptRedone() if undone:
                 standing.append(undone.pop())
                 standing[-1].undone = False
-            case anvil.PromptFinished(result=result) if standing:
+            case anvil.PromptFinished() if standing:
                 standing[-1].entries += between.entries  # It was resumed.
+                standing[-1].finish(event.result)
                 between = current = Prompt()
-                if result.check and not any(isinstance(entry, Check) for entry in standing[-1].entries):
-                    _add(
-                        standing[-1], anvil.CheckFinished(result.check), calls
-                    )  # It has no record of its own.
-                standing[-1].stop_reason, standing[-1].error = result.stop_reason, result.error
-                standing[-1].usage = msgspec.structs.asdict(result.usage)
-        _add(lanes[event.lane] if event.lane else current, event, calls)
+            case _:
+                exchange.add(event)
     if standing:
         standing[-1].entries += between.entries
-    info, usage = stored.info, msgspec.structs.asdict(stored.usage)
-    return Outline(
-        info.id, info.cwd, info.title, info.updated_at, stored.is_open, stored.models, usage, prompts
-    )
+    return prompts
 
 
-def _add(exchange: Exchange, event: anvil.Event, calls: dict[str, Call]) -> None:
-    match event:
-        case anvil.PromptStarted(content=content):
-            exchange.text = "\n".join(part for part in content if isinstance(part, str))
-            exchange.attachments = [part for part in content if not isinstance(part, str)]
-        case anvil.TextDelta(text=text):
-            exchange.entries.append(Said("reply", text))
-        case anvil.ThoughtDelta(text=text):
-            exchange.entries.append(Said("thought", text))
-        case anvil.PromptSteered(text=text):
-            exchange.entries.append(Said("steering", text))
-        case anvil.PlanUpdated(steps=steps):
-            exchange.entries.append(Plan(steps=[{"step": s.step, "status": s.status} for s in steps]))
-        case anvil.CheckFinished(check=check):
-            exchange.entries.append(Check(command=check.command, status=check.status, output=check.output))
-        case anvil.CallQueued(call_id=call_id):
-            calls[call_id] = Call(
-                call_id=call_id, tool=event.tool, title=event.title, arguments=event.arguments
-            )
-            exchange.entries.append(calls[call_id])
-        case anvil.CallFinished(call_id=call_id, failed=failed):
-            call = calls[call_id]
-            call.change = event.change
-            call.status, call.result, call.diffs = (
-                "failed" if failed else "completed",
-                event.text,
-                event.diffs,
-            )
-        case anvil.ChangeSentBack():
-            calls[event.call_id].repairs.append(event.reason)
-        case anvil.LaneFinished():
-            exchange.stop_reason, exchange.error = event.stop_reason, event.error
+def _entry(call: OpenCall, lanes: list[Lane]) -> Call:
+    queued, repairs = call.queued, [each.reason for each in call.repairs]
+    entry = Call(queued.call_id, queued.tool, queued.title, queued.arguments, repairs=repairs, lanes=lanes)
+    if end := call.finished:
+        entry.status = "failed" if end.failed else "completed"
+        entry.result, entry.diffs, entry.change = end.text, end.diffs, end.change
+    return entry
 
 
-def facts(session: Outline) -> list[tuple[str, str]]:
-    """What heads the text and the page."""
-    return [
-        ("Session", session.session_id + (" (open now)" if session.is_open else "")),
-        ("Directory", session.cwd),
-        ("Updated", f"{session.updated_at.astimezone():%Y-%m-%d %H:%M}"),
-        ("Models", ", ".join(session.models) or "none recorded"),
-        ("Usage", spent(anvil.Usage(**session.usage))),
-    ]
-
-
-def ending(exchange: Exchange) -> str:
-    """How it ended, and what it used. Empty for a lane that ended well."""
-    words = [] if exchange.stop_reason == "end_turn" else [exchange.stop_reason or "not finished"]
-    words += [exchange.error] if exchange.error else []
-    if isinstance(exchange, Prompt) and exchange.usage:
-        words.append(spent(anvil.Usage(**exchange.usage)))
-    return "; ".join(words)
+def _spent(fields: dict[str, Any]) -> str:
+    usage = anvil.Usage(**fields)
+    tokens = f"{usage.input_tokens:,} tokens in ({usage.cached_tokens:,} cached), {usage.output_tokens:,} out"
+    return f"{tokens}, {cost(usage)}"

@@ -13,7 +13,7 @@ from markdown_it.token import Token
 
 import anvil
 from anvil.cli.result_json import fate
-from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, ending, facts
+from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said
 from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -76,7 +76,7 @@ def page(session: Outline) -> Iterator[str]:
     )
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>Anvil session</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>"
-    yield f"<dl>{''.join(f'<dt>{name}<dd>{_text(value)}' for name, value in facts(session))}</dl>"
+    yield f"<dl>{''.join(f'<dt>{name}<dd>{_text(value)}' for name, value in session.facts())}</dl>"
     for number, prompt in enumerate(session.prompts, 1):
         yield '<section class="undone">' if prompt.undone else "<section>"
         yield f"<h2>Prompt {number}{' (undone)' if prompt.undone else ''}</h2>"
@@ -106,7 +106,7 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
                 yield f"<pre>{_text(entry.output or '(no output)')}</pre></details>"
             case Call():
                 yield from _call(entry)
-    if words := ending(exchange):
+    if words := exchange.ending():
         yield f"<footer>{_text(words)}</footer>"
 
 
