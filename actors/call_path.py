@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from anvil.actors.context import CallContext, SessionServices
+from anvil.actors.context import CallContext
 from anvil.actors.messages import Authorize, Decided, Report, Saved
 from anvil.actors.system import Address
 from anvil.core.errors import CancelledError, DeniedError, ToolError, explain, shortage
@@ -17,7 +17,7 @@ from anvil.core.records import Record
 from anvil.core.results import failure, interrupted, not_run
 from anvil.core.tool import Access, Intent
 from anvil.core.values import DeniedCall, Outcome
-from anvil.engine.replay import events_of
+from anvil.engine.history import events_of
 from anvil.engine.step import Call, announcement
 from anvil.permissions.policy import AskUser, PermissionCheck
 
@@ -28,8 +28,8 @@ Work = Generator[None, Any, T]
 class CallPath:
     """One call in the hands of the worker ``me``."""
 
-    def __init__(self, me: Address, services: SessionServices, context: CallContext, call: Call) -> None:
-        self.me, self.services, self.context, self.call = me, services, context, call
+    def __init__(self, me: Address, context: CallContext, call: Call) -> None:
+        self.me, self.services, self.context, self.call = me, context.services, context, call
         self.started: float | None = None
         self.denied: tuple[DeniedCall, ...] = ()  # The call itself, or those of its lane.
 

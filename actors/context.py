@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from anvil.actors.messages import Report
+from anvil.actors.messages import Report, Traced
 from anvil.actors.system import ActorSystem, Address
 from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.events import Event, Notice
@@ -52,15 +52,10 @@ class Snapshots(Protocol):
         token: CancelToken,
         tell: Callable[[Notice], object],
     ) -> AbstractContextManager[Callable[[], None]]:
-        """Entering and leaving may block. Only a cancel makes it raise.
+        """Watch the workspace while one call runs. This may block, and only a cancel makes it raise.
 
         Call the function that it gives once the call itself has succeeded, before any hook runs.
         """
-
-
-class Tracer(Protocol):
-    def __call__(self, kind: str, lane: str | None, /, content: object = None, **fields: object) -> None:
-        """Record that something happened. ``content`` is for spans, and never reaches the trace file."""
 
 
 class SessionServices(Value, frozen=True):
@@ -69,7 +64,7 @@ class SessionServices(Value, frozen=True):
     session_id: str
     actors: ActorSystem
     journal: Journal
-    trace: Tracer
+    trace: Callable[[str | None, Traced], object]  # It takes the lane too, which is None for the root.
     permissions: Permissions
     unpaused: Flag
     max_parallel: int
@@ -87,14 +82,24 @@ class SessionServices(Value, frozen=True):
 class CallContext(Value, frozen=True):
     """The conversation that a call belongs to: the root's or a lane's."""
 
+    services: SessionServices
     session: Address
     root: Address  # It holds the gate.
     token: CancelToken
     lane: str | None = None
     scope: Scope = Scope.FULL
-    is_watched: bool = True
 
     def report(self, event: Event) -> None:
         """Have an event of a call shown. A lane that nobody watches is not woken for that."""
-        if self.is_watched:
+        if self.lane is None or self.services.watch_lanes:
             self.session.tell(Report(event))
+
+    def trace(self, fact: Traced) -> None:
+        self.services.trace(self.lane, fact)
+
+    def ms_since(self, moment: float) -> float:
+        return in_ms(self.services.actors.now() - moment)
+
+
+def in_ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from anvil.actors.context import CallContext, SessionServices
+from anvil.actors.context import CallContext, in_ms
 from anvil.actors.messages import (
     CallReturned,
+    CallTimed,
     Crashed,
     GraceExpired,
     Interrupted,
@@ -24,6 +25,7 @@ from anvil.actors.messages import (
     RunStep,
     RunTrials,
     StepFinished,
+    StepTimed,
     TrialEnded,
 )
 from anvil.actors.system import Address, Behavior, BlockingJob
@@ -33,10 +35,10 @@ from anvil.core.errors import CancelledError, explain
 from anvil.core.records import CallEnded
 from anvil.core.results import failure, interrupted
 from anvil.core.values import CheckResult, Outcome
+from anvil.engine.conversation import BlockingJobDone, Offload
 from anvil.engine.delegation import Trial
-from anvil.engine.effects import BlockingJobDone, Offload
+from anvil.engine.history import events_of
 from anvil.engine.merge_queue import Key, MergeQueue
-from anvil.engine.replay import events_of
 from anvil.engine.step import Call
 from anvil.engine.step_order import Schedule
 
@@ -46,15 +48,13 @@ GRACE_SECONDS = 1.0
 class Dispatcher(Behavior):
     """Runs the steps of one prompt or lane, one after another, on a pool of workers."""
 
-    def __init__(self, me: Address, services: SessionServices, context: CallContext) -> None:
-        self._me = me
-        self._services = services
-        self._context = context
+    def __init__(self, me: Address, context: CallContext) -> None:
+        self._me, self._context, self._services = me, context, context.services
         self._schedule: Schedule | None = None
         self._calls: Sequence[Call] = ()
         self._step_began = 0.0
         self._queued: dict[int, LaneRun] = {}
-        self._trials = Trials(me, services, context)
+        self._trials = Trials(me, context)
         self._idle: list[Address] = []
         self._busy: dict[int, Address] = {}
         self._end_grace: Callable[[], object] | None = None
@@ -65,7 +65,7 @@ class Dispatcher(Behavior):
             self._calls, self._step_began = message.calls, self._services.actors.now()
             safe, lanes = [call.safe for call in message.calls], [call.lanes for call in message.calls]
             self._schedule = Schedule(safe, self._services.max_parallel, lanes)
-            self._trials = Trials(self._me, self._services, self._context)
+            self._trials = Trials(self._me, self._context)
         if (schedule := self._schedule) is None:
             return
         match message:
@@ -101,22 +101,17 @@ class Dispatcher(Behavior):
         if self._context.token.cancelled:
             schedule.halt()
             if self._end_grace is None and self._tool_calls_running():
-                self._end_grace = self._services.actors.later(
-                    GRACE_SECONDS, lambda: self._me.tell(GraceExpired())
-                )
+                expire = functools.partial(self._me.tell, GraceExpired())
+                self._end_grace = self._services.actors.later(GRACE_SECONDS, expire)
         while (index := schedule.take()) is not None:
             self._start(index, schedule)
         if schedule.finished and self._trials.wind_up():
             self._finish(schedule)
 
     def _start(self, index: int, schedule: Schedule) -> None:
-        services, context, me = self._services, self._context, self._me
+        spawn = self._services.actors.spawn
         try:
-            worker = (
-                self._idle.pop()
-                if self._idle
-                else services.actors.spawn(lambda w: Worker(w, me, services, context))
-            )
+            worker = self._idle.pop() if self._idle else spawn(lambda me: Worker(me, self._me, self._context))
         except RuntimeError as error:  # The process can have no more threads.
             waiting = self._queued.pop(index, None)
             change = waiting.proposal.change if waiting and waiting.proposal else None
@@ -131,14 +126,14 @@ class Dispatcher(Behavior):
                 worker.tell(RunCall(index, self._calls[index]))
 
     def _save(self, index: int, outcome: Outcome) -> None:
-        """If the journal fails, the call still gets its result; the session's next record ends the prompt."""
+        """Store a result. If that fails the call still gets it, and the next record ends the prompt."""
         record = CallEnded(self._calls[index].card.id, outcome)
         self._services.journal.write(
             self._context.lane, [record], lambda _: self._me.tell(ResultSaved(index, outcome))
         )
 
     def _tool_calls_running(self) -> list[int]:
-        """A lane is not among them. It always ends, since it gives up on its own calls in the same way."""
+        """List the running calls but for lanes, which always end, as they give up on their own calls too."""
         return [index for index in self._busy if self._calls[index].card.agent is None]
 
     def _abandon_running_calls(self) -> None:
@@ -149,43 +144,25 @@ class Dispatcher(Behavior):
 
     def _finish(self, schedule: Schedule) -> None:
         self._schedule = None
-        serial = sum(not call.safe for call in self._calls)
-        duration = _ms(self._services.actors.now() - self._step_began)
-        self._services.trace(
-            "step", self._context.lane, serial=serial, safe=len(self._calls) - serial, duration_ms=duration
+        safe = sum(call.safe for call in self._calls)
+        self._context.trace(
+            StepTimed(len(self._calls) - safe, safe, self._context.ms_since(self._step_began))
         )
         self._context.session.tell(StepFinished(schedule.outcomes))
 
     def _trace_call(self, index: int, started: float | None, outcome: Outcome | None) -> None:
-        card, now = self._calls[index].card, self._services.actors.now()
+        now = self._services.actors.now()
         started = now if started is None else started
-        self._services.trace(
-            "tool_timing",
-            self._context.lane,
-            call_id=card.id,
-            index=index,
-            tool=card.tool,
-            title=card.title,
-            failed=outcome is not None and outcome.failed,
-            content=(self._calls[index], outcome),
-            queued_ms=_ms(started - self._step_began),
-            duration_ms=_ms(now - started),
-        )
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+        queued, spent = in_ms(started - self._step_began), in_ms(now - started)
+        self._context.trace(CallTimed(self._calls[index], index, outcome, queued, spent))
 
 
 class Trials:
-    """Runs the checks of one step's merge queue, as ``MergeQueue`` allows.
+    """Runs the checks of one step's merge queue as ``MergeQueue`` allows, on the dispatcher's thread."""
 
-    It lives on the dispatcher's thread.
-    """
-
-    def __init__(self, dispatcher: Address, services: SessionServices, context: CallContext) -> None:
-        self._dispatcher, self._actors, self._token = dispatcher, services.actors, context.token
-        self._queue = MergeQueue(services.max_parallel)
+    def __init__(self, dispatcher: Address, context: CallContext) -> None:
+        self._dispatcher, self._actors, self._token = dispatcher, context.services.actors, context.token
+        self._queue = MergeQueue(context.services.max_parallel)
         self._asked: RunTrials | None = None  # Until it is answered.
         self._trials: dict[Key, Trial] = {}
         self._jobs: dict[Key, tuple[Offload, CancelSource, float]] = {}
@@ -198,9 +175,8 @@ class Trials:
         else:
             key = next(key for key, job in self._jobs.items() if job[0] is message.ticket)
             self._seconds[key] = self._actors.now() - self._jobs.pop(key)[2]
-            self._queue.record(
-                key, message.value if isinstance(message.value, CheckResult) else str(message.error)
-            )
+            verdict = message.value if isinstance(message.value, CheckResult) else str(message.error)
+            self._queue.record(key, verdict)
         while (due := self._queue.take()) is not None:
             self._run(self._trials[due])
         if self._asked and (key := self._asked.trials[0].key) in self._queue.verdicts:
@@ -222,10 +198,8 @@ class Trials:
         work = Offload(functools.partial(trial.run, source.token))
         try:
             self._token.raise_if_cancelled()
-            job = self._actors.spawn(lambda _: BlockingJob(self._dispatcher))
+            BlockingJob(self._dispatcher).start(self._actors, work)
         except (CancelledError, RuntimeError) as error:
             self._queue.record(trial.key, explain(error))
         else:
             self._jobs[trial.key] = work, source, self._actors.now()
-            job.tell(work)
-            job.stop()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
-from anvil.actors.context import CallContext, SessionServices
+from anvil.actors.context import CallContext
 from anvil.actors.dispatcher_actor import Dispatcher
 from anvil.actors.messages import Crashed, Interrupted, ModelSpoke, Report, RunStep, Saved, StepFinished
 from anvil.actors.system import Address, BlockingJob
@@ -15,7 +14,7 @@ from anvil.core import events, model
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.redaction import RedactedStream
 from anvil.core.values import Entry, ModelReply, Usage
-from anvil.engine.effects import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
+from anvil.engine.conversation import Ask, BlockingJobDone, Dispatch, Effect, Exchange, Flow, Offload, Save
 from anvil.engine.prompt_run import PromptRun
 
 
@@ -24,7 +23,6 @@ class LoopDriver:
 
     def __init__(
         self,
-        services: SessionServices,
         context: CallContext,
         source: CancelSource,
         run: PromptRun,
@@ -32,13 +30,8 @@ class LoopDriver:
         finished: Callable[[events.Result], object],
         holds_text: bool = False,
     ) -> None:
-        self.run = run
-        self.token = source.token
-        self._services = services
-        self._context = context
-        self._source = source
-        self._emit = emit
-        self._finished = finished
+        self.run, self.context, self.token = run, context, context.token
+        self._services, self._source, self._emit, self._finished = context.services, source, emit, finished
         self._holds_text = holds_text  # Until its request is over, so that a cut stream can be retried.
         self._flow: Flow[events.Result]
         self._waiting: Effect | None = None
@@ -52,10 +45,10 @@ class LoopDriver:
         self._thoughts: list[str] = []
         self._streams: dict[type[events.TextDelta | events.ThoughtDelta], RedactedStream] = {}
         self._sent: tuple[Sequence[Entry], list[Entry]] = ((), [])  # The last request's, and as redacted.
-        self._attempts = [Usage()]  # What each attempt at the current request has used.
+        self._tries = [Usage()]  # What each try of the current request has used.
 
     def start(self, flow: Flow[events.Result]) -> None:
-        session = self._context.session
+        session = self.context.session
         self._flow = flow
         self.token.on_cancel(lambda: session.tell(Interrupted()))
         self._resume(None)
@@ -92,7 +85,7 @@ class LoopDriver:
                 self.stop(cause)
 
     def _stop_waiting(self) -> None:
-        """Only a step or an undo is waited for after a cancel, since it may be changing things."""
+        """Answer the effect early after a cancel, unless it is a step or an undo, which may change things."""
         if isinstance(self._waiting, Ask):
             self._break_off(None)
         elif isinstance(self._waiting, Offload) and not self._waiting.mutates:
@@ -117,7 +110,7 @@ class LoopDriver:
 
     def _perform(self, effect: Effect) -> None:
         self._waiting = effect
-        services, context, session = self._services, self._context, self._context.session
+        services, context, session = self._services, self.context, self.context.session
         match effect:
             case Save(records=records):
                 services.journal.write(context.lane, records, lambda error: session.tell(Saved(error)))
@@ -125,23 +118,19 @@ class LoopDriver:
                 self._ask(effect)
             case Dispatch(calls=calls):
                 if self._dispatcher is None:
-                    self._dispatcher = services.actors.spawn(lambda me: Dispatcher(me, services, context))
+                    self._dispatcher = services.actors.spawn(lambda me: Dispatcher(me, context))
                 self._dispatcher.tell(RunStep(calls))
             case Offload():
-                job = services.actors.spawn(lambda _: BlockingJob(session))
-                job.tell(effect)
-                job.stop()
+                BlockingJob(session).start(services.actors, effect)
 
     def _ask(self, ask: Ask) -> None:
-        session, request = self._context.session, ask.request
+        session, request = self.context.session, ask.request
         self._model, self._asked_at = ask.model, self._services.actors.now()
-        self._text, self._thoughts, self._attempts = [], [], [Usage()]
-        self._trace(
-            "llm_request", request, model=ask.model.name, purpose=ask.purpose, entries=len(request.entries)
-        )
+        self._text, self._thoughts, self._tries = [], [], [Usage()]
+        self.context.trace(ask)
         shows_lanes = self._services.watch_lanes and self._services.lane_text
-        if self._holds_text or (self._context.lane is not None and not shows_lanes):
-            request = msgspec.structs.replace(request, shown=False)
+        if self._holds_text or (self.context.lane is not None and not shows_lanes):
+            request = replace(request, shown=False)
         stream = model.Stream(
             lambda event: session.tell(ModelSpoke(ask, event)),
             self.token,
@@ -151,15 +140,14 @@ class LoopDriver:
         ask.model.start(self._redacted(request), stream)
 
     def _redacted(self, request: model.ModelRequest) -> model.ModelRequest:
-        """This is the one exit to a model. Entries that the last request had are not looked at again."""
+        """Take the secrets out of a request, at the one exit to a model. Each entry is looked at once."""
         redact, (before, clean) = self._services.redact.value, self._sent
         if request.entries[: len(before)] != before:
             before, clean = (), []
         clean = [*clean, *map(redact, request.entries[len(before) :])]
         self._sent = request.entries, clean
-        return replace(
-            request, system=redact(request.system), entries=tuple(clean), tools=redact(request.tools)
-        )
+        system, tools = redact(request.system), redact(request.tools)
+        return replace(request, system=system, entries=tuple(clean), tools=tools)
 
     def _show(self, kind: type[events.TextDelta | events.ThoughtDelta], piece: str) -> None:
         if kind not in self._streams:
@@ -185,51 +173,38 @@ class LoopDriver:
                 self._thoughts.append(text)
                 self._show(events.ThoughtDelta, text)
             case model.UsageSoFar(usage=usage):
-                self._attempts[-1] = usage
-            case model.Retrying(attempt=attempt, delay=delay, cause=cause):
+                self._tries[-1] = usage
+            case model.Retrying(delay=delay, cause=cause):
                 self._text, self._thoughts, self._streams = [], [], {}
-                self._attempts.append(Usage())
-                self._trace("llm_retry", attempt=attempt, delay_ms=round(delay * 1000), error=cause)
+                self._tries.append(Usage())
+                self.context.trace(event)
                 self._emit(events.Notice("info", f"Trying again in {delay:.1f} s. {cause}"))
             case model.Remark(level=level, text=text):
                 self._emit(events.Notice(level, text))
             case model.ModelFailure():
                 self._break_off(None if self.token.cancelled else event)
-            case ModelReply(usage=usage, calls=calls, stop=stop):
-                self._show_held_text()
-                done = Exchange(event, sum(self._attempts[:-1], usage), self._waited())
-                self._trace(
-                    "llm_response",
-                    done,
-                    duration_ms=done.duration_ms,
-                    stop=stop,
-                    calls=len(calls),
-                    usage=usage,
-                )
-                self._resume(done)
+            case ModelReply(usage=usage):
+                self._tries[-1] = usage
+                self._end_request(event, complete=True)
 
-    def _show_held_text(self) -> None:
+    def _break_off(self, failure: model.ModelFailure | None) -> None:
+        partial = ModelReply("".join(self._text), "".join(self._thoughts))
+        self._end_request(partial, complete=False, failure=failure)
+
+    def _end_request(
+        self, reply: ModelReply, complete: bool, failure: model.ModelFailure | None = None
+    ) -> None:
         self._flush()
         if self._holds_text and self._text:
             self._emit(events.TextDelta(self._services.redact("".join(self._text))))
-
-    def _break_off(self, failure: model.ModelFailure | None) -> None:
-        self._show_held_text()
-        partial = ModelReply("".join(self._text), "".join(self._thoughts))
-        cut = Exchange(partial, sum(self._attempts, Usage()), self._waited(), False, failure)
-        error = failure.message if failure else "Cancelled."
-        self._trace("llm_error", cut, duration_ms=cut.duration_ms, error=error)
-        self._resume(cut)
+        waited = self.context.ms_since(self._asked_at)
+        exchange = Exchange(reply, sum(self._tries, Usage()), waited, complete, failure)
+        self.context.trace(exchange)
+        self._resume(exchange)
 
     def _finish(self, result: events.Result) -> None:
         if self._dispatcher:
             self._dispatcher.stop()
         self._finished(result)
-        if self._context.lane is None:
+        if self.context.lane is None:
             self.close()
-
-    def _waited(self) -> float:
-        return round((self._services.actors.now() - self._asked_at) * 1000, 3)
-
-    def _trace(self, kind: str, content: object = None, **fields: object) -> None:
-        self._services.trace(kind, self._context.lane, content=content, **fields)

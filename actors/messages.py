@@ -11,11 +11,12 @@ from anvil.actors.system import Address
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import UsageError
 from anvil.core.events import CallQueued, Event, Result
-from anvil.core.model import ModelEvent
+from anvil.core.model import ModelEvent, Retrying
 from anvil.core.prompt import Prompt
-from anvil.core.records import Record
+from anvil.core.records import Record, Resumed
 from anvil.core.tool import Label
 from anvil.core.values import Card, CheckResult, DeniedCall, Diff, Outcome, Usage, Value
+from anvil.engine.conversation import Ask, Exchange
 from anvil.engine.delegation import Delegation, Proposal, Trial, Worktree
 from anvil.engine.lane_life import LaneLife
 from anvil.engine.step import Call
@@ -121,7 +122,7 @@ class LandChange(Value, frozen=True):
 
 
 class RunTrials(Value, frozen=True):
-    """Answered with a ``TrialEnded`` for the first, unless there is none. All other trials are stopped."""
+    """Run these trials and stop all others. The worker gets a ``TrialEnded`` for the first, if any."""
 
     worker: Address
     trials: Sequence[Trial]
@@ -154,7 +155,7 @@ class Report(Value, frozen=True):
 
 
 class StepFinished(Value, frozen=True):
-    """``outcomes`` are by dispatch index. A cancel leaves None for a call that never started."""
+    """The ``outcomes`` of a step, by dispatch index. A cancel leaves None for a call that never started."""
 
     outcomes: Sequence[Outcome | None]
 
@@ -223,7 +224,7 @@ class Begin(Value, frozen=True):
 
 
 class StopLane(Value, frozen=True):
-    """With a ``cause`` the lane has failed, and without one it is cancelled."""
+    """Stop a lane. With a ``cause`` it has failed, and without one it is cancelled."""
 
     cause: str | None = None
 
@@ -238,3 +239,49 @@ class LaneEnded(Value, frozen=True):
     result: Result
     outcome: Outcome
     seconds_left: float | None = None
+
+
+# To the tracer, which also gets every event. No front end shows these.
+
+
+class CallTimed(Value, frozen=True):
+    """A worker is done with a call. It has no ``outcome`` yet if its change waits in the merge queue."""
+
+    call: Call
+    index: int
+    outcome: Outcome | None
+    queued_ms: float
+    duration_ms: float
+
+
+class StepTimed(Value, frozen=True):
+    serial: int
+    safe: int
+    duration_ms: float
+
+
+class LandingTimed(Value, frozen=True):
+    call_id: str
+    status: str
+    duration_ms: float
+
+
+class RaceEnded(Value, frozen=True):
+    call_id: str
+    winner: int | None
+
+
+# A ``Prompt``, a ``Resumed``, an ``Ask`` and a ``Call`` are traced as they start.
+Traced = (
+    Event
+    | Prompt
+    | Resumed
+    | Ask
+    | Retrying
+    | Exchange
+    | Call
+    | CallTimed
+    | StepTimed
+    | LandingTimed
+    | RaceEnded
+)

@@ -9,21 +9,22 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 
-import msgspec
+from msgspec.structs import replace
 
 from anvil.actors import messages as m
 from anvil.actors.context import CallContext, SessionServices
+from anvil.actors.lane_actor import RunningLanes
 from anvil.actors.loop_driver import LoopDriver
-from anvil.actors.running_lanes import RunningLanes
 from anvil.actors.system import Address, Behavior
 from anvil.core import events
 from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import AnvilError, BusyError, ClosedError, UsageError, explain
 from anvil.core.prompt import Prompt, may_be_a_command, parts_of
-from anvil.core.records import PermissionAnswered
+from anvil.core.records import PermissionAnswered, Resumed
 from anvil.core.tool import Access
 from anvil.core.values import Value
 from anvil.engine.compaction import Compaction
+from anvil.engine.conversation import Conversation
 from anvil.engine.history import History
 from anvil.engine.prompt_config import PromptPreparer, SessionState
 from anvil.engine.prompt_run import PromptRun
@@ -34,6 +35,7 @@ from anvil.permissions.policy import Verdict
 logger = logging.getLogger("anvil")
 
 NOTHING_TO_RESUME = "The session has had no prompt, so there is none to resume."
+NOTHING_TO_STEER = "No prompt is running that could take this message. Send it as a prompt."
 
 
 class RootSession(Behavior):
@@ -47,14 +49,11 @@ class RootSession(Behavior):
         history: History,
         sink: Callable[[events.Event], object] | None = None,
     ) -> None:
-        self._me = me
-        self._services = services
-        self._preparer = preparer
-        self._history = history
-        self._sink = sink
+        self._me, self._services, self._preparer = me, services, preparer
+        self._history, self._sink = history, sink
         self._compaction = Compaction()
         self._gate = Gate(services.permissions)
-        self._lanes = RunningLanes(me, services, self._emit)
+        self._lanes = RunningLanes(self._emit)
         self._asking: dict[str, m.Authorize] = {}
         self._consulting: dict[str, m.Consult] = {}
         self._question_numbers = itertools.count(1)
@@ -70,14 +69,11 @@ class RootSession(Behavior):
                 return self._submit(message)
             case Prompt():
                 if refusal := self._submit(m.Submit(message)):
-                    self._deliver(
-                        self._sink, events.PromptRefused(str(refusal), session_id=self._services.session_id)
-                    )
+                    refused = events.PromptRefused(str(refusal), session_id=self._services.session_id)
+                    self._deliver(self._sink, refused)
             case m.Steer(text=text):
                 if not (self._driver and self._driver.run.steer(text)):
-                    return UsageError(
-                        "No prompt is running that could take this message. Send it as a prompt."
-                    )
+                    return UsageError(NOTHING_TO_STEER)
             case m.Cancel(lane=None):
                 self._cancel()
             case m.Cancel(lane=lane):
@@ -114,7 +110,7 @@ class RootSession(Behavior):
             self._driver.stop(cause)
 
     def stopped(self) -> None:
-        """With prompts left, the host stopped this actor by force. Nobody may wait on them for ever."""
+        """End the prompts that are left if the host stopped this actor by force, so that nobody waits on."""
         self._cancel()
         while self._prompts:
             self._emit(events.PromptFinished(events.Result("", "cancelled")))
@@ -123,7 +119,7 @@ class RootSession(Behavior):
     def _receive_for(self, driver: LoopDriver, message: object) -> None:
         match message:
             case m.StartLane():
-                self._lanes.start(message, driver.token, driver.run.meter)
+                self._lanes.start(message, driver.context, driver.run.meter)
             case m.LaneReported(lane=lane, event=event):
                 self._emit(event, lane)
             case m.LaneEnded():
@@ -138,9 +134,8 @@ class RootSession(Behavior):
             return ClosedError("The session is closed.")
         if self._prompts and not self._prompts[-1][1].token.cancelled:
             return BusyError("A prompt is already running in this session. Wait for it, or cancel it.")
-        if submission.prompt is None and not (
-            self._prompts or self._never_begun or self._history.transcript.progress
-        ):
+        can_resume = self._prompts or self._never_begun or self._history.transcript.progress
+        if submission.prompt is None and not can_resume:
             return UsageError(NOTHING_TO_RESUME)
         self._prompts.append((submission, CancelSource()))
         if len(self._prompts) == 1:
@@ -150,22 +145,15 @@ class RootSession(Behavior):
     def _start(self) -> None:
         (submission, source), transcript = self._prompts[0], self._history.transcript
         prompt, token, progress = submission.prompt or self._never_begun, source.token, transcript.progress
-        state = SessionState(
-            self._history.meter.usage,
-            transcript.tokens(),
-            (*transcript.skills.values(),),
-            transcript.seen,
-            environment=transcript.environment,
-        )
+        usage, skills = self._history.meter.usage, tuple(transcript.skills.values())
+        state = SessionState(usage, transcript.tokens(), skills, transcript.seen, transcript.environment)
         meter = UsageMeter(self._history.meter, progress.usage if progress and not prompt else None)
-        run = PromptRun(transcript, self._compaction, meter, token, "call-")
-        context = CallContext(self._me, self._me, token)
+        run = PromptRun(Conversation(transcript, meter, token), self._compaction, "call-")
+        context = CallContext(self._services, self._me, self._me, token)
         is_read = self._services.live_text and (submission.reads_text or self._sink is not None)
-        self._driver = LoopDriver(
-            self._services, context, source, run, self._emit, self._finished, not is_read
-        )
+        self._driver = LoopDriver(context, source, run, self._emit, self._finished, not is_read)
         self._services.caller.context = submission.context or Context()
-        self._services.trace("prompt_start", None, content=prompt)
+        context.trace(prompt or Resumed())
         if prompt:
             prepare = functools.partial(self._preparer.prepare, prompt, state, token)
             self._driver.start(run.prompt(prompt, prepare, self._services.screens_prompts))
@@ -217,19 +205,16 @@ class RootSession(Behavior):
             options["allow_exact"] = "Always allow exactly this command, in this folder"
         options["reject"] = "Reject"
         diffs, agent = request.check.intent.diffs, running.agent if running else None
-        asked = events.PermissionRequested(
-            question.id, request.call, options, diffs, agent, request.whole_diffs
-        )
-        self._emit(asked, request.lane)
+        call, whole = request.call, request.whole_diffs
+        self._emit(events.PermissionRequested(question.id, call, options, diffs, agent, whole), request.lane)
 
     def _settle(self, request_id: str, option: str, reason: str | None) -> None:
         if verdict := self._gate.answer(request_id, option, reason):
             request = self._asking.pop(request_id)
             if not request.token.cancelled:
                 answer = option if option in ALLOWING_ANSWERS else "reject"
-                self._services.journal.write(
-                    request.lane, [PermissionAnswered(request.check.call_id, answer)]
-                )
+                answered = PermissionAnswered(request.check.call_id, answer)
+                self._services.journal.write(request.lane, [answered])
             if option == UNATTENDED and request.check.access is Access.PROPOSAL and self._driver:
                 self._driver.run.conclude(request.call.arguments["plan"])
             request.worker.tell(m.Decided(verdict))
@@ -244,9 +229,8 @@ class RootSession(Behavior):
         label, card_id = question.label, f"question-{next(self._question_numbers)}"
         self._consulting[card_id] = question
         question.token.on_cancel(functools.partial(self._me.tell, m.Answer(card_id, "reject")))
-        self._emit(
-            card := events.CallQueued(card_id, "question", label.title, label.kind, label.locations, {})
-        )
+        card = events.CallQueued(card_id, "question", label.title, label.kind, label.locations, {})
+        self._emit(card)
         self._emit(events.PermissionRequested(card_id, card, {"allow": "Allow", "reject": "Reject"}))
 
     def _end_consulting(self, card_id: str, is_allowed: bool) -> None:
@@ -258,12 +242,11 @@ class RootSession(Behavior):
 
     def _emit(self, event: events.Event, lane: str | None = None) -> None:
         if isinstance(event, events.UsageUpdated):
-            event = msgspec.structs.replace(event, session_cost_usd=self._history.meter.usage.cost_usd)
+            event = replace(event, session_cost_usd=self._history.meter.usage.cost_usd)
         if not isinstance(event, events.TextDelta | events.ThoughtDelta | events.CallFinished):
             event = self._services.redact.value(event)  # Those have lost their secrets where they arose.
-        event = msgspec.structs.replace(event, session_id=self._services.session_id, lane=lane)
-        if traced := _traced(event):
-            self._services.trace(traced[0], lane, **traced[1])
+        event = replace(event, session_id=self._services.session_id, lane=lane)
+        self._services.trace(lane, event)
         if lane and isinstance(event, events.CheckFinished) and not self._services.watch_lanes:
             return
         self._deliver(self._sink, event)
@@ -275,23 +258,3 @@ class RootSession(Behavior):
                 listener(event)
         except BaseException as error:
             logger.warning("An event could not be delivered: %s", explain(error))
-
-
-def _traced(event: events.Event) -> tuple[str, dict[str, object]] | None:
-    """Return the kind and the fields of the trace's line for an event, if it has one."""
-    match event:
-        case events.PromptFinished(result=ended):
-            facts: dict[str, object] = {"stop": ended.stop_reason, "usage": ended.usage, "error": ended.error}
-            return "prompt_end", {**facts, "content": ended.text}
-        case events.LaneStarted():
-            return "lane_start", {
-                name: getattr(event, name) for name in ("call_id", "agent", "description", "attempt")
-            }
-        case events.LaneFinished():
-            return "lane_end", {"stop": event.stop_reason, "usage": event.usage, "error": event.error}
-        case events.CheckFinished(check=check):
-            facts = {"command": check.command, "status": check.status, "duration_ms": event.duration_ms}
-            return "check", facts | ({"call_id": event.call_id} if event.call_id else {})
-        case events.ChangeSentBack():
-            return "returned", {"call_id": event.call_id, "repair": event.repair, "reason": event.reason}
-    return None

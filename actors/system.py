@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from anvil.core.errors import explain
-from anvil.engine.effects import BlockingJobDone, Offload
+from anvil.engine.conversation import BlockingJobDone, Offload
 
 
 class Address(Protocol):
@@ -46,10 +46,15 @@ class ActorSystem(Protocol):
 
 
 class BlockingJob(Behavior):
-    """Runs one ``Offload``, and tells the session what came of it."""
+    """Runs one ``Offload``, and tells its owner what came of it."""
 
-    def __init__(self, session: Address) -> None:
-        self._session = session
+    def __init__(self, owner: Address) -> None:
+        self._owner = owner
+
+    def start(self, system: ActorSystem, work: Offload) -> None:
+        job = system.spawn(lambda _: self)
+        job.tell(work)
+        job.stop()
 
     def receive(self, message: object) -> None:
         assert isinstance(message, Offload)
@@ -57,4 +62,4 @@ class BlockingJob(Behavior):
             done = BlockingJobDone(message, message.work())
         except BaseException as error:
             done = BlockingJobDone(message, error=explain(error))
-        self._session.tell(done)
+        self._owner.tell(done)

@@ -11,7 +11,18 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from anvil.actors.call_path import CallPath, Work
-from anvil.actors.messages import Cancel, LaneEnded, LaneRun, Release, RunTrials, StartLane, TrialEnded
+from anvil.actors.context import in_ms
+from anvil.actors.messages import (
+    Cancel,
+    LandingTimed,
+    LaneEnded,
+    LaneRun,
+    RaceEnded,
+    Release,
+    RunTrials,
+    StartLane,
+    TrialEnded,
+)
 from anvil.actors.system import Address
 from anvil.core.errors import ToolError, explain
 from anvil.core.records import (
@@ -39,7 +50,7 @@ class TaskCall:
         self._card, self._context, self._services = path.call.card, path.context, path.services
 
     def start(self, handoff: Delegation | Attempts) -> Work[Outcome | LaneRun]:
-        """Returns the call's result, or the lane whose change now waits in the queue."""
+        """Run the lane or its attempts. Returns the call's result, or the lane whose change now waits."""
         if isinstance(handoff, Attempts):
             return (yield from self._race(handoff))
         lane = self._begin(handoff)
@@ -83,7 +94,7 @@ class TaskCall:
                 return outcome
 
     def _check(self, worktree: Worktree, behind: Sequence[Worktree]) -> Work[Clash | None]:
-        """The check comes before the gate, so that nobody is asked about a change that fails."""
+        """Merge and check a change. This precedes the gate, so that nobody is asked about one that fails."""
         trials = worktree.merge(behind)
         self._dispatcher.tell(RunTrials(self._path.me, () if isinstance(trials, Clash) else trials))
         if isinstance(trials, Clash):
@@ -110,8 +121,7 @@ class TaskCall:
             result = worktree.land(lambda check: self._note_check(check, now() - began))
             status = "landed" if isinstance(result, Outcome) else "clashed" if result else "stale"
         finally:
-            spent = (now() - asked) * 1000
-            self._services.trace("landing", None, call_id=self._card.id, status=status, duration_ms=spent)
+            self._context.trace(LandingTimed(self._card.id, status, self._context.ms_since(asked)))
             self._context.root.tell(Release(self._card.id))
         if isinstance(result, Outcome):
             path.record(ChangeLanded(self._card.id))
@@ -155,7 +165,7 @@ class TaskCall:
             note_end(number, self._ended(lanes[number], ended))
         counted = (lane for number, lane in lanes.items() if number <= (race.winner or attempts.count))
         self._path.denied = tuple(call for lane in counted for call in lane.denied)
-        self._services.trace("attempts", None, call_id=self._card.id, winner=race.winner)
+        self._context.trace(RaceEnded(self._card.id, race.winner))
         if race.winner is None:
             outcomes |= {number: self._close(lane, outcomes[number]) for number, lane in lanes.items()}
             return _none_passed(outcomes, attempts.count)
@@ -165,10 +175,8 @@ class TaskCall:
             self._close(lane, outcomes[number])
         self._record_proposal(winner)  # The last proposal of a call is the one that counts.
         said = f"\n[Attempt {race.winner} of {attempts.count} was the first to pass its check.]"
-        winner.denied, winner.note = (
-            self._path.denied,
-            lambda outcome: said * (attempts.notes or outcome.failed),
-        )
+        winner.denied = self._path.denied
+        winner.note = lambda outcome: said if attempts.notes or outcome.failed else ""
         return winner if winner.life.state is State.QUEUED else self._close(winner, outcomes[race.winner])
 
     def _begin(self, delegation: Delegation, attempt: int | None = None) -> LaneRun:
@@ -181,39 +189,29 @@ class TaskCall:
 
     def _ended(self, lane: LaneRun, ended: LaneEnded) -> Outcome:
         """Take the change of a lane that has ended into the store, and make the move that follows."""
-        lane.denied, lane.used, lane.seconds_left = (
-            ended.result.denied,
-            ended.result.usage,
-            ended.seconds_left,
-        )
+        lane.denied, lane.used = ended.result.denied, ended.result.usage
+        lane.seconds_left = ended.seconds_left
         worktree = lane.delegation.worktree
         lane.proposal = proposal = worktree.propose(ended.outcome) if worktree else Proposal(ended.outcome)
         self._record_proposal(lane)
-        lane.life.move(
-            Move.LEAVE_NOTHING
-            if proposal.change is None
-            else Move.FAIL
-            if proposal.outcome.failed
-            else Move.PROPOSE
-        )
+        with_change = Move.FAIL if proposal.outcome.failed else Move.PROPOSE
+        lane.life.move(with_change if proposal.change else Move.LEAVE_NOTHING)
         return proposal.outcome
 
     def _record_proposal(self, lane: LaneRun) -> None:
         if (proposal := lane.proposal) and proposal.change:
-            answer = settled(proposal.outcome).text
-            self._path.record(
-                ChangeProposed(self._card.id, lane.id, proposal.commit, proposal.change, answer)
-            )
+            card_id, answer = self._card.id, settled(proposal.outcome).text
+            self._path.record(ChangeProposed(card_id, lane.id, proposal.commit, proposal.change, answer))
 
     def _note_check(self, check: CheckResult, seconds: float) -> None:
-        self._path.record(Checked(check, self._card.id, round(seconds * 1000, 3)))
+        self._path.record(Checked(check, self._card.id, in_ms(seconds)))
 
     def _close(self, lane: LaneRun, outcome: Outcome) -> Outcome:
         if lane.life.state is State.KEPT:
             self._path.record(ChangeKept(self._card.id))
         if worktree := lane.delegation.worktree:
             outcome = worktree.close(lane.life.state, outcome)
-        number = f"\n[This is lane {self._card.lane_number}.]" * lane.delegation.is_numbered
+        number = f"\n[This is lane {self._card.lane_number}.]" if lane.delegation.is_numbered else ""
         return replace(outcome, text=outcome.text + lane.note(outcome) + number)
 
 

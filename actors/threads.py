@@ -8,22 +8,101 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import pykka
 
-from anvil.actors.mailbox import Mailbox, WakeLine, this_thread
+from anvil.actors.messages import Cancel, Retract
 from anvil.actors.system import Address, Behavior
 from anvil.core.errors import AnvilError, ClosedError, explain
+from anvil.core.tool import Later
 
 logger = logging.getLogger("anvil")
 
 CLEAR_UP_SECONDS = 0.02
 
-Later = Callable[[float, Callable[[], object]], Callable[[], object]]
+
+class _Thread(threading.local):
+    is_hurried = False  # Whether its current message is a cancel, or follows from one.
+
+
+this_thread = _Thread()
+
+
+class WakeLine:
+    """The sleeping actors of one runtime that have mail. They wake one at a time, and a cancel goes first.
+
+    Only one thread can run Python, and each that waits to do so polls for the interpreter's lock. With
+    hundreds awake, that took half of the process's time, and a cancel waited behind all of them at every hop.
+    So an actor with mail sleeps on until the one woken before it has begun to run. It never waits for that
+    one to finish, and so no actor that blocks can hold up another.
+
+    There is no lock here or in a mailbox, since a signal handler may send a message. Each step is atomic, and
+    a needless wake-up is harmless.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[Mailbox] = deque()
+        self._last_woken: Mailbox | None = None
+
+    def join(self, mailbox: Mailbox, *, in_front: bool) -> None:
+        (self._waiting.appendleft if in_front else self._waiting.append)(mailbox)
+        self.advance()
+
+    def advance(self) -> None:
+        """Wake the next actor, unless one is on its way that will do so."""
+        while self._waiting and not ((last := self._last_woken) and last.is_waking):
+            try:
+                self._last_woken = mailbox = self._waiting.popleft()
+            except IndexError:  # Another thread took it.
+                return
+            mailbox.wake()
+
+
+class Mailbox:
+    """One actor's messages, in the order sent. It is the inbox of a pykka actor."""
+
+    def __init__(self, line: WakeLine) -> None:
+        self._line = line
+        self._mail: deque[tuple[Any, bool]] = deque()
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_asleep = False
+
+    @property
+    def is_waking(self) -> bool:
+        return self._is_asleep and not self._alarm.empty()
+
+    def wake(self) -> None:
+        if self._is_asleep and self._mail:
+            self._alarm.put(None)
+
+    def put(self, envelope: Any, /) -> None:
+        is_urgent = this_thread.is_hurried or isinstance(envelope.message, (Cancel, Retract))
+        self._mail.append((envelope, is_urgent))
+        if not self._is_asleep:
+            return
+        if threading.current_thread() is threading.main_thread():
+            self.wake()  # Ctrl-C can strike this thread anywhere, and must not cost another actor its turn.
+        else:
+            self._line.join(self, in_front=is_urgent)
+
+    def get(self) -> Any:
+        while not self._mail:
+            self._is_asleep = True
+            if not self._mail:
+                self._alarm.get()
+            self._is_asleep = False
+            self._line.advance()
+        envelope, this_thread.is_hurried = self._mail.popleft()
+        return envelope
+
+    def empty(self) -> bool:
+        return not self._mail
 
 
 class SupervisedActor(pykka.ThreadingActor):
@@ -46,10 +125,8 @@ class SupervisedActor(pykka.ThreadingActor):
         created(self)
 
     def tell(self, message: object) -> None:
-        try:
+        with contextlib.suppress(pykka.ActorDeadError):
             self.actor_ref.tell(message)
-        except pykka.ActorDeadError:
-            return
 
     def ask(self, message: object) -> object:
         """Wait for the behavior's answer. Raises ``ActorDeadError``."""
@@ -123,7 +200,7 @@ class ThreadedActorSystem:
         self._last_retired: SupervisedActor | None = None
 
     def spawn(self, make: Callable[[Address], Behavior]) -> SupervisedActor:
-        """Raises ``RuntimeError`` if the process can have no more threads."""
+        """Start an actor, or raise ``RuntimeError`` if the process can have no more threads."""
         made: list[SupervisedActor] = []
 
         def created(actor: SupervisedActor) -> None:
@@ -143,7 +220,7 @@ class ThreadedActorSystem:
         return time.monotonic()
 
     def stop_later(self, actor: SupervisedActor) -> None:
-        """Ending threads and connections is half of the work of a cancel, and nobody waits for that half."""
+        """Put off an actor's end, which is half of the work of a cancel, and a half that nobody waits for."""
         with self._lock:
             self._to_stop.append(actor)
             if len(self._to_stop) > 1:
@@ -164,7 +241,7 @@ class ThreadedActorSystem:
             self._actors.discard(actor)
 
     def retire(self, actor: SupervisedActor) -> None:
-        """Each ending thread waits for the one before, so that ``close`` need only wait for the last."""
+        """Have an ending thread wait for the one before, so that ``close`` need only wait for the last."""
         with self._lock:
             self._actors.discard(actor)
             previous, self._last_retired = self._last_retired, actor

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from anvil.actors.call_path import CallPath, Work
-from anvil.actors.context import CallContext, SessionServices
+from anvil.actors.context import CallContext
 from anvil.actors.messages import CallReturned, LandChange, LaneRun, Release, Report, RunCall
 from anvil.actors.system import Address, Behavior
 from anvil.actors.task_call import TaskCall
 from anvil.core.errors import DeniedError, ToolError
-from anvil.core.events import CallProgress, CallStarted, Notice
+from anvil.core.events import CallProgress, CallStarted
 from anvil.core.records import CallBegan
 from anvil.core.results import settled, storable
 from anvil.core.tool import MAX_CHARACTERS, Access, Handoff, Intent, Tool
@@ -34,13 +34,8 @@ from anvil.permissions.policy import Scope
 class Worker(Behavior):
     """Runs the calls that its dispatcher sends, and answers each with ``CallReturned``."""
 
-    def __init__(
-        self, me: Address, dispatcher: Address, services: SessionServices, context: CallContext
-    ) -> None:
-        self._me = me
-        self._dispatcher = dispatcher
-        self._services = services
-        self._context = context
+    def __init__(self, me: Address, dispatcher: Address, context: CallContext) -> None:
+        self._me, self._dispatcher, self._context, self._services = me, dispatcher, context, context.services
         self._work: Work[None] | None = None
         self._snapshot = contextlib.ExitStack()  # It ends after the hooks, which may reformat a file.
 
@@ -48,10 +43,8 @@ class Worker(Behavior):
         if isinstance(message, RunCall | LandChange):
             self._work, message = self._serve(message), None
         assert self._work is not None
-        try:
+        with contextlib.suppress(StopIteration):
             self._work.send(message)
-        except StopIteration:
-            return
 
     def stopped(self) -> None:
         """Release the gate, which a call that was abandoned while it waited for a message may still hold."""
@@ -59,7 +52,7 @@ class Worker(Behavior):
             self._work.close()
 
     def _serve(self, order: RunCall | LandChange) -> Work[None]:
-        path, call = CallPath(self._me, self._services, self._context, order.call), order.call
+        path, call = CallPath(self._me, self._context, order.call), order.call
         with self._snapshot:
             outcome = yield from path.contain(self._run(path, order))
         if isinstance(outcome, Outcome):
@@ -88,9 +81,8 @@ class Worker(Behavior):
         if call.problem or (tool := call.tool) is None:
             raise (DeniedError if call.is_denied else ToolError)(call.problem)
         if call.hooks:
-            path.call = call = _screened(
-                call, tool, call.hooks.before(call.card, call.arguments, context.token)
-            )
+            screened = call.hooks.before(call.card, call.arguments, context.token)
+            path.call = call = _screened(call, tool, screened)
         action = tool.prepare(call.arguments, context.token)
         try:
             yield from path.authorize(call, action.intent)
@@ -107,7 +99,7 @@ class Worker(Behavior):
                 show = functools.partial(self._show_progress, call.card.id)
                 action.progress.open(show, self._services.actors.later)
             variables = self._services.caller.context.copy()
-            variables.run(self._services.trace, "call_start", context.lane, content=call)
+            variables.run(context.trace, call)
             result = variables.run(action.run)
             if note_written:
                 note_written()
@@ -124,13 +116,10 @@ class Worker(Behavior):
         self._services.before_own_change()
         if snapshots is None:
             return None
-
-        def tell(notice: Notice) -> None:
-            context.root.tell(Report(notice))
-
-        return self._snapshot.enter_context(
-            snapshots.around(call.card.id, call.access, intent, context.token, tell)
+        around = snapshots.around(
+            call.card.id, call.access, intent, context.token, lambda notice: context.root.tell(Report(notice))
         )
+        return self._snapshot.enter_context(around)
 
     def _show_progress(self, call_id: str, text: str) -> None:
         """Report a call's output, on the timer's thread. After a cancel its card may be closed already."""

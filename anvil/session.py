@@ -31,7 +31,7 @@ from anvil.core.prompt import Prompt, TypedPrompt, converter_of
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
 from anvil.core.values import CheckResult, Usage
-from anvil.engine.replay import replay
+from anvil.engine.history import replay
 from anvil.prompts import slash_commands
 from anvil.reply import Inbox, Reply
 from anvil.sessions.resources import SessionResources

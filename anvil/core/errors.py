@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from anvil.core.events import Result
+    from anvil.core.values import StopReason
 
 
 DESCRIPTORS = "Anvil has run out of file descriptors. Raise ulimit -n, or run less at once."
@@ -48,6 +49,14 @@ class DeniedError(ToolError):
 
 class CancelledError(AnvilError):
     """The work stopped because its cancel token was signalled."""
+
+
+class StopError(AnvilError):
+    """Ends a prompt early with a reason other than ``error``. Its message becomes the result's ``error``."""
+
+    def __init__(self, stop: StopReason, message: str) -> None:
+        super().__init__(message)
+        self.stop = stop
 
 
 class ConfigError(AnvilError):

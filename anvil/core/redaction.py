@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec.structs import replace
 
 T = TypeVar("T")
 
@@ -114,7 +115,7 @@ class Redactor:
             return value
         if isinstance(value, msgspec.Struct):
             fields = {name: self._walk(getattr(value, name), depth + 1) for name in value.__struct_fields__}
-            return msgspec.structs.replace(value, **fields)
+            return replace(value, **fields)
         if isinstance(value, dict):
             return {self._walk(key): self._walk(each, depth + 1) for key, each in value.items()}
         if type(value) in (list, tuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from anvil.core.errors import UsageError
 from anvil.core.tool import MAX_RESULT_BYTES
@@ -46,9 +47,9 @@ def settled(outcome: Outcome) -> Outcome:
     """Bound an outcome's size. One that could not be stored and read back becomes a failure."""
     limit = MAX_RESULT_BYTES - len(ERROR_PREFIX) * outcome.failed
     if (seen := outcome.seen) and not outcome.diffs and len(outcome.text.encode(errors="replace")) > limit:
-        outcome = msgspec.structs.replace(outcome, seen=msgspec.structs.replace(seen, was_cut=True))
+        outcome = replace(outcome, seen=replace(seen, was_cut=True))
     try:
-        outcome = msgspec.structs.replace(
+        outcome = replace(
             outcome,
             text=clip(outcome.text or "(no output)", limit, ASK_FOR_LESS),
             images=tuple(map(checked_image, outcome.images)),

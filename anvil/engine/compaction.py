@@ -24,9 +24,8 @@ SMALLEST_BUDGET = 2000
 FITS = 0.95  # The share that a conversation may take if it is to be followed by its own summary.
 
 _KEEP = (
-    "Keep: every request and constraint of the user; decisions "
-    "and their reasons; files changed; facts found, "
-    "with exact paths, names and values; errors met; what is done and what remains."
+    "Keep: every request and constraint of the user; decisions and their reasons; files changed; facts "
+    "found, with exact paths, names and values; errors met; what is done and what remains."
 )
 SYSTEM = (
     "You summarize the history of a coding session for the agent that will continue it and can no longer see "
@@ -73,17 +72,15 @@ class Compaction:
         return _shortening(transcript, LAST_STEP * window * transcript.bytes_per_token(overhead))
 
     def note_overflow(self, transcript: Transcript, model: Model, overhead: int) -> None:
-        """One refusal may be chance, as on a server whose requests share a cache. Two alike show a limit."""
+        """Learn a limit from two like refusals. One may be chance, as where requests share a cache."""
         refused, before = transcript.tokens(overhead), self._refused.get(model.name, 0)
         self._refused[model.name] = refused
         if refused / 2 < before < refused * 2:
             self._learned[model.name] = min(before, refused, self.context_window(model) or refused) * 9 // 10
 
     def after_overflow(self, transcript: Transcript, model: Model, overhead: int) -> Cut | Shortened | None:
-        room = min(
-            overhead + transcript.size,
-            (self.context_window(model) or 10**9) * transcript.bytes_per_token(overhead),
-        )
+        window = (self.context_window(model) or 10**9) * transcript.bytes_per_token(overhead)
+        room = min(overhead + transcript.size, window)
         recent = _cut(transcript, room)
         if _freed(transcript, recent):
             return recent
@@ -114,7 +111,7 @@ class Compaction:
 
 
 def summary_requests(cut: Cut, focus: str = "") -> Iterator[ModelRequest]:
-    """Ever shorter ones, for as long as they overflow.
+    """Yield ever shorter requests for a summary, to try for as long as they overflow.
 
     The history goes as one text, which unlike messages can be shortened anywhere and suits every API.
     """
@@ -131,7 +128,7 @@ def summary_requests(cut: Cut, focus: str = "") -> Iterator[ModelRequest]:
 
 
 def _cut(transcript: Transcript, room: float) -> Cut:
-    """``room`` is the window, in bytes."""
+    """Choose the entries to keep exact, for a window of ``room`` bytes."""
     entries, size = transcript.entries, 0
     cut = least = _unanswered(entries)
     for index in reversed(range(len(entries))):
@@ -161,9 +158,7 @@ def _budget(room: float) -> int:
 def _freed(transcript: Transcript, cut: Cut) -> int:
     """The bytes that a summary would replace. The current request stays, and so does about one summary."""
     request = transcript.request_index
-    return sum(
-        size_of(entry) for i, entry in enumerate(cut.older) if i != request and not _is_from_anvil(entry)
-    )
+    return sum(size_of(each) for i, each in enumerate(cut.older) if i != request and not _is_from_anvil(each))
 
 
 def _is_from_anvil(entry: Entry) -> bool:
@@ -171,7 +166,7 @@ def _is_from_anvil(entry: Entry) -> bool:
 
 
 def _render(entries: Sequence[Entry], limit: int) -> str:
-    """Calls and results are shortened to ``limit`` bytes each. What people and the model said is not."""
+    """Write entries as one text, with ``limit`` bytes of each call and result, and all that was said."""
     lines = []
     for entry in entries:
         if isinstance(entry, UserMessage):
@@ -189,7 +184,7 @@ def _render(entries: Sequence[Entry], limit: int) -> str:
 
 
 def carried(transcript: Transcript, cut: Cut, *, keep_request: bool) -> str:
-    """A skill that would take too much of the room that the summary makes is only pointed to."""
+    """Write out the skills and the plan that outlast a summary. A skill that is too long is only named."""
     kept = transcript.entries[len(transcript.entries) - cut.keep :]
     if keep_request and (request := transcript.request_index) is not None:
         kept.append(transcript.entries[request])

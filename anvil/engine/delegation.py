@@ -78,10 +78,7 @@ class Worktree(Protocol):
 
 
 class Delegation(Handoff, frozen=True):
-    """A lane that is ready to start, or to go on from its ``transcript``.
-
-    A resumed one has its old ``name``.
-    """
+    """A lane that is ready to start, or to go on from its ``transcript`` under its old ``name``."""
 
     agent: str
     description: str

@@ -1,10 +1,14 @@
-"""Rebuilds a session's state from its stored records."""
+"""Reads a session's stored records: the state that they leave, and the events that they stand for."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+from msgspec.structs import replace
+
+from anvil.core import events
 from anvil.core.records import (
     CalledFirst,
     CallEnded,
@@ -16,15 +20,19 @@ from anvil.core.records import (
     LandingBegan,
     LaneOpened,
     ModelRequested,
+    PromptEnded,
     Record,
     Redone,
     Replied,
     Stopped,
     StoredRecord,
+    Summarized,
     Undone,
 )
-from anvil.core.values import Usage, UserMessage, Value
-from anvil.engine.open_step import BETWEEN_STEPS, repaired
+from anvil.core.tool import Arguments
+from anvil.core.values import Card, Hint, Text, Usage, UserMessage, Value
+from anvil.engine.progress import BETWEEN_STEPS, PromptProgress, repaired
+from anvil.engine.step import announcement
 from anvil.engine.transcript import Transcript
 from anvil.engine.usage import UsageMeter
 
@@ -41,9 +49,7 @@ def restore(stored: Sequence[StoredRecord] = ()) -> History:
     for record in repaired(each.record for each in kept if each.lane is None):
         transcript.add(record)
     # An undone prompt has still used its tokens and the ids of its cards.
-    transcript.cards = sum(
-        len(each.record.cards) for each in stored if each.lane is None and isinstance(each.record, Replied)
-    )
+    transcript.cards = len(_cards_of(stored))
     transcript.lane_count = max(lane_numbers(stored).values(), default=0)
     if transcript.progress and transcript.progress.ending is None:
         latest = itertools.takewhile(lambda each: not is_request(each), reversed(kept))
@@ -56,12 +62,16 @@ def restore(stored: Sequence[StoredRecord] = ()) -> History:
 def lane_numbers(stored: Iterable[StoredRecord]) -> dict[str, int]:
     """Map each ``task`` call to the number of its lane. Cards from before format 3 count in their order."""
     numbers, count = {}, 0
-    for each in stored:
-        for card in each.record.cards if each.lane is None and isinstance(each.record, Replied) else ():
-            if card.agent is not None:
-                numbers[card.id] = card.lane_number or count + 1
-                count = max(count, numbers[card.id])
+    for card in _cards_of(stored):
+        if card.agent is not None:
+            numbers[card.id] = card.lane_number or count + 1
+            count = max(count, numbers[card.id])
     return numbers
+
+
+def _cards_of(stored: Iterable[StoredRecord]) -> list[Card]:
+    of_root = (each.record for each in stored if each.lane is None)
+    return [card for record in of_root if isinstance(record, Replied) for card in record.cards]
 
 
 class StoredLane(Value, frozen=True):
@@ -140,7 +150,7 @@ def _after_undos(
 
 
 def start_of_last_prompt(stored: Sequence[StoredRecord]) -> int | None:
-    """The index of its request, or of the first call that its command file made before that."""
+    """Find the last prompt's request, or the first call that its command file made before that."""
     start = next((index for index in reversed(range(len(stored))) if is_request(stored[index])), None)
     for index in reversed(range(start or 0)):
         if isinstance(record := stored[index].record, CalledFirst):
@@ -152,3 +162,83 @@ def start_of_last_prompt(stored: Sequence[StoredRecord]) -> int | None:
 
 def is_request(each: StoredRecord) -> bool:
     return each.lane is None and isinstance(each.record, UserMessage) and each.record.is_request
+
+
+def events_of(record: Record) -> Iterator[events.Event]:
+    """Yield the events that a record shows, except a reply's text and reasoning, which were streamed."""
+    match record:
+        case UserMessage(parts=parts) if record.is_request:
+            shown = (part for part in parts if not isinstance(part, Hint))
+            yield events.PromptStarted(tuple(part.text if isinstance(part, Text) else part for part in shown))
+        case UserMessage(parts=[Text(text=text)], steers=True):
+            yield events.PromptSteered(text)
+        case Undone(files=files, caveats=caveats):
+            yield events.PromptUndone(files, caveats)
+        case Redone(files=files):
+            yield events.PromptRedone(files)
+        case Checked():
+            yield events.CheckFinished(record.check, record.card_id, record.duration_ms)
+        case ChangeReturned():
+            yield events.ChangeSentBack(record.card_id, record.repair, record.reason)
+        case Replied(reply=reply):
+            for card, position in zip(record.cards, record.order, strict=True):
+                yield announcement(card, msgspec.json.decode(reply.calls[position].arguments, type=Arguments))
+        case CalledFirst(card=card, arguments=arguments):
+            yield announcement(card, arguments)
+        case CallEnded(card_id=card_id, outcome=outcome):
+            if outcome.plan is not None:
+                yield events.PlanUpdated(outcome.plan)
+            cause = (outcome.cause or outcome.text) if outcome.failed else None
+            text, change = outcome.labelled_text, outcome.change
+            yield events.CallFinished(
+                card_id, outcome.failed, text, outcome.diffs, cause, outcome.images, change
+            )
+        case Summarized(text=text):
+            yield events.CompactionUpdated("completed", text)
+
+
+def replay(
+    session_id: str, stored: Iterable[StoredRecord], *, endings: bool = False
+) -> Iterator[events.Event]:
+    """Replay the root's records, and each lane among them just before the result of its call.
+
+    With ``endings``, each prompt that ended has its ``PromptFinished``.
+    """
+    of_root: list[Record] = []
+    runs: dict[str, list[tuple[str, list[Record]]]] = {}  # By card: each run of a lane, with its records.
+    latest: dict[str, list[Record]] = {}
+    for each in stored:
+        if each.lane is None:
+            of_root.append(each.record)
+            continue
+        if isinstance(each.record, LaneOpened):
+            latest[each.lane] = []
+            runs.setdefault(each.record.card_id, []).append((each.lane, latest[each.lane]))
+        latest.get(each.lane, []).append(each.record)
+
+    def conversation(lane: str | None, records: Sequence[Record]) -> Iterator[events.Event]:
+        progress = None
+        for record in repaired(records):
+            for inner in runs.pop(record.card_id, ()) if isinstance(record, CallEnded) else ():
+                yield from conversation(*inner)
+            for event in (*_only_in_replay(record, lane), *events_of(record)):
+                yield replace(event, session_id=session_id, lane=lane)
+            if endings and lane is None and isinstance(record, UserMessage) and record.is_request:
+                progress = PromptProgress(record)
+            if progress:
+                progress.add(record)
+                if isinstance(record, PromptEnded):
+                    yield events.PromptFinished(progress.result(record), session_id=session_id)
+
+    return conversation(None, of_root)
+
+
+def _only_in_replay(record: Record, lane: str | None) -> Iterator[events.Event]:
+    if isinstance(record, PromptEnded) and lane is not None:
+        yield events.LaneFinished(record.stop_reason, record.error, record.usage)
+    if isinstance(record, LaneOpened):
+        yield events.LaneStarted(record.card_id, record.agent, record.description, record.cwd)
+    if isinstance(record, Replied) and record.reply.reasoning:
+        yield events.ThoughtDelta(record.reply.reasoning)
+    if isinstance(record, Replied) and record.reply.text:
+        yield events.TextDelta(record.reply.text)

@@ -100,9 +100,8 @@ def mend(tool: Tool, arguments: Arguments) -> tuple[Arguments, list[str]]:
         if translated.keys() - arguments.keys() <= properties.keys():  # A host's tool may have the name.
             arguments = translated
     arguments = _object(arguments, properties, _ARGUMENTS.get(name, {}), "", ignored)
-    if getattr(tool, "refuses_unknown_arguments", False) and (
-        unknown := [*_unknown(arguments, schema, schema)]
-    ):
+    is_strict = getattr(tool, "refuses_unknown_arguments", False)
+    if is_strict and (unknown := [*_unknown(arguments, schema, schema)]):
         names = listed([f"{name:.60}" for name in unknown], 20)
         raise ToolError(f"This call was not run, because the tool has no argument {names}. {_takes(tool)}")
     for each in ignored:
@@ -129,7 +128,8 @@ def _unknown(value: object, schema: Schema, root: Schema, where: str = "") -> It
         others = schema.get("additionalProperties")
         for name, each in value.items():
             if (inner := schema.get("properties", {}).get(name, others)) is None or inner is False:
-                yield from [where + name] * (each is not None and ("properties" in schema or not where))
+                if each is not None and ("properties" in schema or not where):
+                    yield where + name
             elif isinstance(inner, dict):
                 yield from _unknown(each, inner, root, f"{where}{name}.")
 
@@ -179,12 +179,12 @@ def _meanings(key: str, properties: Schema, aliases: Mapping[str, str]) -> Itera
 
 
 def _is_blank(name: str, value: object) -> bool:
-    """Models fill in arguments that they do not need. An empty ``content`` or ``new_string`` is meant."""
+    """Tell whether a model filled in an argument that it did not need. An empty ``content`` is meant."""
     return value is None or (value == "" and name in ("directory", "path", "file_path"))
 
 
 def _decoded(value: Any, schema: object) -> Any:
-    """A list or an object that was sent as JSON text, where text would not do."""
+    """Decode a list or an object that was sent as JSON text, where the schema takes no text."""
     if isinstance(value, str) and isinstance(schema, dict) and value.lstrip()[:1] in ("[", "{"):
         choices = [schema, *schema.get("anyOf", ())]
         kinds = str([choice.get("type") for choice in choices if isinstance(choice, dict)])
@@ -195,7 +195,7 @@ def _decoded(value: Any, schema: object) -> Any:
 
 
 def _line_range(arguments: Arguments) -> Arguments:
-    """Other agents count lines from 1, and name the last."""
+    """Translate the ranges of other agents, which count lines from 1 and name the last."""
     names = {_key(name): name for name in arguments}
     start, end = arguments.get(names.get("startline", ""), 1), arguments.get(names.get("endline", ""))
     is_clear = type(start) is int and start >= 1 and (end is None or (type(end) is int and end >= start))
@@ -220,7 +220,7 @@ def _search_options(arguments: Arguments) -> Arguments:
 
 
 def _command_as_text(arguments: Arguments) -> Arguments:
-    """A list is a program and its arguments. One that might be several commands is left to be refused."""
+    """Join a command given as a list of words. One that might be several commands is left to be refused."""
     for name in arguments.keys() & {"command", "cmd"}:
         if str(arguments[name]).split(maxsplit=1)[:1] == ["["] and '",' not in str(arguments[name]):
             continue  # The shell's test, as in [ "$CI" ], is also JSON.

@@ -8,20 +8,17 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from anvil.core import events
-from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import AnvilError, CancelledError
+from anvil.core.errors import AnvilError, CancelledError, StopError
 from anvil.core.model import Model, ModelFailure, ModelRequest
 from anvil.core.records import ModelRequested, Replied, Stopped, Summarized, Withheld
-from anvil.core.values import Entry, Hint, ModelReply, Purpose, Turn, UserMessage
+from anvil.core.values import Entry, Hint, ModelReply, Purpose, Turn
+from anvil.engine import hints
 from anvil.engine.compaction import Compaction, Cut, carried, summary_requests
-from anvil.engine.effects import Ask, Exchange, Flow, StopError
-from anvil.engine.images import images_of, ways_to_drop, without_images
+from anvil.engine.conversation import Ask, Conversation, Exchange, Flow
+from anvil.engine.hints import Recovery
 from anvil.engine.prompt_config import Change, CompactNow, PromptConfig
-from anvil.engine.recorder import Recorder
-from anvil.engine.recovery import Recovery
 from anvil.engine.tool_index import all_found
-from anvil.engine.transcript import Transcript, without_leftovers
-from anvil.engine.usage import UsageMeter
+from anvil.engine.transcript import images_of, ways_to_drop, without_images, without_leftovers
 
 OVERFLOW_TRIES = 8
 _STOPPED = (
@@ -38,20 +35,10 @@ class ModelError(AnvilError):
 class ModelRequests:
     """The requests of one prompt or lane. Each is counted and recorded here, however it ends."""
 
-    def __init__(
-        self,
-        transcript: Transcript,
-        compaction: Compaction,
-        recorder: Recorder,
-        meter: UsageMeter,
-        token: CancelToken,
-    ) -> None:
+    def __init__(self, conversation: Conversation, compaction: Compaction) -> None:
         self.compaction = compaction
         self.overhead = 0  # The bytes of the system prompt and the tools.
-        self._transcript = transcript
-        self._recorder = recorder
-        self._meter = meter
-        self._token = token
+        self._conversation, self._transcript = conversation, conversation.transcript
 
     def next_reply(self, config: PromptConfig, purpose: Purpose) -> Flow[ModelReply]:
         """Get the next reply, making room for it first and again if the provider says there is none."""
@@ -63,27 +50,21 @@ class ModelRequests:
         overflows = 0
         while True:
             yield from self._tell_changes(config)
-            request = replace(
-                self._request(config, transcript.entries), allow_calls=purpose == "turn", schema=schema
-            )
+            request = self._request(config, transcript.entries)
+            request = replace(request, allow_calls=purpose == "turn", schema=schema)
             try:
                 reply = yield from self._ask(model, request, purpose)
             except ModelError as error:
                 if error.kind == "rejected" and schema:
                     schema = None  # Providers take only some schemas. The answer is checked here anyway.
                     continue
-                if error.kind == "too_large" and (
-                    rescued := (yield from self._drop_images(model, request, error))
-                ):
+                is_too_large = error.kind == "too_large"
+                if is_too_large and (rescued := (yield from self._drop_images(model, request, error))):
                     return rescued
-                if error.kind in ("overflow", "too_large") and (
-                    yield from self._shrink(config, error, overflows)
-                ):
+                if (yield from self._shrink(config, error, overflows)):
                     overflows += 1
                     continue
-                if error.kind != "too_large" and (
-                    rescued := (yield from self._drop_images(model, request, error))
-                ):
+                if not is_too_large and (rescued := (yield from self._drop_images(model, request, error))):
                     return rescued
                 if rescued := (yield from self._ask_without_leftovers(model, request, error)):
                     return rescued
@@ -110,14 +91,13 @@ class ModelRequests:
         """Tell of each change once, and again if a summary or an undo has taken that message away."""
         for change in (*config.changes, *config.news()):
             if isinstance(change, Hint):
-                yield from self._recorder.record(UserMessage((change,)))
-                continue
-            if not isinstance(change, Change):
+                yield from self._conversation.record(hints.hint(change.text))
+            elif isinstance(change, Change):
+                told = self._transcript.latest_hint(change.heading)
+                if told != (text := f"{change.heading}\n{change.text}") and (told or not change.is_in_prefix):
+                    yield from self._conversation.record(hints.hint(text))
+            else:
                 yield change
-                continue
-            told = self._transcript.latest_hint(change.heading)
-            if told != (text := f"{change.heading}\n{change.text}") and (told or not change.is_in_prefix):
-                yield from self._recorder.record(UserMessage((Hint(text),)))
 
     def _drop_images(self, model: Model, request: ModelRequest, error: ModelError) -> Flow[ModelReply | None]:
         """Ask again with ever fewer images. Only a reply proves that they were to blame."""
@@ -125,23 +105,18 @@ class ModelRequests:
             return None
         for dropped in ways_to_drop(request.entries, error.failure):
             fewer = replace(request, entries=tuple(without_images(request.entries, dropped)))
-            try:
-                reply = yield from self._ask(model, fewer, "turn" if request.allow_calls else "correction")
-            except ModelError as again:
-                if again.kind == "other":
-                    raise
-                continue
-            yield from self._recorder.record(dropped)
-            count = len(dropped.places) or len(list(images_of(request.entries)))
-            yield events.Notice("warning", f"{count} of the images will not be sent again. {error}")
-            self._transcript.images_taken_by = model.name
-            return reply
+            if reply := (yield from self._try(model, fewer, "turn" if request.allow_calls else "correction")):
+                yield from self._conversation.record(dropped)
+                count = len(dropped.places) or len(list(images_of(request.entries)))
+                yield events.Notice("warning", f"{count} of the images will not be sent again. {error}")
+                self._transcript.images_taken_by = model.name
+                return reply
         return None
 
     def _ask_without_leftovers(
         self, model: Model, request: ModelRequest, error: ModelError
     ) -> Flow[ModelReply | None]:
-        """A prompt's first request may be refused for how the one before ended. Only a reply proves that."""
+        """Ask again without the end of the previous prompt. Only a reply proves that it was to blame."""
         transcript, at = self._transcript, self._transcript.request_index
         if error.kind not in ("filtered", "rejected") or self._has_replied or not at:
             return None
@@ -149,21 +124,16 @@ class ModelRequests:
         if error.kind == "rejected" and isinstance(before, Turn) and not before.results:
             return None  # An answer is too unlikely a cause of an error that names none.
         shorter = replace(request, entries=tuple(without_leftovers(transcript.entries, at)))
-        try:
-            reply = yield from self._ask(model, shorter, "turn")
-        except ModelError as again:
-            if again.kind == "other":
-                raise
-            return None
-        yield from self._recorder.record(Withheld("leftovers"))
-        yield events.Notice("warning", f"The end of the previous prompt will not be sent again. {error}")
+        if reply := (yield from self._try(model, shorter, "turn")):
+            yield from self._conversation.record(Withheld("leftovers"))
+            yield events.Notice("warning", f"The end of the previous prompt will not be sent again. {error}")
         return reply
 
     def _withhold_latest(self, error: ModelError) -> Flow[None]:
-        """Work that was done stays. If there is none, the prompt itself was refused."""
+        """Stop sending the latest results. If there are none, the prompt itself was refused."""
         if not self._has_replied:
             raise StopError("refusal", str(error))
-        yield from self._recorder.record(Withheld("latest"))
+        yield from self._conversation.record(Withheld("latest"))
         yield events.Notice("warning", "The results that the provider refused will not be sent again.")
 
     @property
@@ -184,12 +154,12 @@ class ModelRequests:
             except ModelError as error:  # The window is not yet full, so the request may still succeed.
                 yield events.Notice("warning", f"The history could not be summarized: {error}")
         if shortening := self.compaction.shortening_due(self._transcript, model, self.overhead):
-            yield from self._recorder.record(shortening)
+            yield from self._conversation.record(shortening)
 
     def _shrink(self, config: PromptConfig, error: ModelError, earlier_overflows: int) -> Flow[bool]:
-        """Returns whether the history is now smaller."""
+        """Make the history smaller if the error was for its size, and return whether that was done."""
         model = config.model
-        if earlier_overflows == OVERFLOW_TRIES:
+        if error.kind not in ("overflow", "too_large") or earlier_overflows == OVERFLOW_TRIES:
             return False
         if not earlier_overflows and error.kind == "overflow":
             self.compaction.note_overflow(self._transcript, model, self.overhead)
@@ -200,7 +170,7 @@ class ModelRequests:
             may_fit = remedy.keep and not earlier_overflows  # It did, before the entries that are kept.
             yield from self._summarize(model, remedy, config if may_fit else None, even_if_cut=True)
         elif remedy:
-            yield from self._recorder.record(remedy)
+            yield from self._conversation.record(remedy)
         return remedy is not None
 
     def compact_now(self, order: CompactNow) -> Flow[str]:
@@ -233,23 +203,15 @@ class ModelRequests:
             yield events.CompactionUpdated("failed", str(error))
             raise
         in_force = carried(self._transcript, cut, keep_request=keep_request)
-        yield from self._recorder.record(Summarized(summary, cut.keep, keep_request, in_force))
+        yield from self._conversation.record(Summarized(summary, cut.keep, keep_request, in_force))
 
     def _summary_in_place(self, config: PromptConfig, cut: Cut, focus: str) -> Flow[str]:
-        """Ask for the summary as the conversation's next message, which reads its cache.
-
-        Empty if that fails.
-        """
+        """Ask for the summary as the conversation's next message, which reads its cache. It may be empty."""
         entries = self.compaction.extension(self._transcript, config.model, self.overhead, cut, focus)
         if entries is None:
             return ""
-        try:
-            reply = yield from self._ask(
-                config.model, replace(self._request(config, entries), shown=False), "summary"
-            )
-        except ModelError as error:
-            if error.kind == "other":
-                raise
+        request = replace(self._request(config, entries), shown=False)
+        if (reply := (yield from self._try(config.model, request, "summary"))) is None:
             return ""
         fault = Recovery().judge(replace(reply, may_be_unfinished=False), replace(config, output=None))
         return "" if fault or reply.calls or reply.stop != "end_turn" else reply.text
@@ -278,24 +240,34 @@ class ModelRequests:
                     raise
                 request = shorter
 
+    def _try(self, model: Model, request: ModelRequest, purpose: Purpose) -> Flow[ModelReply | None]:
+        """Ask, and return None if the provider refuses the request for what it holds."""
+        try:
+            return (yield from self._ask(model, request, purpose))
+        except ModelError as error:
+            if error.kind == "other":
+                raise
+            return None
+
     def _ask(self, model: Model, request: ModelRequest, purpose: Purpose) -> Flow[ModelReply]:
-        self._token.raise_if_cancelled()
+        meter = self._conversation.meter
+        self._conversation.token.raise_if_cancelled()
         if stopped := self._transcript.stopped:
             raise AnvilError(f"{_STOPPED} {stopped.cause}")
-        self._meter.admit(model)
-        if self._meter.dollars_left() < math.inf:
-            request = replace(request, dollars_left=self._meter.dollars_left)
+        meter.admit(model)
+        if meter.dollars_left() < math.inf:
+            request = replace(request, dollars_left=meter.dollars_left)
         exchange: Exchange = yield Ask(model, request, purpose)
-        self._meter.add(exchange.usage)
-        self._recorder.defer(ModelRequested(model.name, exchange.usage, purpose, exchange.duration_ms))
+        meter.add(exchange.usage)
+        self._conversation.defer(ModelRequested(model.name, exchange.usage, purpose, exchange.duration_ms))
         if exchange.complete:
             return exchange.reply
         if exchange.reply.text and purpose != "summary":
-            self._recorder.defer(Replied(exchange.reply))
+            self._conversation.defer(Replied(exchange.reply))
         if exchange.failure and exchange.failure.kind == "stopped":
-            yield from self._recorder.record(Stopped(exchange.failure.message))
+            yield from self._conversation.record(Stopped(exchange.failure.message))
             raise AnvilError(f"{_STOPPED} {exchange.failure.message}")
         if exchange.failure:
-            self._meter.stop_if_spent()  # As that kept it from being tried again.
+            meter.stop_if_spent()  # As that kept it from being tried again.
             raise ModelError(exchange.failure)
         raise CancelledError

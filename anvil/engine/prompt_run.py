@@ -11,11 +11,10 @@ import functools
 from collections.abc import Callable
 from typing import cast
 
-import msgspec
+from msgspec.structs import replace
 
 from anvil.core import events
-from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import AnvilError, CancelledError, explain
+from anvil.core.errors import AnvilError, CancelledError, StopError, explain
 from anvil.core.prompt import Prompt, may_be_a_command, parts_of, schema_of
 from anvil.core.records import CalledFirst, CallEnded, PromptEnded, Record, Resumed
 from anvil.core.results import not_run, storable
@@ -23,12 +22,14 @@ from anvil.core.values import (
     DeniedCall,
     Outcome,
     StopReason,
+    Text,
     UserMessage,
 )
 from anvil.engine import hints
 from anvil.engine.agent_loop import WHY_NOT_RUN, AgentLoop
 from anvil.engine.compaction import Compaction
-from anvil.engine.effects import BlockingJobDone, Dispatch, Flow, Offload, StopError, offload
+from anvil.engine.conversation import BlockingJobDone, Conversation, Dispatch, Flow, Offload
+from anvil.engine.history import events_of
 from anvil.engine.model_requests import ModelRequests
 from anvil.engine.prompt_config import (
     CallFirst,
@@ -39,34 +40,18 @@ from anvil.engine.prompt_config import (
     UndoNow,
     UndoResult,
 )
-from anvil.engine.recorder import Recorder, Steering
-from anvil.engine.replay import events_of
 from anvil.engine.step import single_call
-from anvil.engine.transcript import Transcript
-from anvil.engine.usage import UsageMeter
 
 
 class PromptRun:
     """Prepares a prompt, carries out its slash command or gives it to the agent loop, and ends it."""
 
-    def __init__(
-        self,
-        transcript: Transcript,
-        compaction: Compaction,
-        meter: UsageMeter,
-        token: CancelToken,
-        card_prefix: str,
-    ) -> None:
-        self.meter = meter
+    def __init__(self, conversation: Conversation, compaction: Compaction, card_prefix: str) -> None:
         self.failure: str | None = None  # Set before signalling the token, it makes the cancel an error.
-        self._transcript = transcript
-        self._token = token
-        self._recorder = Recorder(transcript)
-        self._requests = ModelRequests(transcript, compaction, self._recorder, meter, token)
-        self._steering = Steering()
-        self._loop = AgentLoop(
-            transcript, self._recorder, self._requests, self._steering, meter, token, card_prefix
-        )
+        self._conversation = conversation
+        self.meter, self._transcript = conversation.meter, conversation.transcript
+        self._requests = ModelRequests(conversation, compaction)
+        self._loop = AgentLoop(conversation, self._requests, card_prefix)
         self._direct_answer = ""
         self._denied_first: tuple[DeniedCall, ...] = ()  # Of a command file's own calls.
 
@@ -77,11 +62,13 @@ class PromptRun:
 
     def conclude(self, answer: str) -> None:
         """Give this answer in the model's place, once the running step has ended."""
-        self._steering.conclusion = answer
+        self._loop.conclusion = answer
 
     def steer(self, text: str) -> bool:
         """Take a message for the next request. False if the prompt is past making one."""
-        return not self._token.cancelled and self._steering.take(text)
+        if is_taken := self._loop.takes_steering and not self._conversation.token.cancelled:
+            self._loop.steering.append(UserMessage((Text(text),), steers=True))
+        return is_taken
 
     def prompt(
         self, prompt: Prompt, prepare: Callable[[], Prepared], is_screened: Callable[[], bool]
@@ -100,7 +87,7 @@ class PromptRun:
 
     def _end(self, work: Flow[StopReason]) -> Flow[events.Result]:
         """Every prompt ends here, and every call has a result when it does."""
-        error = None
+        loop, error = self._loop, None
         try:
             stop = yield from work
         except CancelledError:
@@ -110,22 +97,20 @@ class PromptRun:
         except Exception as raised:
             stop, error = "error", storable(explain(raised))
         repairs = self._transcript.repair(WHY_NOT_RUN.get(stop, "the prompt failed"))
-        ending = PromptEnded(
-            stop, self.meter.usage, error, self._loop.answer.output, check=self._loop.answer.check
-        )
-        self._steering.close()
-        for message in self._steering.waiting:  # No request came after them, so the next prompt's takes them.
+        ending = PromptEnded(stop, self.meter.usage, error, loop.answer.output, loop.answer.check)
+        loop.takes_steering = False
+        for message in loop.steering:  # No request came after them, so the next prompt's takes them.
             self._transcript.add(message)
-        late: list[Record] = [*repairs, *self._steering.waiting]
-        if self._loop.progress:
-            self._recorder.defer(ending, after=late)
-        unsaved = yield self._recorder.save(() if self._loop.progress else late)
+        late: list[Record] = [*repairs, *loop.steering]
+        if loop.progress:
+            self._conversation.defer(ending, after=late)
+        unsaved = yield self._conversation.save(() if loop.progress else late)
         for record in late:
             yield from events_of(record)
         if unsaved and stop not in ("error", "cancelled"):
-            ending = msgspec.structs.replace(ending, stop_reason="error", error=unsaved)
-        if self._loop.progress:
-            return self._loop.progress.result(ending)
+            ending = replace(ending, stop_reason="error", error=unsaved)
+        if loop.progress:
+            return loop.progress.result(ending)
         text, denied = self._direct_answer, self._denied_first
         return events.Result(text, ending.stop_reason, ending.usage, error=ending.error, denied=denied)
 
@@ -133,18 +118,17 @@ class PromptRun:
         self, prompt: Prompt, prepare: Callable[[], Prepared], is_screened: Callable[[], bool]
     ) -> Flow[StopReason]:
         try:
-            prepared = yield from offload(self._token, prepare)
+            prepared = yield from self._conversation.offload(prepare)
         except CancelledError:
             # The user sees it in the thread, so the model should too, unless a hook might have refused it.
             if not may_be_a_command(parts := parts_of(prompt)) and not is_screened():
                 schemas = list(filter(None, [schema_of(prompt)]))
-                yield from self._loop.open(
-                    UserMessage((*parts, *map(hints.schema_wanted, schemas))), *schemas
-                )
+                request = UserMessage((*parts, *map(hints.schema_wanted, schemas)))
+                yield from self._loop.open(request, *schemas)
             raise
         while isinstance(prepared, CallFirst):
             outcome = yield from self._call_first(prepared)
-            prepared = yield from offload(self._token, functools.partial(prepared.then, outcome))
+            prepared = yield from self._conversation.offload(functools.partial(prepared.then, outcome))
         match prepared:
             case PromptConfig():
                 return (yield from self._loop.converse(prepared, is_lane=False))
@@ -161,10 +145,10 @@ class PromptRun:
 
     def _call_first(self, first: CallFirst) -> Flow[Outcome]:
         call = single_call(first)
-        yield from self._recorder.record(CalledFirst(call.card, call.arguments))
+        yield from self._conversation.record(CalledFirst(call.card, call.arguments))
         (outcome,) = yield Dispatch([call])
         if outcome is None:
-            yield from self._recorder.record(CallEnded(call.card.id, not_run(WHY_NOT_RUN["cancelled"])))
+            yield from self._conversation.record(CallEnded(call.card.id, not_run(WHY_NOT_RUN["cancelled"])))
             raise CancelledError
         self._denied_first += outcome.denied
         return cast(Outcome, outcome)
@@ -172,15 +156,16 @@ class PromptRun:
     def _undo(self, order: UndoNow) -> Flow[str]:
         done: BlockingJobDone = yield Offload(order.run, mutates=True)
         if not isinstance(undone := done.value, UndoResult):
-            self._token.raise_if_cancelled()
+            self._conversation.token.raise_if_cancelled()
             raise AnvilError(done.error)
         if undone.record and undone.transcript:
             self._transcript.become(undone.transcript)
-            yield from self._recorder.record(undone.record)
+            yield from self._conversation.record(undone.record)
         else:
             yield events.UndoRefused(undone.text, undone.conflicts)
         return undone.text
 
     def _resume(self, prepare: Callable[[], PromptConfig]) -> Flow[StopReason]:
         yield from self._loop.open(Resumed())
-        return (yield from self._loop.converse((yield from offload(self._token, prepare)), is_lane=False))
+        config = yield from self._conversation.offload(prepare)
+        return (yield from self._loop.converse(config, is_lane=False))

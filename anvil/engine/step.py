@@ -68,20 +68,14 @@ def build_step(
             call = replace(call, arguments=msgspec.json.encode(inherited).decode())
         found.append(resolved)
         if resolved.arguments != _without_nulls(arguments):  # A stored session shows what ran.
-            call = msgspec.structs.replace(call, arguments=msgspec.json.encode(resolved.arguments).decode())
-        mended.append(
-            ToolCall(
-                _unique(call.id, ids, transcript.provider_call_ids),
-                legal_name(resolved.card.tool),
-                call.arguments if arguments else "{}",
-                call.provider_data,
-            )
-        )
+            call = replace(call, arguments=msgspec.json.encode(resolved.arguments).decode())
+        call_id, name = _unique(call.id, ids, transcript.provider_call_ids), legal_name(resolved.card.tool)
+        mended.append(ToolCall(call_id, name, call.arguments if arguments else "{}", call.provider_data))
     for position in asking:
-        found[position] = msgspec.structs.replace(found[position], may_ask=True)
+        found[position] = replace(found[position], may_ask=True)
     order = dispatch_order([call.safe for call in found])
     calls = list(_with_lanes((_numbered(found[position], next(card_ids)) for position in order), transcript))
-    reply = msgspec.structs.replace(reply, calls=tuple(mended))
+    reply = replace(reply, calls=tuple(mended))
     return Replied(reply, tuple(call.card for call in calls), tuple(order)), calls
 
 
@@ -91,15 +85,12 @@ def _with_lanes(calls: Iterable[Call], transcript: Transcript) -> Iterator[Call]
     for call in calls:
         if call.card.agent is not None:
             number, problem = call.resumes, call.problem
+            if number in busy:
+                problem = problem or f"Lane {number} is running in this step."
+            elif number is not None and number not in transcript.lanes:
+                known = listed(list(map(str, transcript.lanes)), 50) or "none"
+                problem = problem or f"Lane {number} does not exist. Earlier lanes: {known}."
             if number is None or number in busy or number not in transcript.lanes:
-                if number is not None:
-                    known = listed(list(map(str, transcript.lanes)), 50) or "none"
-                    why = (
-                        "is running in this step"
-                        if number in busy
-                        else f"does not exist. Earlier lanes: {known}"
-                    )
-                    problem = problem or f"Lane {number} {why}."
                 number = count = count + 1
             busy.add(number)
             call = replace(call, card=replace(call.card, lane_number=number), problem=problem)
@@ -128,9 +119,7 @@ def single_call(first: CallFirst) -> Call:
 
 def labelled(card: Card, label: Label) -> Card:
     locations = tuple(map(storable, label.locations))
-    return Card(
-        card.id, card.tool, storable(label.title), label.kind, locations, label.agent, card.lane_number
-    )
+    return replace(card, title=storable(label.title), kind=label.kind, locations=locations, agent=label.agent)
 
 
 def announcement(card: Card, arguments: Arguments) -> CallQueued:
@@ -138,7 +127,7 @@ def announcement(card: Card, arguments: Arguments) -> CallQueued:
 
 
 def _forwarded(call: ToolCall, config: PromptConfig) -> ToolCall:
-    """Rules, hooks and the user see the tool that runs, not the index through which it was called."""
+    """Turn a call of an index into one of the tool that runs, which rules, hooks and the user must see."""
     index = config.tools.get(call.name)
     if isinstance(index, ToolIndex) and (meant := index.forwarded(_parse(call)[0])):
         return ToolCall(call.id, *meant, call.provider_data)
@@ -165,18 +154,8 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, config: Promp
             problem, ignored = str(error), []
         label = tool.label(arguments)
         card, may_ask = labelled(Card("", name, ""), label), config.rules.may_ask(name, label, arguments)
-        return Call(
-            card,
-            arguments,
-            tool.access(arguments),
-            tool,
-            config.hooks,
-            problem,
-            may_ask,
-            ignored=ignored,
-            lanes=label.lanes,
-            resumes=label.resumes,
-        )
+        call = Call(card, arguments, tool.access(arguments), tool, config.hooks, problem, may_ask)
+        return replace(call, ignored=ignored, lanes=label.lanes, resumes=label.resumes)
     offered = ", ".join(spec.name for spec in config.specs if spec.name in config.tools) or "none"
     problem = f"The tool {name!r:.100} is not available here. Your tools: {offered}."
     card = labelled(Card("", name, ""), Label(name or "Unnamed tool"))
@@ -184,7 +163,7 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, config: Promp
 
 
 def _numbered(call: Call, card_id: str) -> Call:
-    return msgspec.structs.replace(call, card=msgspec.structs.replace(call.card, id=card_id))
+    return replace(call, card=replace(call.card, id=card_id))
 
 
 def _unique(wanted: str, in_reply: set[str], earlier: set[str]) -> str:

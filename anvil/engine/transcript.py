@@ -1,15 +1,18 @@
 """The conversation as the model sees it, folded from the journal's records.
 
-A provider does not say which part it refused. All before the last reply it has taken once, so the suspects
-are that reply, its results, and the messages since. Pure.
+Parts that a provider refused are left out of it, and a provider seldom says which part that was. It has
+already taken all before the last reply, so the suspects are that reply, its results, and the messages since.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from anvil.core.model import ModelFailure
 from anvil.core.records import (
     CallBegan,
     CallEnded,
@@ -39,13 +42,16 @@ from anvil.core.values import (
     UserMessage,
     Value,
 )
-from anvil.engine.images import images_of, without_images
-from anvil.engine.open_step import OpenStep
-from anvil.engine.progress import PromptProgress
+from anvil.engine.progress import OpenStep, PromptProgress
 
 LEFT_OUT = "[This was left out, because the model's provider refused it. Do not ask for it again.]"
 _PART_LEFT_OUT = "[A refused part of the conversation was left out here.]"
 _CALLS_LEFT_OUT = "[A refused part of the conversation was left out here. Its calls may have changed files.]"
+REFUSED = "[An image was left out, because the model refused it. If you need it, make a smaller copy.]"
+TOO_MANY = (
+    "[An image was left out, because the request was too large. Look at fewer or smaller ones at a time.]"
+)
+MOST_SUSPECTS = 8  # Of the images that a provider may have refused. Each costs a request to try.
 BYTES_PER_TOKEN = 4  # In English prose. Most other text takes more tokens.
 IMAGE_BYTES = 6000  # An image costs about as many tokens as this much text.
 _INHERITED = ("subagent_type", "description", "permission_mode", "tools", "check")
@@ -70,9 +76,7 @@ class Transcript:
         self.provider_call_ids: set[str] = set()
         self.cards = 0  # How many there have ever been.
         self.lane_count = 0  # The same for lanes.
-        self.lanes: dict[
-            int, Arguments
-        ] = {}  # By number: the arguments that a call which resumes one inherits.
+        self.lanes: dict[int, Arguments] = {}  # By number: what a call that resumes one inherits.
         self.forks: dict[int, tuple[Entry, ...]] = {}  # By number: the entries that a forked lane began with.
         self.rewritten = 0  # So many entries were there just after the latest summary.
         self.progress: PromptProgress | None = None  # Of the latest request.
@@ -159,7 +163,7 @@ class Transcript:
         return round(sent + self._unsent / min(max(density, 1), 3))
 
     def bytes_per_token(self, overhead: int) -> float:
-        """By the provider's last count, unless that is too low: some count only what they did not cut."""
+        """Go by the provider's last count, unless that is too low: some count only what they did not cut."""
         counted, size = self._measured
         return min((overhead + size) / counted, BYTES_PER_TOKEN) if counted else BYTES_PER_TOKEN
 
@@ -205,24 +209,21 @@ class Transcript:
 
     def _summarize(self, summary: Summarized) -> None:
         cut, request = len(self.entries) - summary.keep, self.request_index
-        pinned = (
-            [self.entries[request]] if summary.keep_request and request is not None and request < cut else []
-        )
+        is_pinned = summary.keep_request and request is not None and request < cut
+        pinned = [self.entries[request or 0]] if is_pinned else []
         text = "\n\n".join(filter(None, (SUMMARY_HEADING + summary.text, summary.carried)))
         self._replace([*pinned, UserMessage((Hint(text),)), *self.entries[cut:]])
         self.rewritten = len(self.entries)
 
     def _take_back(self, earlier: _Earlier) -> None:
-        """A refused prompt is left out with all that came of it, as ACP has it."""
+        """Leave out a refused prompt with all that came of it, as ACP requires."""
         refused = self.entries[self.request_index or 0 :]
         note = [note_on(refused)] if has_calls(refused) else []
         self._replace([*earlier.entries[: earlier.count], *note])
         self.skills, self.plan, self.rewritten = earlier.skills, earlier.plan, 0
 
     def _drop_reply(self, reply: ModelReply | None) -> None:
-        self._replace(
-            [entry for entry in self.entries if not (isinstance(entry, Turn) and entry.reply is reply)]
-        )
+        self._replace([each for each in self.entries if not (isinstance(each, Turn) and each.reply is reply)])
 
     def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -253,12 +254,12 @@ def _bytes(text: str) -> int:
 def _shortened(entry: Entry, limit: int) -> Entry:
     if isinstance(entry, UserMessage):
         return entry
-    results = (msgspec.structs.replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
+    results = (replace(r, text=clip(r.text, limit, ASK_FOR_LESS)) for r in entry.results)
     return Turn(entry.reply, tuple(results))
 
 
 def without_latest(entries: Sequence[Entry], request: int) -> list[Entry]:
-    """Without the results and messages that followed the last reply to the request at this index."""
+    """Leave out the results and messages that followed the last reply to the request at this index."""
     last = max(_last_turn(entries), request)
     kept = list(entries[: last + 1])
     if isinstance(turn := kept[-1], Turn) and turn.results:
@@ -268,7 +269,7 @@ def without_latest(entries: Sequence[Entry], request: int) -> list[Entry]:
 
 
 def without_leftovers(entries: Sequence[Entry], request: int) -> list[Entry]:
-    """Without the end of the prompts before the request at this index, from their last reply on."""
+    """Leave out the end of the prompts before the request at this index, from their last reply on."""
     start = max(_last_turn(entries[:request]), 0)
     return [*entries[:start], note_on(entries[start:request]), *entries[request:]]
 
@@ -283,3 +284,52 @@ def has_calls(entries: Sequence[Entry]) -> bool:
 
 def _last_turn(entries: Sequence[Entry]) -> int:
     return next((i for i in reversed(range(len(entries))) if isinstance(entries[i], Turn)), -1)
+
+
+def images_of(entries: Sequence[Entry]) -> Iterator[Image]:
+    for entry in entries:
+        if isinstance(entry, UserMessage):
+            yield from (part for part in entry.parts if isinstance(part, Image))
+        else:
+            yield from (image for result in entry.results for image in result.images)
+
+
+def ways_to_drop(entries: Sequence[Entry], failure: ModelFailure) -> Iterator[ImagesDropped]:
+    """Yield the choices to try, from the one that costs the least. The last drops every image."""
+    images = list(images_of(entries))
+    if failure.kind != "rejected":  # The oldest go first.
+        kept = len(images)
+        while kept := kept // 2:
+            yield ImagesDropped(tuple(range(len(images) - kept)), were_too_many=True)
+        yield ImagesDropped(were_too_many=True)
+        return
+    last_reply = max(_last_turn(entries), 0)
+    new = tuple(range(len(images) - len(list(images_of(entries[last_reply:]))), len(images)))
+    blamed = tuple(place for place, image in enumerate(images) if image.data in failure.images)
+    suspects = sorted(new, key=lambda place: -len(images[place].data))[:MOST_SUSPECTS]
+    for places in dict.fromkeys([blamed, *((place,) for place in suspects), new]):
+        if 0 < len(places) < len(images):
+            yield ImagesDropped(places)
+    yield ImagesDropped()
+
+
+def without_images(entries: Sequence[Entry], dropped: ImagesDropped) -> list[Entry]:
+    """Return the entries with a note in place of each image that is dropped."""
+    note = TOO_MANY if dropped.were_too_many else REFUSED
+    places, count = set(dropped.places), itertools.count()
+
+    def stays() -> bool:
+        return next(count) not in places and bool(places)
+
+    def of_result(result: ToolResult) -> ToolResult:
+        images = tuple(image for image in result.images if stays())
+        text = result.text if images == result.images else f"{result.text}\n{note}"
+        return replace(result, text=text, images=images)
+
+    def of_entry(entry: Entry) -> Entry:
+        if isinstance(entry, Turn):
+            return Turn(entry.reply, tuple(map(of_result, entry.results)))
+        parts = (Hint(note) if isinstance(part, Image) and not stays() else part for part in entry.parts)
+        return replace(entry, parts=tuple(parts))
+
+    return [of_entry(entry) if any(images_of([entry])) else entry for entry in entries]

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import threading
 
-from anvil.core.errors import ConfigError
+from anvil.core.errors import ConfigError, StopError
 from anvil.core.model import Model
 from anvil.core.values import Usage
-from anvil.engine.effects import StopError
 
 
 class UsageMeter:

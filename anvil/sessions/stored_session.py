@@ -9,8 +9,7 @@ import msgspec
 from anvil.core.events import CallFinished, Event, PromptStarted
 from anvil.core.records import CallEnded, ModelRequested
 from anvil.core.values import Usage
-from anvil.engine.history import usage_of
-from anvil.engine.replay import replay
+from anvil.engine.history import replay, usage_of
 from anvil.store.info import SessionInfo
 from anvil.store.session_journal import StoredJournal
 

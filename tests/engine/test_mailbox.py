@@ -5,10 +5,9 @@ import threading
 
 import pytest
 
-from anvil.actors.mailbox import Mailbox, WakeLine
 from anvil.actors.messages import Cancel
 from anvil.actors.system import Behavior
-from anvil.actors.threads import ThreadedActorSystem
+from anvil.actors.threads import Mailbox, ThreadedActorSystem, WakeLine
 from tests.support.waiting import eventually
 
 

@@ -15,7 +15,7 @@ from anvil.core.values import (
     Usage,
     UserMessage,
 )
-from anvil.engine.open_step import repaired
+from anvil.engine.progress import repaired
 from anvil.engine.transcript import Transcript
 
 QUESTION = UserMessage((Text("question"),))

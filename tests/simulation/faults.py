@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from anvil.actors import call_path, dispatcher_actor, lane_actor, worker_actor
 from anvil.actors.call_path import CallPath
 from anvil.actors.dispatcher_actor import Trials
-from anvil.actors.lane_actor import LaneSession
+from anvil.actors.lane_actor import Deadline, LaneSession
 from anvil.actors.loop_driver import LoopDriver
 from anvil.actors.messages import LaneEnded, Report, Saved
-from anvil.actors.running_lanes import Deadline
 from anvil.actors.session_actor import RootSession
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.errors import ToolError
@@ -18,11 +17,11 @@ from anvil.core.events import CallStarted, Notice
 from anvil.core.records import Summarized
 from anvil.core.results import not_run
 from anvil.engine import model_requests, step
+from anvil.engine.conversation import Conversation
 from anvil.engine.lane_life import LaneLife, Race
 from anvil.engine.merge_queue import MergeQueue
-from anvil.engine.open_step import OpenStep
+from anvil.engine.progress import OpenStep
 from anvil.engine.prompt_run import PromptRun
-from anvil.engine.recorder import Recorder
 from anvil.engine.step_order import Schedule
 from anvil.engine.transcript import Transcript
 from anvil.lanes.checks import CheckReviewer
@@ -148,7 +147,7 @@ def a_failed_lane_drops_its_text(real, lane, result):
 
 @fault(lanes.a_lane_can_be_cancelled_alone, LoopDriver, "stop")
 def a_lane_ignores_its_own_cancel(real, run, failure=None):
-    if failure or run._context.lane is None:
+    if failure or run.context.lane is None:
         real(run, failure)
 
 
@@ -243,12 +242,12 @@ def a_repair_forgets_what_had_begun(real, step, record):
     pass
 
 
-@fault(records.the_records_give_back_the_conversation, Recorder, "defer")
-def a_summary_is_not_stored(real, recorder, record, after=()):
+@fault(records.the_records_give_back_the_conversation, Conversation, "defer")
+def a_summary_is_not_stored(real, conversation, record, after=()):
     if isinstance(record, Summarized):
-        recorder._transcript.add(record)
+        conversation.transcript.add(record)
     else:
-        real(recorder, record, after)
+        real(conversation, record, after)
 
 
 @fault(records.the_records_give_back_all_usage, lane_actor, "UsageMeter")

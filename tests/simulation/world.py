@@ -9,7 +9,7 @@ from anvil.core.prompt import parts_of
 from anvil.core.records import CallEnded, StoredRecord
 from anvil.core.values import UserMessage
 from anvil.engine.history import restore
-from anvil.engine.open_step import repaired
+from anvil.engine.progress import repaired
 from anvil.engine.prompt_config import CompactNow, DirectAnswer, PromptConfig
 from anvil.permissions.policy import Policy
 from tests.simulation.history import NEVER, History
@@ -119,5 +119,5 @@ def _restore(rows):
     return restore([StoredRecord(position, None, *row) for position, row in enumerate(rows, 1)])
 
 
-def _no_trace(kind, lane, /, **fields):
+def _no_trace(lane, fact):
     pass
