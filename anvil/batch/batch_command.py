@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 import anvil
-from anvil.batch.database_url import environ_without
 from anvil.batch.delivery import Delivery
 from anvil.batch.folders import TRIAL, OutFolder, machine_id
 from anvil.batch.job_file import checked_branch, read_jobs
@@ -200,8 +199,7 @@ class _Run:
             complain("Nothing was pushed, since no job has made a commit.")
         if not self._hears_signals:
             stop_on_signals(self._stop.cancel)
-        environ = environ_without(self._options.database_url or "")
-        delivery = Delivery(self._out, self._ledger, flags.get("after_push"), environ, self._stop.token)
+        delivery = Delivery(self._out, self._ledger, flags.get("after_push"), self._options, self._stop.token)
         try:
             again = "retry_after_push" in flags
             return all([delivery.deliver(repo, notes, again=again) for repo, notes in branches])  # noqa: C419

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import anvil
 from anvil.batch.job_file import file_name
+from anvil.batch.large_files import LargeFiles
 from anvil.batch.notes import BranchNotes
 from anvil.batch.remotes import Remote
 from anvil.batch.sources import link_objects, private_git
@@ -30,12 +32,13 @@ class Branch:
     """
 
     def __init__(self, branches: Path, notes: BranchNotes, token: anvil.CancelToken) -> None:
-        self.notes, self.folder = notes, branches / notes.folder
+        self.notes, self.folder = notes, (branches / notes.folder).resolve()
         self.git = private_git(self.folder, token)
         self.workspace = Workspace(
             self.folder, environ=os.environ
         )  # It names files. No merge reads the disk.
-        self.store = ChangeStore(self.folder, self.workspace.cwd, os.environ)
+        self.store = ChangeStore(self.folder, self.folder, os.environ)
+        self.large_files = LargeFiles(self.folder)
         self._token = token
         self._identity: dict[str, str] = {}
 
@@ -68,26 +71,35 @@ class Branch:
     def edits_of(self, patch: bytes, base: str) -> list[Edit]:
         if not patch:
             return []
-        env = {"GIT_INDEX_FILE": str(index := self.folder / f"index-{uuid.uuid4().hex}")}
-        try:
-            self.git.run("read-tree", base, env=env)
+        with self._index_of(base) as env:
             self.git.run("apply", "--cached", "--whitespace=nowarn", stdin=patch, env=env)
             return self.store.diff(base, self.git.run("write-tree", "--missing-ok", env=env).decode().strip())
-        finally:
-            index.unlink(missing_ok=True)
 
     def merge(self, edits: Sequence[Edit], parent: str, *, may_guess: bool) -> Merged:
-        names = [self.store.name_of(edit.path) for edit in edits]
-        ahead = dict(zip((edit.path for edit in edits), self.store.read(parent, names), strict=True))
+        """Merge a change with the commit ``parent``. In the result, large files are pointers."""
+        folders = {
+            folder for edit in edits for folder in edit.path.parents if folder.is_relative_to(self.folder)
+        }
+        rule_files = {folder / ".gitattributes" for folder in folders}
+        paths = [*rule_files, *(edit.path for edit in edits)]
+        ahead = dict(zip(paths, self.store.read(parent, [*map(self.store.name_of, paths)]), strict=True))
         blocked = self._blocked([edit for edit in edits if edit.new and not ahead[edit.path]], edits, parent)
-        rest = [edit for edit in edits if edit.path not in blocked]
-        merged = merge(self.workspace, rest, self.folder, may_guess=may_guess, ahead=ahead)
+        rest = {edit.path: edit for edit in edits if edit.path not in blocked}
+        new_rules = [edit for edit in rest.values() if edit.path in rule_files]
+        rules = [*map(ahead.get, rule_files), *(edit.new for edit in new_rules)]
+        if any(each and b"filter=lfs" in each.data for each in rules):
+            for path in self._tracked_by_lfs(rest, parent, new_rules):
+                edit, now = rest.pop(path), ahead[path]
+                pointing = self.large_files.with_pointer(edit)
+                if (now and now.data) in [side and side.data for side in (edit.old, pointing.new)]:
+                    rest[path] = pointing
+                else:
+                    blocked[path] = Conflict(edit, "it was changed meanwhile, and Git LFS cannot merge it.")
+        merged = merge(self.workspace, [*rest.values()], self.folder, may_guess=may_guess, ahead=ahead)
         return Merged(merged.edits, [*merged.conflicts, *blocked.values()], merged.guesses)
 
     def commit(self, parent: str, edits: Sequence[Edit], subject: str, body: str = "") -> str:
-        tree = self.store.with_edits(
-            self.git.run("rev-parse", f"{parent}^{{tree}}").decode().strip(), edits, self._token
-        )
+        tree = self._tree(parent, edits)
         message = f"{subject}\n\n{body.replace(chr(0), '').strip()}".strip() + "\n"
         made = self.git.run(
             "commit-tree", tree, "-p", parent, stdin=message.encode(errors="replace"), env=self._identity
@@ -99,6 +111,28 @@ class Branch:
         paths = [f":(literal){self.store.name_of(path)}"] if path else []
         listed = self.git.run("log", f"-{limit}", "--format=%s", self.notes.tip, f"^{since}", "--", *paths)
         return listed.decode(errors="replace").splitlines()
+
+    def _tree(self, parent: str, edits: Sequence[Edit]) -> str:
+        tree = self.git.run("rev-parse", f"{parent}^{{tree}}").decode().strip()
+        return self.store.with_edits(tree, edits, self._token)
+
+    @contextlib.contextmanager
+    def _index_of(self, tree: str) -> Iterator[dict[str, str]]:
+        """Yield the variables that give Git a temporary index, which holds this tree."""
+        index = self.folder / f"index-{uuid.uuid4().hex}"
+        env = {"GIT_INDEX_FILE": str(index)}
+        try:
+            self.git.run("read-tree", tree, env=env)
+            yield env
+        finally:
+            index.unlink(missing_ok=True)
+
+    def _tracked_by_lfs(self, paths: Iterable[Path], parent: str, new_rules: Sequence[Edit]) -> list[Path]:
+        names = b"".join(os.fsencode(f"{self.store.name_of(path)}\0") for path in paths)
+        with self._index_of(self._tree(parent, new_rules)) as env:
+            listed = self.git.run("check-attr", "--cached", "-z", "--stdin", "filter", stdin=names, env=env)
+        found = re.findall(r"([^\0]+)\0filter\0([^\0]*)\0", os.fsdecode(listed))
+        return [self.folder / name for name, value in found if value == "lfs"]
 
     def _blocked(self, new: Sequence[Edit], edits: Sequence[Edit], parent: str) -> dict[Path, Conflict]:
         """Find the new files that would replace a folder, or whose folder would replace a file."""

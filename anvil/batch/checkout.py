@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 import anvil
+from anvil.batch.large_files import LargeFiles
 from anvil.batch.messages import Change, Submodule
 from anvil.batch.remotes import GIT_SECS
 from anvil.batch.sources import copy_repository, link_objects
@@ -81,6 +82,7 @@ class Checkout:
         copy_repository(source, self.tree / ".git")
         if more:
             link_objects(more, self.tree / ".git")
+            LargeFiles(more).link_into(self.tree / ".git")
         self.tree.with_name(".gitignore").write_text("*\n")  # The batch's folder may lie in a repository.
         git = self._git()
         git.run("checkout", "--quiet", "--force", "--detach", commit, "--")

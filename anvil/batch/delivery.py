@@ -5,38 +5,47 @@ Each step is noted in the ledger before it starts, so a kill repeats none.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+import os
+import re
+from pathlib import Path
 
 import anvil
 from anvil.batch.branch import Branch
+from anvil.batch.database_url import environ_without
 from anvil.batch.folders import OutFolder
 from anvil.batch.ledger import Ledger
 from anvil.batch.notes import BranchNotes
-from anvil.batch.remotes import GIT_SECS, Remote, without_secrets
+from anvil.batch.options import PoolOptions
+from anvil.batch.remotes import GIT_SECS, Remote
 from anvil.batch.sources import copy_repository
 from anvil.cli.terminal import complain
+from anvil.config.app_dirs import AppDirs
+from anvil.core.redaction import Redactor
 from anvil.processes.runner import ProcessRunner
 from anvil.processes.shell import UNATTENDED, shell_argv
 from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
 
+KEY_SECS = 120
 _AGAIN = "--retry-after-push runs it again."
 
 
 class Delivery:
-    """Pushes the branches of one batch. ``command`` is run after each push, with ``environ``."""
+    """Pushes the branches of one batch. ``command`` is run after each push."""
 
     def __init__(
         self,
         out: OutFolder,
         ledger: Ledger,
         command: str | None,
-        environ: Mapping[str, str],
+        options: PoolOptions,
         token: anvil.CancelToken,
     ) -> None:
         self._out, self._ledger, self._command = out, ledger, command
-        self._runner, self._token = ProcessRunner(environ), token
+        self._options, self._token = options, token
+        self._runner = ProcessRunner(environ_without(options.database_url or ""))
 
     def deliver(self, repo: str, notes: BranchNotes, *, again: bool) -> bool:
         """Push one branch, say what happened, and return whether all went well. Raises ``CancelledError``."""
@@ -65,17 +74,20 @@ class Delivery:
         notes, ref = branch.notes, f"refs/heads/{branch.notes.name}"
         listed = (line.split("\t") for line in remote.run("ls-remote", "--", remote.repo, ref).splitlines())
         there = next((commit for commit, name in listed if name == ref), None)
-        if there and not self._is_ours(branch, there):
+        # Pushing onto a commit before the last push would bring back what someone has dropped.
+        unpushed = branch.git.run("rev-list", notes.tip, f"^{notes.pushed or notes.base}").decode().split()
+        if there and there not in (notes.pushed, *unpushed):
             changed = "Someone else has changed that branch since the last push."
             raise anvil.ToolError(
                 changed if notes.pushed else "It has a branch of that name, which this batch did not make."
             )
         if there != notes.tip:
+            self._upload_large_files(remote, branch)
             notes.pushing = [*notes.pushing, notes.tip][-100:]
             self._save(notes)
-            # An empty lease forces nothing. It has the server refuse if the branch has appeared meanwhile.
-            options = ["--quiet", "--no-follow-tags", "--recurse-submodules=no"]
-            options += [] if there else [f"--force-with-lease={ref}:"]
+            # The tip descends from ``there``, so the lease forces nothing. It only guards against a race.
+            lease = f"--force-with-lease={ref}:{there or ''}"
+            options = ["--quiet", "--no-follow-tags", "--recurse-submodules=no", lease]
             remote.run("push", *options, "--", remote.repo, f"{notes.tip}:{ref}", inside=branch.folder)
         if self._command and notes.tip in notes.pushing:
             notes.after_push = "due"
@@ -83,10 +95,31 @@ class Delivery:
         self._save(notes)
 
     @staticmethod
-    def _is_ours(branch: Branch, commit: str) -> bool:
-        return (
-            commit.encode() in branch.git.run("rev-list", branch.notes.tip, f"^{branch.notes.base}").split()
-        )
+    def _upload_large_files(remote: Remote, branch: Branch) -> None:
+        notes, kept = branch.notes, branch.large_files.names()
+        if not kept:
+            return
+        pointers = ("--patch", "--text", "--format=", "-G^oid sha256:", notes.tip, f"^{notes.base}")
+        added = re.findall(r"(?m)^\+oid sha256:(\w+)", branch.git.run("log", *pointers).decode("latin-1"))
+        if wanted := kept.intersection(added):
+            if branch.git.run("diff-tree", notes.base, notes.tip, "--", ".lfsconfig"):
+                raise anvil.ToolError(
+                    "A job has changed .lfsconfig, which says where its large files would go."
+                )
+            branch.show_tip()
+            remote.upload(wanted, branch.folder)
+
+    @functools.cached_property
+    def _redact(self) -> Redactor:
+        """It also knows what each ``api_key_command`` prints, which so far only workers have run."""
+        redact, config = self._options.redact, AppDirs.find(os.environ).config
+        for command in filter(
+            None, {each.api_key_command for each in self._options.settings.providers.values()}
+        ):
+            argv, cwd = shell_argv(command, self._runner.environ), config if config.is_dir() else Path("/")
+            done = self._runner.run(argv, cwd=cwd, token=self._token, timeout=KEY_SECS)
+            redact.learn([done.stdout.decode("utf-8-sig", "replace").strip()])
+        return redact
 
     def _run_command(self, command: str, repo: str, branch: Branch) -> None:
         notes, folder = branch.notes, self._out.checkouts / "after-push"
@@ -100,6 +133,7 @@ class Delivery:
             "ANVIL_TITLE": commits[0][0] if len(commits) == 1 else notes.name,
             "ANVIL_BODY_FILE": str(body),
         }
+        redact = self._redact
         remove(folder)
         try:
             branch.show_tip()
@@ -125,7 +159,7 @@ class Delivery:
             self._save(notes)
         finally:
             remove(folder)
-        for line in filter(str.strip, without_secrets(done.stdout.decode(errors="replace")).splitlines()):
+        for line in filter(str.strip, redact(done.stdout.decode(errors="replace")).splitlines()):
             complain(f"{notes.name}: {line}")
         if done.code:
             raise anvil.ToolError(f"Its exit code was {done.code}.")

@@ -305,6 +305,10 @@ class JobRun:
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None
+        if patch == b"" and any(call.tool in ("write_file", "edit") for call in result.denied):
+            error = (
+                error or "It changed nothing, and its edits were denied. See --permission-mode and --allow."
+            )
         report = result_json(result, self._session_id, error)
         return Outcome("failed" if error else "done", report, patch, change=change)
 

@@ -298,7 +298,8 @@ class Landing:
         if notes.repairs >= self._settings.repairs:
             return self._fail(entry, cause)
         logger.warning("Job %s goes back to its session. %s", entry.job.name, clash.summary)
-        draft = self.branch(entry.job).commit(base, edits, "Draft")
+        branch = self.branch(entry.job)
+        draft = branch.commit(base, [*map(branch.large_files.with_content, edits)], "Draft")
         notes.repairs += 1
         notes.repair = Repair(notes.repairs, draft, message, cause, has_conflicts)
         notes.start, notes.is_proposed = base, False

@@ -16,6 +16,7 @@ from anvil.batch.database_url import checked_url
 from anvil.batch.messages import WorkerSpec
 from anvil.cli.launch import launch
 from anvil.config.settings import RUNTIME_OPTIONS, Settings
+from anvil.core.redaction import Redactor
 
 JOBS_FOR_A_PROCESS = 4
 MAX_JOBS = 10_000
@@ -32,6 +33,7 @@ class PoolOptions(msgspec.Struct, frozen=True, kw_only=True):
     database_url: str | None
     runtime: dict[str, Any]
     settings: Settings
+    redact: Redactor  # It knows the keys of the config, the saved ones and the environment's secrets.
 
     def worker_spec(self, url: str, queue: str, out: str | None) -> WorkerSpec:
         each = math.ceil(self.jobs / max(self.processes, 1))
@@ -68,6 +70,7 @@ def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
         database_url=url,
         runtime={name: value for name, value in flags.items() if name in RUNTIME_OPTIONS},
         settings=settings,
+        redact=runtime.redact,
     )
 
 

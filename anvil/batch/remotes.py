@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import anvil
@@ -51,6 +51,11 @@ class Remote:
             config["safe.directory"] = self._git_folder
         place = [f"--git-dir={inside}"] if inside else []
         return self._git(*place, command, *rest, config=config, stdin=stdin)
+
+    def upload(self, large_files: Iterable[str], inside: Path) -> None:
+        """Have Git LFS send these objects of the Git folder ``inside``."""
+        pushing = ("lfs", "push", "--object-id", "origin", *large_files)
+        self._git(f"--git-dir={inside}", *pushing, config={"remote.origin.url": self.repo})
 
     def ask(self, *arguments: str) -> str:
         """Run a query in the repository, or outside any if that is a URL. A failure gives no text."""

@@ -2,7 +2,8 @@
 
 A run copies each repository once, so the user's own is only ever read, and every job sees the same ``HEAD``.
 A worker on another machine gets that copy through the database, so it needs no folder and no credentials.
-The commits that the batch itself makes reach every worker that way, as a chain of small packs.
+The commits that the batch itself makes reach every worker that way, as a chain of small packs. The first
+line of each names the commit before it, and then the large files that came with it.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ import shutil
 import tarfile
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import anvil
 from anvil.batch.job_file import is_url
+from anvil.batch.large_files import LargeFiles
 from anvil.batch.messages import Origin, Submodule
 from anvil.batch.remotes import GIT_SECS, Remote
 from anvil.processes.runner import ProcessRunner
@@ -79,6 +82,7 @@ class Sources:
         self._fetches: dict[str, int] = {}  # Each gives the copy a new name, so that workers get it again.
         self._shared: set[str] = set()
         self._last_pack: dict[Path, str] = {}
+        self._large_shared = defaultdict[Path, set[str]](set)
         remove(folder)
 
     def commit(self, repo: str, revision: str) -> str:
@@ -113,12 +117,18 @@ class Sources:
         if commit not in self._shared:
             earlier = self._last_pack.get(folder, "")
             wanted = "".join([f"{commit}\n", *(f"^{each}\n" for each in (earlier, known) if each)])
+            large_files = LargeFiles(folder)
+            large = large_files.names() - self._large_shared[folder]
+            for name in large:
+                with open(large_files.path(name), "rb") as content:
+                    self._put(f"lfs-{name}", content)
             with tempfile.TemporaryFile(dir=self._folder) as file:
-                file.write(f"{earlier}\n".encode())
+                file.write(f"{' '.join([earlier, *large])}\n".encode())
                 packing = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
                 private_git(folder, self._token).run(*packing, stdin=wanted.encode(), sink=file.write)
                 self._put(commit, file)
             self._last_pack[folder] = commit
+            self._large_shared[folder] |= large
 
     def copy(self, repo: str) -> Path:
         path = self._folder / source_name(repo)
@@ -282,7 +292,9 @@ class Downloads:
                 git.run("init", "--quiet", "--template=", f"--object-format={kind}")
             while commit not in self._unpacked and commit not in chain:
                 self._download(commit, keep)
-                commit = chain[commit][:65].partition(b"\n")[0].decode()
+                commit, *large = chain[commit].partition(b"\n")[0].decode().split(" ")
+                for name in large:
+                    self._download(f"lfs-{name}", lambda file: LargeFiles(folder).keep(file.read()))
             for data in reversed(chain.values()):
                 private_git(folder, anvil.CancelToken()).run(
                     "unpack-objects", "-q", stdin=data.partition(b"\n")[2]
@@ -293,7 +305,7 @@ class Downloads:
     def close(self) -> None:
         remove(self._folder)
 
-    def _download(self, name: str, use: Callable[[IO[bytes]], None]) -> None:
+    def _download(self, name: str, use: Callable[[IO[bytes]], object]) -> None:
         def fetch() -> None:
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 file.writelines(self._database.get_source(self._batch, name))

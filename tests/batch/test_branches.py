@@ -12,7 +12,7 @@ from tests.batch.test_checkout import sh
 from tests.batch.test_machines import REMOTE, worker_of
 from tests.support.bubblewrap import require_bubblewrap
 from tests.support.model_server import HOLD, Refusal, calls, says
-from tests.support.scripts import shell
+from tests.support.scripts import shell, write
 
 pytestmark = pytest.mark.slow
 
@@ -247,3 +247,74 @@ def test_a_secret_that_a_job_adds_is_in_no_patch_or_page_and_its_work_is_kept(ba
     batch.command("report", str(batch.out), "--html", str(page := batch.folder / "page")).wait()
     assert (batch.results[0]["patch"], key in page.read_text()) == (None, False)
     assert [path.read_text() for path in (batch.out / "checkouts").rglob("leak")] == [key]
+
+
+def test_the_output_after_a_push_holds_no_key_of_any_source(batch, model, configure):
+    (batch.folder / "key").write_text("s3cret-from-a-command\n")
+    configure(
+        "no_bifrost: true\nproviders:\n"
+        f"  openai: {{api_key_command: cat {batch.folder}/key}}\n"
+        f"  other: {{base_url: '{model.url}', api_key_env: PLAIN}}"
+    )
+    model.script = works()
+    batch.write(job("a"))
+    said = f"echo keys $(cat {batch.folder}/key) $PLAIN"
+    done = batch.run(*PUSH, "--after-push", said, env={"PLAIN": "s3cret-from-a-variable"})
+    assert (done.code, "work: keys [redacted] [redacted]" in done.output) == (0, True)
+
+
+TRACK = "git lfs install --skip-repo; git lfs track '*.bin'; echo 0 > x.bin; git add .; git commit -qm large"
+
+
+def test_large_files_land_as_pointers_and_their_content_reaches_checks_and_the_remote(batch, model, repo):
+    sh(repo, TRACK)
+    model.script = works(
+        a=["echo a >> x.bin; mkdir d; printf '\\0new' > d/new.bin; touch empty.bin"],
+        b=["echo b >> x.bin; echo b > b.bin", "echo b >> x.bin; cp b.bin seen"],
+        same=["git lfs smudge < x.bin > y; mv y x.bin"],
+    )
+    pulling = {"setup": "git lfs pull", "check": "! grep -r oid --include='*.bin' ."}
+    batch.write(job("a", **pulling), job("b", **pulling), job("same", needs=["b"]))
+    batch.run("--branch", "work", "--only", "a")
+    assert sh(batch.out, "git -C branches/*.git show work:x.bin").startswith("version https://git-lfs")
+    assert batch.run(*PUSH).code == 0
+    assert (subjects(repo), column(batch, "repairs")) == (["a", "b"], [0, 1, 0])
+    for name in "work~:x.bin", "work:x.bin", "work:d/new.bin", "work:b.bin":
+        assert sh(repo, f"git show {name}").startswith("version https://git-lfs")
+    sh(batch.folder, "git clone -q -b work file://$PWD/repo fresh")
+    read = "cat x.bin d/new.bin empty.bin seen; git status -s; git checkout -q HEAD~; cat x.bin"
+    assert sh(batch.folder / "fresh", read) == "0\na\nb\n\0newb\n0\na\n"
+    sh(repo, f"git apply '{batch.patch(0)}'")
+    assert (repo / "x.bin").read_text() == "0\na\n"
+
+
+def test_large_files_are_not_sent_where_a_job_says(batch, model, repo):
+    sh(repo, f"{TRACK}; git init -q --bare ../elsewhere")
+    redirect = f"git config -f .lfsconfig lfs.url file://{batch.folder}/elsewhere"
+    model.script = works(a=[f"echo a > x.bin; {redirect}"])
+    batch.write(job("a"))
+    refused = batch.run(*PUSH)
+    assert (refused.code, ".lfsconfig" in refused.output, sh(repo, "git branch -l work")) == (1, True, "")
+
+
+def test_a_job_whose_edits_were_all_denied_fails_and_can_be_retried(batch, model, repo):
+    model.script = lambda request: says("ok") if request.turn else calls(write(name_of(request), "1"))
+    batch.write(job("a"), job("b", needs=["a"]))
+    assert (batch.run(*PUSH, "--permission-mode", "default").code, batch.statuses) == (
+        1,
+        ["failed", "skipped"],
+    )
+    assert "edits were denied" in batch.results[0]["error"]
+    assert (batch.run(*PUSH, "--retry-failed").code, subjects(repo)) == (0, ["a", "b"])
+
+
+def test_a_push_does_not_bring_back_a_commit_that_someone_dropped(batch, model, repo):
+    model.script = works()
+    batch.write(job("a"), job("b"))
+    assert batch.run(*PUSH).code == 0
+    sh(repo, "git branch -f work work~")
+    batch.write(job("a"), job("b"), job("c"))
+    refused = batch.run(*PUSH)
+    assert (refused.code, "Someone else has changed" in refused.output, subjects(repo)) == (1, True, ["a"])
+    sh(repo, f"git branch -f work {batch.results[1]['commit']}")
+    assert (batch.run(*PUSH).code, subjects(repo)) == (0, ["a", "b", "c"])
