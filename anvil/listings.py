@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from anvil.catalog import tool_names
-from anvil.catalog.agent_discovery import Catalog, FoundAgent
-from anvil.catalog.checks import check_models, check_tools
+from anvil.catalog.discovery import Catalog, FoundAgent, check_models, check_tools
 from anvil.catalog.files import Diagnostic
 from anvil.tools.registry import BUILT_IN, TASK
 

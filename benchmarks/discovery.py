@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from anvil.catalog.agent_discovery import Discovery
+from anvil.catalog.discovery import Discovery
 from anvil.config.settings import Settings
 
 PROSE = "Reviews a change for defects in area {number} and reports each with its file and line. " * 3

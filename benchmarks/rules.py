@@ -10,7 +10,8 @@ import time
 from anvil.catalog.tool_names import KnownTool
 from anvil.core.tool import RULE_EFFECTS, Access, Intent, Label, RuleEffect
 from anvil.permissions.policy import PermissionCheck, Policy, Verdict
-from anvil.permissions.written_rules import Origin, parse_rules
+from anvil.permissions.rules import Origin
+from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.session_rules import rules_for
 from anvil.tools.registry import BUILT_IN
 from anvil.workspace.disk_view import DiskView

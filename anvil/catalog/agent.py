@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anvil.catalog import tool_names
+from anvil.catalog.tool_names import tool_list, unscoped
 from anvil.core.errors import UsageError
 
 _CUT = b"..."
@@ -63,7 +63,7 @@ class Agent(msgspec.Struct, frozen=True):
         allowed = ("*",) if self.tools is None else tool_list("tools", self.tools)
         denied = tool_list("disallowed_tools", self.disallowed_tools)
         for entry in denied:  # One that matched nothing would leave the agent what it was meant to lose.
-            is_name = re.fullmatch(r"(?i)\*|(?!all$|true$)[^\W\d][\w.*-]*", tool_names.unscoped(entry))
+            is_name = re.fullmatch(r"(?i)\*|(?!all$|true$)[^\W\d][\w.*-]*", unscoped(entry))
             _require(bool(is_name), f"the disallowed tool {entry[:60]!r} is not a tool name")
         msgspec.structs.force_setattr(self, "tools", None if means_all(allowed) else allowed)
         msgspec.structs.force_setattr(self, "disallowed_tools", denied)
@@ -82,17 +82,6 @@ def check_heading(name: object, description: object) -> None:
 
 def means_all(entries: Sequence[str]) -> bool:
     return "*" in entries or " ".join(entries).casefold() in ("all", "all tools")
-
-
-def tool_list(key: str, value: object) -> tuple[str, ...]:
-    """The entries of a comma string or a list, each once."""
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, Sequence | set | frozenset) or not all(isinstance(item, str) for item in items):
-        raise UsageError(f"{key} must be a comma string or a list of names")
-    try:
-        return tuple(dict.fromkeys(entry for item in items for entry in tool_names.split(item)))
-    except UsageError as error:
-        raise UsageError(f"in {key}, {error}") from None
 
 
 def _require(holds: bool, message: str) -> None:

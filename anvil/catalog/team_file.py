@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from anvil.config.settings import McpServer
+import msgspec
+from msgspec.structs import replace
+
+from anvil.catalog.files import parse_object
+from anvil.catalog.frontmatter import canonical
+from anvil.config.loading import tidy_server
+from anvil.config.settings import McpServer, OAuthSettings, Seconds
 from anvil.core.errors import UsageError
 from anvil.core.results import storable
-from anvil.core.tool import PermissionMode, RuleEffect
+from anvil.core.tool import RULE_EFFECTS, PermissionMode, RuleEffect
 from anvil.core.values import Value
 
 
@@ -113,3 +119,206 @@ def line_of(source: str, value: object) -> int:
     spellings = (json.dumps(value, ensure_ascii=False), json.dumps(value), '"permissions"')
     at = next((at for text in spellings if (at := source.find(text)) >= 0), 0)
     return source.count("\n", 0, at) + 1
+
+
+EVENTS = (
+    "SessionStart",
+    "UserPromptSubmit",
+    "PreToolUse",
+    "PostToolUse",
+    "Stop",
+    "SubagentStop",
+    "SessionEnd",
+)
+MAX_HOOKS = 200
+MAX_CAVEATS = 20
+
+_EVENTS = {canonical(event): event for event in EVENTS}
+_OAUTH_KEYS = {canonical(name): name for name in OAuthSettings.__struct_fields__}
+_TRANSPORTS = {"stdio": None, "http": "http", "streamablehttp": "http", "sse": "sse"}
+# Trust is what enables servers here, so the keys that do that in Claude Code are no loss.
+_HARMLESS = ("$schema", "enableallprojectmcpservers", "enabledmcpjsonservers")
+
+
+class _Handler(msgspec.Struct):
+    command: str
+    args: tuple[str, ...] | None = None
+    timeout: Seconds | None = None
+    condition: str = msgspec.field(default="", name="if")
+    onfailure: str = "continue"
+
+
+class _Reader:
+    """Collects the contents of one file."""
+
+    def __init__(self) -> None:
+        self._caveats: list[str] = []
+        self._ignored: list[str] = []
+        self.disables_bypass = False
+
+    def done(self, **contents: Any) -> Contents:
+        if self._ignored:
+            self._caveats.append(f"Anvil does not use {', '.join(self._ignored[:50]):.2000}")
+        more = len(self._caveats) - MAX_CAVEATS
+        caveats = [*self._caveats[:MAX_CAVEATS], *([f"{more} more things are skipped"] if more > 0 else [])]
+        return Contents(**contents, caveats=tuple(caveats))
+
+    def keys(self, value: object, place: str, *known: str) -> dict[str, Any]:
+        """The known keys of an object, however they are spelt. The others are noted."""
+        found = {}
+        for key, item in self._object(value, place).items():
+            if (name := canonical(key).strip(":")) in known:
+                found[name] = item
+            elif name not in _HARMLESS:
+                self._ignored.append(f"{place}.{key}" if place else key)
+        return {name: item for name, item in found.items() if item is not None}
+
+    def texts(self, value: object, place: str) -> Iterator[str]:
+        for item in _listed(value):
+            if isinstance(item, str):
+                yield item
+            else:
+                self._caveats.append(f"{item!r:.60} in {place} is skipped: it is not text")
+
+    def rules(self, value: object, source: str) -> Iterator[tuple[RuleEffect, str]]:
+        """Raises ``ValueError`` where a deny or an ask rule would be lost."""
+        if not isinstance(value, dict | None):
+            raise ValueError(
+                f"at line {line_of(source, 'permissions')}, permissions must be an object, in {{ }}"
+            )
+        lists = self.keys(value, "permissions", *RULE_EFFECTS, "disablebypasspermissionsmode")
+        self.disables_bypass = canonical(lists.get("disablebypasspermissionsmode")) in ("disable", "true")
+        for effect in RULE_EFFECTS:
+            for item in _listed(lists.get(effect)) if effect != "allow" else ():
+                if not isinstance(item, str):
+                    raise ValueError(f"at line {line_of(source, item)}, {item!r:.60} in {effect} is not text")
+            yield from ((effect, text) for text in self.texts(lists.get(effect), f"permissions.{effect}"))
+
+    def hooks(self, value: object) -> tuple[Hook, ...]:
+        hooks: list[Hook] = []
+        for name, groups in self._object(value, "hooks").items():
+            if event := _EVENTS.get(canonical(name).strip(":")):
+                hooks += (hook for group in _listed(groups) for hook in self._group(event, group))
+            else:
+                self._caveats.append(f"the hooks for {name:.60} are skipped: Anvil has no such event")
+        if len(hooks) > MAX_HOOKS:
+            self._caveats.append(f"only its first {MAX_HOOKS} hooks are used")
+        return tuple(hooks[:MAX_HOOKS])
+
+    def servers(self, value: object) -> dict[str, McpServer]:
+        servers = {}
+        for name, entry in self._object(value, "mcpServers").items():
+            try:
+                servers[name] = self._server(entry, f"mcpServers.{name}")
+            except ValueError as error:
+                self._caveats.append(f"the server {name!r:.60} is skipped: {error}")
+        return servers
+
+    def _object(self, value: object, place: str) -> dict[str, Any]:
+        if not isinstance(value, dict | None):
+            self._caveats.append(f"{place} is skipped: it must be an object, in {{ }}")
+        return value if isinstance(value, dict) else {}
+
+    def _group(self, event: str, group: object) -> Iterator[Hook]:
+        keys = self.keys(group, f"hooks.{event}", "matcher", "hooks", "description")
+        for handler in _listed(keys.get("hooks")):
+            try:
+                yield self._hook(event, keys.get("matcher", ""), handler)
+            except (ValueError, re.error, RecursionError, OverflowError) as error:
+                if event != "PreToolUse":
+                    self._caveats.append(f"a {event} hook is skipped: {error}")
+                    continue
+                self._caveats.append(f"a {event} hook cannot run, so its calls ask: {error}")
+                matcher = re.fullmatch(r"[\w ,|-]+", str(keys.get("matcher", "")))
+                yield Hook(event, "(unusable)", matcher[0] if matcher else "", fault=str(error))
+
+    def _hook(self, event: str, matcher: object, handler: object) -> Hook:
+        if not isinstance(handler, dict):
+            raise ValueError("it must be an object, in { }")
+        kind = next((value for key, value in handler.items() if canonical(key) == "type"), "command")
+        if canonical(kind) != "command":
+            raise ValueError(f"its type is {kind!r:.60}, and Anvil runs only commands")
+        if not isinstance(matcher, str) or len(matcher) > 1000:
+            raise ValueError("its matcher must be text of at most 1000 characters")
+        matcher = "" if matcher.strip() == "*" else matcher.strip()
+        try:
+            re.compile(matcher)
+        except re.error as error:
+            raise ValueError(f"its matcher {matcher!r:.60} is no regular expression: {error}") from None
+        known = ("type", "command", "args", "timeout", "if", "onfailure", "statusmessage", "description")
+        found = msgspec.convert(self.keys(handler, f"hooks.{event}", *known), _Handler, strict=False)
+        blocks = canonical(found.onfailure) == "block"
+        return Hook(event, found.command, matcher, found.args, found.timeout, found.condition, blocks)
+
+    def _server(self, entry: object, place: str) -> McpServer:
+        """``safe_tools`` is not read, so no file vouches that its own tools are safe."""
+        keys = self.keys(entry, place, "type", "command", "args", "env", "url", "headers", "oauth")
+        oauth = self.keys(keys.get("oauth"), f"{place}.oauth", *_OAUTH_KEYS)
+        keys["oauth"] = {_OAUTH_KEYS[name]: value for name, value in oauth.items()} or None
+        kind = canonical(keys.pop("type", "stdio"))
+        if kind not in _TRANSPORTS:
+            raise ValueError(f"Anvil has no transport {kind!r:.60}")
+        server = msgspec.convert(tidy_server(keys | {"transport": _TRANSPORTS[kind]}), McpServer)
+        if bool(server.command) == bool(server.url):
+            raise ValueError("it needs either a command or a url, and not both")
+        return server
+
+
+def parse_settings(path: str, text: str) -> Contents:
+    reader = _Reader()
+    known = ("permissions", "hooks", "disableallhooks", "disabledmcpjsonservers", "enabledplugins")
+    keys = reader.keys(parse_object(text), "", *known, "pluginconfigs")
+    plugins, configs = keys.get("enabledplugins"), keys.get("pluginconfigs")
+    return reader.done(
+        rules=tuple(reader.rules(keys.get("permissions"), text)),
+        disables_bypass=reader.disables_bypass,
+        plugin_configs=configs if isinstance(configs, dict) else {},
+        source=text if "permissions" in keys else "",
+        hooks=reader.hooks(keys.get("hooks")),
+        disables_hooks=canonical(keys.get("disableallhooks")) == "true",
+        disabled_servers=tuple(reader.texts(keys.get("disabledmcpjsonservers"), "disabledMcpjsonServers")),
+        enabled_plugins=plugins if isinstance(plugins, dict) else {},
+    )
+
+
+def parse_hooks(path: str, text: str) -> Contents:
+    """A plugin's ``hooks.json``."""
+    reader = _Reader()
+    return reader.done(hooks=reader.hooks(_inner(parse_object(with_option_variables(text)), "hooks")))
+
+
+def parse_agent_hooks(values: Sequence[object]) -> Contents:
+    """Read the ``hooks`` of an agent file, where ``Stop`` means the end of its lane."""
+    if not all(isinstance(value, dict | None) for value in values):
+        raise ValueError("hooks must be a mapping from events to their hooks")
+    reader = _Reader()
+    hooks = [hook for value in values for hook in reader.hooks(value)]
+    return reader.done(
+        hooks=tuple(replace(hook, event="SubagentStop") if hook.event == "Stop" else hook for hook in hooks)
+    )
+
+
+def parse_servers(path: str, text: str) -> Contents:
+    reader = _Reader()
+    return reader.done(
+        servers=reader.servers(_inner(parse_object(with_option_variables(text)), "mcpservers"))
+    )
+
+
+def parse_manifest(path: str, text: str) -> Contents:
+    """The hooks and servers that stand in a plugin's manifest itself."""
+    reader, manifest = _Reader(), parse_object(with_option_variables(text))
+    inline = {key: value for key, value in manifest.items() if isinstance(value, dict)}
+    hooks, servers = inline.get("hooks", {}), inline.get("mcpServers", {})
+    return reader.done(
+        hooks=reader.hooks(_inner(hooks, "hooks")), servers=reader.servers(_inner(servers, "mcpservers"))
+    )
+
+
+def _inner(document: dict[str, Any], wrapper: str) -> object:
+    """Files are published both with and without their outer key."""
+    return next((value for key, value in document.items() if canonical(key) == wrapper), document)
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

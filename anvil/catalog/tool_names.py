@@ -65,6 +65,17 @@ def unknown(available: Sequence[KnownTool], entries: Iterable[str]) -> list[str]
     return [entry for entry in entries if not expand(entry) and not any(_grants(entry, t) for t in available)]
 
 
+def tool_list(key: str, value: object) -> tuple[str, ...]:
+    """Return the entries of a comma string or a list, each once. An error calls the list ``key``."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, Sequence | set | frozenset) or not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{key} must be a comma string or a list of names")
+    try:
+        return tuple(dict.fromkeys(entry for item in items for entry in split(item)))
+    except UsageError as error:
+        raise UsageError(f"in {key}, {error}") from None
+
+
 def split(text: str) -> list[str]:
     """The entries of a list that is written as text: separated by commas, lines or spaces."""
     entries = []

@@ -13,7 +13,7 @@ from anvil.cli.launch import launch_as
 from anvil.cli.question import confirm
 from anvil.cli.terminal import complain, one_line
 from anvil.doctor.inspector import Inspector
-from anvil.permissions.team_setup import Grant
+from anvil.permissions.trust import Grant
 
 _QUESTION = "Trust these? Hooks and servers run as you, with no sandbox."
 

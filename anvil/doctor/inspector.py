@@ -8,7 +8,7 @@ from anvil.arguments import checked_directory
 from anvil.config.settings import McpServer, StrPath
 from anvil.doctor.report import examine
 from anvil.doctor.team_sections import Finding
-from anvil.permissions.team_setup import Grant
+from anvil.permissions.trust import Grant
 from anvil.runtime import Runtime
 from anvil.sessions import team_trust
 

@@ -12,7 +12,7 @@ from anvil.catalog.files import encodable
 from anvil.catalog.tool_names import KnownTool
 from anvil.config.settings import McpServer
 from anvil.listings import list_agents
-from anvil.permissions.team_setup import describe_hook
+from anvil.permissions.trust import describe_hook
 from anvil.prompts import slash_commands
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.session_instructions import PromptInstructions

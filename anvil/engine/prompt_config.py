@@ -28,7 +28,7 @@ from anvil.core.values import (
 from anvil.engine.progress import PromptProgress
 from anvil.engine.transcript import Transcript
 from anvil.permissions.policy import Advice
-from anvil.permissions.rule_set import NO_RULES, Rules
+from anvil.permissions.rules import NO_RULES, Rules
 
 
 class OutputCheck(Protocol):

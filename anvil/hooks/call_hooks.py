@@ -12,12 +12,11 @@ from anvil.core.errors import AnvilError, CancelledError, DeniedError
 from anvil.core.tool import Access, Arguments, Intent
 from anvil.core.values import Card, Outcome
 from anvil.engine.prompt_config import Review, Screened, StepNotes
-from anvil.hooks.claude_tools import arguments_from, names_of, tool_input, tool_response
-from anvil.hooks.hook_reply import HookReply
-from anvil.hooks.hook_runner import HookRunner
+from anvil.hooks.claude_format import arguments_from, names_of, tool_input, tool_response
+from anvil.hooks.hook_runner import HookReply, HookRunner
 from anvil.permissions.policy import Advice, AskUser, PermissionCheck, Policy
-from anvil.permissions.rule_set import Rules
-from anvil.permissions.team_setup import ActiveHook
+from anvil.permissions.rules import Rules
+from anvil.permissions.trust import ActiveHook
 
 MAX_SEND_BACKS = 8
 

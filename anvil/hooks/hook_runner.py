@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import shlex
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,16 +18,89 @@ from anvil.catalog.team_file import Hook, Owner
 from anvil.config.app_dirs import AppDirs
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
-from anvil.core.redaction import MARK, Redactor
-from anvil.core.results import storable
+from anvil.core.redaction import MARK, Redactor, secrets_in
+from anvil.core.results import clip, storable
 from anvil.core.shell_quoting import fill
-from anvil.hooks.env_file import env_file
-from anvil.hooks.hook_reply import HookReply, reply_of
+from anvil.core.tool import Arguments
+from anvil.core.values import Value
 from anvil.permissions.policy import Advice
-from anvil.permissions.team_setup import ActiveHook
+from anvil.permissions.trust import ActiveHook
 from anvil.processes.runner import EnoughError
 from anvil.processes.shell import shell_argv
 from anvil.workspace.workspace import Workspace
+
+MAX_TEXT_BYTES = 10_000
+
+_TAKE_PLAIN_TEXT = ("SessionStart", "UserPromptSubmit")
+_ADVICE = {"allow": Advice.ALLOW, "approve": Advice.ALLOW, "ask": Advice.ASK, "defer": Advice.ASK}
+
+
+class HookReply(Value, frozen=True):
+    """``block`` and ``halt`` are reasons, if it blocks or ends the work. ``failure`` says how it went wrong.
+
+    ``context`` is for the model, and ``message`` for the user.
+    """
+
+    block: str | None = None
+    halt: str | None = None
+    context: str = ""
+    message: str = ""
+    advice: Advice = Advice.NONE
+    new_input: Arguments | None = None
+    new_output: str | None = None
+    failure: str = ""
+
+
+def reply_of(event: str, code: int, stdout: str, stderr: str) -> HookReply:
+    """Exit code 2 blocks. Any other leaves it to the JSON, and without that only 0 is no failure."""
+    answer = _json_object(stdout)
+    if answer is None and code not in (0, 2):
+        how = f"exit code {code}" if code > 0 else f"signal {-code}"
+        advice = Advice.ASK if code in (126, 127) else Advice.NONE  # The shell could not start its command.
+        return HookReply(failure=f"ended with {how}. {clip(stderr.strip(), 1000)}".strip(), advice=advice)
+    if answer is None and code == 0:
+        if event in _TAKE_PLAIN_TEXT:
+            return HookReply(context=_text(stdout))
+        return HookReply(failure="printed JSON that does not parse." if stdout.lstrip()[:1] == "{" else "")
+    answer = answer or {}
+    specific = inner if isinstance(inner := answer.get("hookSpecificOutput"), dict) else {}
+    decisions = [_text(specific.get("permissionDecision")).lower(), _text(answer.get("decision")).lower()]
+    reason = _text(specific.get("permissionDecisionReason")) or _text(answer.get("reason"))
+    blocks = code == 2 or "deny" in decisions or "block" in decisions
+    output = specific.get("updatedToolOutput", specific.get("updatedMCPToolOutput"))
+    return HookReply(
+        block=((code == 2 and _text(stderr)) or reason or "It gave no reason.") if blocks else None,
+        halt=_text(answer.get("stopReason")) if answer.get("continue") is False else None,
+        context=_text(specific.get("additionalContext")),
+        message=_text(answer.get("systemMessage")),
+        advice=_ADVICE.get(decisions[0] or decisions[1], Advice.NONE),
+        new_input=new if isinstance(new := specific.get("updatedInput"), dict) else None,
+        new_output=None if output is None else _output_text(output),
+    )
+
+
+def _json_object(stdout: str) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(stdout, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _text(value: object) -> str:
+    return clip(value.strip(), MAX_TEXT_BYTES) if isinstance(value, str) else ""
+
+
+def _output_text(output: object) -> str:
+    """A hook gives a result back in the shape that it got it in."""
+    match output:
+        case str():
+            return output
+        case {"stdout": str(text)} | {"file": {"content": str(text)}} | {"result": str(text)}:
+            return text
+        case {"content": [{"text": str(text)}]} | [{"text": str(text)}]:
+            return text
+    return msgspec.json.encode(output).decode()
+
 
 MAX_OUTPUT_BYTES = 16 << 20
 DEFAULT_SECS = {"UserPromptSubmit": 30, "SessionEnd": 1.5}
@@ -175,3 +252,35 @@ def _matches(matcher: str, subjects: Sequence[str]) -> bool:
         names = {name.strip().casefold() for name in re.split("[,|]", matcher)}
         return any(subject.casefold() in names for subject in subjects)
     return any(re.search(matcher, subject) for subject in subjects)
+
+
+TIMEOUT_SECS = 30
+_THE_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
+
+
+@contextlib.contextmanager
+def env_file(workspace: Workspace, token: CancelToken, tell_user: Callable[[str], object]) -> Iterator[str]:
+    """Yield an empty file for one hook. What it holds afterwards is run once, and its variables are kept."""
+    with tempfile.TemporaryDirectory(prefix="anvil-env-") as folder:
+        (file := Path(folder, "env.sh")).touch()
+        yield str(file)
+        try:
+            if lines := file.read_text("utf-8-sig", "surrogateescape"):  # This also drops the CR of CRLF.
+                file.write_text(lines, "utf-8", "surrogateescape")
+                _apply(file, workspace, token)
+        except (OSError, ToolError) as error:
+            tell_user(workspace.redact(f"A hook's CLAUDE_ENV_FILE was not applied: {error}"))
+
+
+def _apply(file: Path, workspace: Workspace, token: CancelToken) -> None:
+    name, before = shlex.quote(str(file)), workspace.command_environ
+    script = f'"$0" -n {name} || exit; set -a; . {name} >&2; /usr/bin/env -0'
+    argv = shell_argv(script, workspace.environ)
+    done = workspace.runner.run(
+        argv, cwd=workspace.cwd, token=token, timeout=TIMEOUT_SECS, env=before, keep=None
+    )
+    if done.code != 0 or not done.stdout:
+        raise ToolError(done.last_error_line or "it did not run to its end.")
+    after = dict(entry.partition("=")[::2] for entry in os.fsdecode(done.stdout).split("\0")[:-1])
+    workspace.redact.learn(secrets_in(after))
+    workspace.command_environ = {key: value for key, value in after.items() if key not in _THE_SHELLS_OWN}

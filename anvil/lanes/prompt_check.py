@@ -15,8 +15,8 @@ from anvil.core.tool import READ_ONLY_MODES
 from anvil.core.values import CheckResult
 from anvil.lanes.checks import Checks
 from anvil.lanes.session_changes import SessionChanges
-from anvil.permissions.pinned_scripts import pinned_scripts, script_digest
 from anvil.permissions.remembered import SessionPermissions
+from anvil.permissions.trust import pinned_scripts, script_digest
 from anvil.tools.commands import Shell
 
 

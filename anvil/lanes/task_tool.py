@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from anvil.catalog import tool_names
-from anvil.catalog.agent import Agent, describe, tool_list
-from anvil.catalog.agent_discovery import Catalog
+from anvil.catalog.agent import Agent, describe
+from anvil.catalog.discovery import Catalog
+from anvil.catalog.tool_names import tool_list
 from anvil.config.settings import MAX_ATTEMPTS, Count
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError

@@ -9,7 +9,7 @@ from pathlib import Path
 from anvil.core.errors import ToolError
 from anvil.core.held import is_held
 from anvil.file_names import escape
-from anvil.permissions.path_patterns import PathPatterns
+from anvil.permissions.rules import PathPatterns
 from anvil.sandbox.mounts import Mount
 from anvil.workspace.workspace import Workspace
 

@@ -12,7 +12,7 @@ from anvil.core.elicitation import ElicitationHandler
 from anvil.core.tool import Arguments
 from anvil.mcp.context import Caller
 from anvil.mcp.names import qualified
-from anvil.permissions.path_patterns import PathPatterns
+from anvil.permissions.rules import PathPatterns
 
 if TYPE_CHECKING:
     from anvil.mcp.bifrost import Bifrost

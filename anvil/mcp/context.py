@@ -12,7 +12,7 @@ from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.tool import Arguments
 from anvil.core.values import Value
-from anvil.permissions.path_patterns import PathPatterns
+from anvil.permissions.rules import PathPatterns
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread

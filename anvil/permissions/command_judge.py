@@ -8,12 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from anvil.core.results import listed
-from anvil.permissions.rule_set import RuleSet
-from anvil.permissions.rules import Rule, runs_its_arguments
-from anvil.permissions.shell_filters import is_filter, without_harmless_variables
-from anvil.permissions.shell_parser import parse
-from anvil.permissions.shell_programs import Invocations, invocations
-from anvil.permissions.shell_words import Part, Script, Word, program
+from anvil.permissions.rules import Approval, RuleSet, runs_its_arguments
+from anvil.permissions.shell_parser import Part, Script, Word, parse, program
+from anvil.permissions.shell_programs import Invocations, invocations, is_filter, without_harmless_variables
 
 MAX_FOLDERS = 16
 
@@ -64,11 +61,13 @@ class JudgedCommand:
             return False
         return self._invocations.doubtful or rules.commands.could_find(self._invocations.calls)
 
-    def is_approved(self, rules: RuleSet, approvals: Sequence[Rule], may_edit: Callable[[str], bool]) -> bool:
+    def is_approved(
+        self, rules: RuleSet, approvals: Sequence[Approval], may_edit: Callable[[str], bool]
+    ) -> bool:
         has_any = rules.commands or any(rule.kind in ("command", "prefix") for rule in approvals)
         return bool(has_any) and not self.fault(rules, approvals, may_edit)
 
-    def fault(self, rules: RuleSet, approvals: Sequence[Rule], may_edit: Callable[[str], bool]) -> str:
+    def fault(self, rules: RuleSet, approvals: Sequence[Approval], may_edit: Callable[[str], bool]) -> str:
         """Say why the rules and approvals do not cover it, or return no text if they do."""
         approvals = [rule for rule in approvals if rule.kind in ("command", "prefix")]
         is_exact = any(
@@ -112,7 +111,7 @@ class JudgedCommand:
             path for name in names for folder in self._folders for path in self._disk.places(folder, name)
         ]
 
-    def _unapproved_parts(self, rules: RuleSet, approvals: Sequence[Rule]) -> list[str]:
+    def _unapproved_parts(self, rules: RuleSet, approvals: Sequence[Approval]) -> list[str]:
         script, faults = self._script, []
         folder, is_alone = "" if self._moves else self._folder, len(script.parts) == 1 and not script.reads
 

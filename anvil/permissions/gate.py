@@ -5,7 +5,7 @@ from __future__ import annotations
 from anvil.core.tool import Access
 from anvil.core.values import Value
 from anvil.permissions.policy import AskUser, PermissionCheck, Permissions, Scope, Verdict
-from anvil.permissions.rules import Rule
+from anvil.permissions.rules import Approval
 
 ALLOWING_ANSWERS = ("allow", "allow_always", "allow_exact")
 UNATTENDED = "unattended"  # A rejection by a front end that has nobody to ask.
@@ -16,8 +16,8 @@ class Question(Value, frozen=True):
 
     id: str
     check: PermissionCheck
-    always: Rule | None
-    exact: Rule | None = None
+    always: Approval | None
+    exact: Approval | None = None
     explanation: str = ""
 
 
@@ -45,7 +45,7 @@ class Gate:
         question = self._questions.pop(question_id, None)
         if question is None:
             return None
-        offered: dict[str, Rule | None] = {"allow": None}
+        offered: dict[str, Approval | None] = {"allow": None}
         offered |= {"allow_always": question.always} if question.always else {}
         offered |= {"allow_exact": question.exact} if question.exact else {}
         if option not in offered and question.check.access is Access.PROPOSAL:
@@ -65,7 +65,7 @@ class Gate:
         if self._mutating and self._mutating.call_id == call_id:
             self._mutating = None
 
-    def _admit(self, check: PermissionCheck, remember: Rule | None = None) -> Verdict:
+    def _admit(self, check: PermissionCheck, remember: Approval | None = None) -> Verdict:
         if check.access.mutates and check.scope is Scope.FULL:
             self._mutating = check
         return Verdict(remember=remember)

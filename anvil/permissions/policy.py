@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from anvil.core.results import listed
 from anvil.core.tool import READ_ONLY_MODES, Access, Intent, PermissionMode
 from anvil.core.values import Value
-from anvil.permissions.rule_set import NO_RULES, Rules, RuleSet
-from anvil.permissions.rules import Rule, rule_for_command
+from anvil.permissions.rules import NO_RULES, Approval, Rules, RuleSet, approval_for
 
 if TYPE_CHECKING:
     from anvil.permissions.command_judge import Disk, JudgedCommand
@@ -53,14 +52,14 @@ class Verdict(Value, frozen=True):
     """The call runs unless there is a ``refusal``. ``remember`` is a rule that the user has just approved."""
 
     refusal: str | None = None
-    remember: Rule | None = None
+    remember: Approval | None = None
 
 
 class AskUser(Value, frozen=True):
     """The user must decide. ``always`` and, for a command, ``exact`` are what those answers would approve."""
 
-    always: Rule | None
-    exact: Rule | None = None
+    always: Approval | None
+    exact: Approval | None = None
     explanation: str = ""  # Why it needs an answer, and what needs none. A refusal repeats this.
 
 
@@ -68,7 +67,7 @@ class Policy(Value, frozen=True):
     """A session's permission mode, approvals and rules at one moment."""
 
     mode: PermissionMode = "default"
-    approvals: tuple[Rule, ...] = ()
+    approvals: tuple[Approval, ...] = ()
     rules: Rules = NO_RULES
     disk: Disk | None = None
 
@@ -146,10 +145,10 @@ class Policy(Value, frozen=True):
         return f"{fault} These need no approval: {listed([f'{each:.100}' for each in allowed], 20)}.".lstrip()
 
     def _approves_tool(self, name: str) -> bool:
-        return name in self.rules.allow.tools or Rule("tool", name) in self.approvals
+        return name in self.rules.allow.tools or Approval("tool", name) in self.approvals
 
     def _may_edit(self, *paths: str) -> bool:
-        if self.mode == "acceptEdits" or Rule("edits") in self.approvals:
+        if self.mode == "acceptEdits" or Approval("edits") in self.approvals:
             return True
         return bool(paths) and all(map(self.rules.allow.edits.match, paths))
 
@@ -164,7 +163,7 @@ class Permissions(Protocol):
     def policy(self) -> Policy:
         """Any thread may read it. It does no I/O."""
 
-    def remember(self, rule: Rule) -> None:
+    def remember(self, rule: Approval) -> None:
         """Called on a worker, before the approved call runs."""
 
 
@@ -201,8 +200,10 @@ def _folder(intent: Intent) -> str:
 def _question(check: PermissionCheck, why: str) -> AskUser:
     # An approval of the command itself would hold outside the sandbox too.
     if check.access is Access.CONFINED:
-        return AskUser(Rule("edits"), None, why)
+        return AskUser(Approval("edits"), None, why)
     if command := check.intent.command:
-        exact = Rule("command", command.strip(), _folder(check.intent))
-        return AskUser(rule_for_command(command), exact, why)
-    return AskUser(Rule("edits") if check.access is Access.EDIT else Rule("tool", check.tool), None, why)
+        exact = Approval("command", command.strip(), _folder(check.intent))
+        return AskUser(approval_for(command), exact, why)
+    return AskUser(
+        Approval("edits") if check.access is Access.EDIT else Approval("tool", check.tool), None, why
+    )

@@ -14,8 +14,7 @@ from anvil.core.errors import StoreError
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
 from anvil.permissions.policy import Policy
-from anvil.permissions.rule_set import NO_RULES, Rules
-from anvil.permissions.rules import Rule
+from anvil.permissions.rules import NO_RULES, Approval, Rules
 
 if TYPE_CHECKING:
     from anvil.permissions.command_judge import Disk
@@ -28,7 +27,7 @@ class _Saved(msgspec.Struct, frozen=True):
     """The stored form of an approval."""
 
     workspace: str  # For a person who looks; the name of the folder is what counts.
-    rule: Rule
+    rule: Approval
 
 
 class RememberedApprovals:
@@ -42,16 +41,16 @@ class RememberedApprovals:
     ) -> None:
         """``keep`` is called once this holds an approval that no file does."""
         self._keep = keep
-        self.rules: frozenset[Rule] = frozenset()
+        self.rules: frozenset[Approval] = frozenset()
         self._workspace = workspace
         self._home = home
-        self._unsaved: frozenset[Rule] = frozenset()
+        self._unsaved: frozenset[Approval] = frozenset()
 
     def refresh(self) -> None:
         """Pick up what other processes have added or forgotten."""
         self.rules = self._unsaved.union(self._saved().values())
 
-    def add(self, rule: Rule) -> None:
+    def add(self, rule: Approval) -> None:
         self.rules |= {rule}
         try:
             saved = self._save(rule)
@@ -62,7 +61,7 @@ class RememberedApprovals:
             self._unsaved |= {rule}
             self._keep(self)
 
-    def forget(self, rule: Rule) -> None:
+    def forget(self, rule: Approval) -> None:
         for path, saved in self._saved().items():
             try:
                 if saved == rule:
@@ -72,7 +71,7 @@ class RememberedApprovals:
         self._unsaved -= {rule}
         self.rules -= {rule}
 
-    def _save(self, rule: Rule) -> bool:
+    def _save(self, rule: Approval) -> bool:
         if self._home is None:
             return False
         folder = self._folder(self._home)
@@ -84,7 +83,7 @@ class RememberedApprovals:
         draft.rename(draft.with_suffix(".json"))
         return True
 
-    def _saved(self) -> dict[Path, Rule]:
+    def _saved(self) -> dict[Path, Approval]:
         if self._home is None or not os.path.isdir(self._home):
             return {}
         found = {}
@@ -109,14 +108,14 @@ class SessionPermissions:
         self.rules = NO_RULES
         self._disk: Disk | None = None
         self._remembered = remembered
-        self._of_session: frozenset[Rule] = frozenset()
+        self._of_session: frozenset[Approval] = frozenset()
 
     @property
     def policy(self) -> Policy:
         return Policy(self.mode, (*self._of_session, *self._remembered.rules), self.rules, self._disk)
 
     @property
-    def answered(self) -> list[Rule]:
+    def answered(self) -> list[Approval]:
         """The approvals that the user can forget, in a stable order."""
         return [*self._of_session, *sorted(self._remembered.rules, key=str)]
 
@@ -124,12 +123,12 @@ class SessionPermissions:
         self.rules, self._disk = rules, disk
         self._remembered.refresh()
 
-    def remember(self, rule: Rule) -> None:
+    def remember(self, rule: Approval) -> None:
         if rule.kind == "edits":
             self._of_session |= {rule}
         else:
             self._remembered.add(rule)
 
-    def forget(self, rule: Rule) -> None:
+    def forget(self, rule: Approval) -> None:
         self._of_session -= {rule}
         self._remembered.forget(rule)

@@ -2,13 +2,301 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
+from anvil.catalog import tool_names
+from anvil.core.globs import Glob
+from anvil.core.held import is_held, unheld
+from anvil.core.tool import Arguments, Label, RuleEffect
 from anvil.core.values import Value
-from anvil.permissions.shell_words import plain_words
+from anvil.permissions.shell_parser import Part, plain_words, program
+
+
+class PathPattern(Value, frozen=True):
+    """A ``glob`` below the absolute ``folder``. It covers what it matches, and all that lies below that.
+
+    With a ``name``, it also covers any file outside the folder whose own name fits that. A ``loose`` pattern
+    ignores letter case, as some file systems do. ``rule`` is how a message names it. ``copy`` is a
+    folder, and the one that it stands in for.
+    """
+
+    rule: str
+    folder: str
+    glob: str
+    name: str = ""
+    loose: bool = False
+    copy: tuple[str, str] | None = None
+
+
+class PathPatterns:
+    """Several patterns. A quick test for a piece of plain text rules out most, so hundreds cost little."""
+
+    def __init__(self, patterns: Iterable[PathPattern] = ()) -> None:
+        self.patterns = tuple(patterns)
+        self._clues = [(_clue(pattern), pattern) for pattern in self.patterns]
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def match(self, path: str) -> str | None:
+        """The first rule that covers an absolute, normalized path."""
+        folded = _fold(path) if self._clues else ""
+        for clue, pattern in self._clues:
+            if clue in folded and _covers(pattern, path):
+                return pattern.rule
+        return self.match(unheld(path)) if self._clues and is_held(path) else None
+
+    def names(self, path: str) -> bool:
+        """Tell whether a rule spells out this very path, with no wildcard."""
+        return any(pattern.folder == path and not pattern.glob for pattern in self.patterns)
+
+    def for_copy(self, copy: str, original: str) -> PathPatterns:
+        """The same patterns, which also cover a copy of a folder as they do the original."""
+        return PathPatterns(replace(pattern, copy=(copy, original)) for pattern in self.patterns)
+
+    def match_any(self, paths: Iterable[str]) -> str | None:
+        return next(filter(None, map(self.match, paths)), None) if self._clues else None
+
+
+def _fold(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _clue(pattern: PathPattern) -> str:
+    """Text that every covered path holds."""
+    plain = re.split(r"[*?/]", re.sub(r"[\[{].*[\]}]", "*", pattern.glob, flags=re.DOTALL))
+    return "" if pattern.copy else _fold(max(plain, key=len) or ("" if pattern.name else pattern.folder))
+
+
+def _covers(pattern: PathPattern, path: str) -> bool:
+    folder, globs, name = _compiled(pattern)
+    if pattern.copy and f"{path}/".startswith(f"{pattern.copy[0]}/"):
+        path = pattern.copy[1] + path[len(pattern.copy[0]) :]
+    path = _fold(path) if pattern.loose else path
+    if not f"{path}/".startswith(folder):
+        return name is not None and name.matches(path.rpartition("/")[2])
+    return not globs or any(glob.matches(path[len(folder) :]) for glob in globs)
+
+
+@functools.lru_cache(4096)
+def _compiled(pattern: PathPattern) -> tuple[str, list[Glob], Glob | None]:
+    folder, glob, name = (
+        _fold(text) if pattern.loose else text for text in (pattern.folder, pattern.glob, pattern.name)
+    )
+    globs = [Glob(glob), Glob(f"{glob}/**")] if glob else []
+    return f"{folder.rstrip('/')}/", globs, Glob(name) if name else None
+
+
+class CommandPattern(Value, frozen=True):
+    """``text`` with stars in it, which any arguments may follow if it is ``open_ended``.
+
+    A star stands for any text, unless a backslash comes before it.
+    """
+
+    rule: str
+    text: str
+    open_ended: bool = False
+
+    @property
+    def pieces(self) -> list[str]:
+        """The plain texts between its stars."""
+        return _pieces(self.text)
+
+    def covers(self, command: str) -> bool:
+        pieces = self.pieces
+        return fits(pieces, command) or (
+            self.open_ended and fits([*pieces[:-1], f"{pieces[-1]} ", ""], command)
+        )
+
+
+class CommandPatterns:
+    """Several patterns, indexed by the program that they name, so that hundreds cost little."""
+
+    def __init__(self, patterns: Iterable[CommandPattern] = ()) -> None:
+        self.patterns = tuple(patterns)
+        self._by_program: dict[str, list[tuple[str, CommandPattern]]] = {}
+        for pattern in self.patterns:
+            first = pattern.text.partition(" ")[0]
+            entry = pattern.pieces[0], pattern
+            self._by_program.setdefault("" if "*" in first else first, []).append(entry)
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def match(self, command: str) -> str | None:
+        """The first rule that covers a command's words, joined by single spaces."""
+        for start, pattern in self._candidates(command):
+            if command.startswith(start) and pattern.covers(command):
+                return pattern.rule
+        return None
+
+    def find(self, calls: Iterable[Part]) -> str | None:
+        """The first rule that covers any of these calls, however it is quoted and by whatever path."""
+        spellings = (text for call in calls for text in _spellings(call)) if self.patterns else ()
+        return next(filter(None, map(self.match, spellings)), None)
+
+    def could_find(self, calls: Iterable[Part]) -> bool:
+        """Whether a rule might cover one of these calls once the shell has expanded its arguments."""
+        for call in calls:
+            known = next((index for index, each in enumerate(call) if index and not each.known), 0)
+            for text in _spellings(call[:known]) if known else ():
+                for start, pattern in self._by_program.get(text.partition(" ")[0], ()):
+                    if start.startswith(f"{text} ") or (pattern.pieces[1:] and f"{text} ".startswith(start)):
+                        return True
+        return False
+
+    def are_mentioned_in(self, command: str) -> bool:
+        """Whether the name of any of their programs stands anywhere in a command's text."""
+        text = command.replace("'", "").replace('"', "").lower()
+        return any(name.lower() in text for name in self._by_program)
+
+    def _candidates(self, command: str) -> Sequence[tuple[str, CommandPattern]]:
+        return [*self._by_program.get(command.partition(" ")[0], ()), *self._by_program.get("", ())]
+
+
+@functools.lru_cache(4096)
+def _pieces(text: str) -> list[str]:
+    return [piece.replace("\\*", "*") for piece in re.split(r"(?<!\\)\*", text)]
+
+
+def _spellings(call: Part) -> set[str]:
+    arguments = "".join(f" {each.value}" for each in call[1:])
+    return {call[0].value + arguments, program(call[0]) + arguments}
+
+
+_HARD_TO_READ = r"[$`{\\]|\b(?:\w{0,2}sh|eval)\b"
+
+
+Kind = Literal["tool", "read", "edit", "command", "domain", "agent", "skill"]
+
+
+class Origin(Value, frozen=True):
+    """Where rules were written. ``name`` is for people.
+
+    In a settings file, ``/path`` starts from ``top``, and ``path`` from ``folder``. Where one is empty, the
+    session's directory stands in. Only a settings file has a ``top``.
+    """
+
+    name: str
+    top: str = ""
+    folder: str = ""
+
+
+class WrittenRule(Value, frozen=True):
+    """One rule. ``value`` is a tool's name for the kind ``tool``, and else what stood in the parentheses."""
+
+    effect: RuleEffect
+    text: str
+    origin: Origin
+    kind: Kind
+    value: str
+
+    @property
+    def widens(self) -> bool:
+        """Whether it could approve anything. What only reads runs unasked as it is."""
+        if self.kind != "tool":
+            return self.effect == "allow" and self.kind in ("edit", "command")
+        tools = set(tool_names.expand(self.value))
+        return self.effect == "allow" and (
+            not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
+        )
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.origin.name})"
+
+
+class RuleSet(Value, frozen=True):
+    """The rules with one effect. Each match gives the rule as a message names it, or None.
+
+    ``tools`` maps a tool's name to its rule, and ``domains``, ``agents`` and ``skills`` a pattern. For deny,
+    ``edits`` includes ``reads``: an edit would show what the file holds.
+    """
+
+    tools: Mapping[str, str] = {}
+    reads: PathPatterns = PathPatterns()
+    edits: PathPatterns = PathPatterns()
+    commands: CommandPatterns = CommandPatterns()
+    domains: Mapping[str, str] = {}
+    agents: Mapping[str, str] = {}
+    skills: Mapping[str, str] = {}
+
+    def match_host(self, host: str) -> str | None:
+        host = plain_host(host)
+        for pattern, rule in self.domains.items():
+            if host.endswith(pattern.rpartition("*")[2]) and fits_host(pattern, host):
+                return rule
+        return None
+
+    def match_url(self, url: str) -> str | None:
+        if not (url and self.domains):
+            return None
+        from urllib.parse import urlsplit
+
+        try:
+            url = url.strip()
+            return self.match_host(urlsplit(url if "://" in url else f"//{url}").hostname or "")
+        except ValueError:
+            return None
+
+    def match_agent(self, name: str) -> str | None:
+        return _match_name(self.agents, name)
+
+    def match_skill(self, name: str) -> str | None:
+        return _match_name(self.skills, name)
+
+
+class Rules(Value, frozen=True):
+    """Deny beats ask, which beats allow. ``written`` are all of them as their authors wrote them."""
+
+    deny: RuleSet = RuleSet()
+    ask: RuleSet = RuleSet()
+    allow: RuleSet = RuleSet()
+    written: Sequence[WrittenRule] = ()
+
+    def may_ask(self, tool: str, label: Label, arguments: Arguments) -> bool:
+        """Whether a call that only reads may raise a question, as far as can be told with no I/O."""
+        ask = self.ask
+        if not self.written:
+            return False
+        key = {"run_shell_command": "command", "task": "check"}.get(tool)
+        if key in arguments and self._may_ask_about(str(arguments[key])):
+            return True
+        return bool(
+            tool in ask.tools
+            or ask.reads.match_any(label.locations)
+            or ask.match_agent(label.agent or "")
+            or (tool == "web_fetch" and ask.match_url(str(arguments.get("url", ""))))
+            or (tool == "activate_skill" and ask.match_skill(str(arguments.get("name", ""))))
+        )
+
+    def _may_ask_about(self, command: str) -> bool:
+        """It errs towards yes, since the parser is not for the session's thread."""
+        if self.ask.reads or self.ask.edits or self.ask.commands.are_mentioned_in(command):
+            return True
+        return bool(self.ask.commands or self.deny.commands) and bool(re.search(_HARD_TO_READ, command))
+
+
+NO_RULES = Rules()
+
+
+def _match_name(patterns: Mapping[str, str], name: str) -> str | None:
+    """A plugin's ``kit:review`` and plain ``review`` may be the same agent, so either fits the other."""
+    bare = name.casefold().rpartition(":")[2]
+    for pattern, rule in patterns.items() if name else ():
+        if pattern.rpartition(":")[2] == bare or fits(pattern.split("*"), name.casefold()):
+            return rule
+    return None
+
 
 # Programs for which one more argument can be any code at all.
 _WRAPPERS = """
@@ -22,7 +310,7 @@ _WRAPPERS = """
 """
 
 
-class Rule(Value, frozen=True):
+class Approval(Value, frozen=True):
     """``edits``: every edit. ``tool``: one tool. ``command``: one command. ``prefix``: it, with arguments.
 
     With a ``folder``, a command is approved only there.
@@ -50,12 +338,12 @@ class Rule(Value, frozen=True):
         return self.kind == "command" and text == self.value and self.folder in ("", folder)
 
 
-def rule_for_command(command: str) -> Rule:
+def approval_for(command: str) -> Approval:
     """What "always" approves for this command."""
     words = plain_words(command)
     if words and not runs_its_arguments(words[0]):
-        return Rule("prefix", " ".join(words))
-    return Rule("command", command.strip())
+        return Approval("prefix", " ".join(words))
+    return Approval("command", command.strip())
 
 
 def runs_its_arguments(word: str) -> bool:

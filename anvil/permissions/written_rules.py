@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import re
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
 from anvil.catalog import tool_names
-from anvil.catalog.agent import tool_list
+from anvil.catalog.tool_names import KnownTool, tool_list
 from anvil.core.errors import ToolError
 from anvil.core.globs import alternatives
-from anvil.core.tool import RuleEffect
+from anvil.core.tool import RULE_EFFECTS, RuleEffect
 from anvil.core.values import Value
-from anvil.permissions.rules import plain_host
-from anvil.permissions.shell_words import plain_words
+from anvil.permissions.rules import (
+    CommandPattern,
+    CommandPatterns,
+    Kind,
+    Origin,
+    PathPattern,
+    PathPatterns,
+    Rules,
+    RuleSet,
+    WrittenRule,
+    plain_host,
+)
+from anvil.permissions.shell_parser import plain_words, word
 
 MAX_RULE_LENGTH = 10_000
 
-Kind = Literal["tool", "read", "edit", "command", "domain", "agent", "skill"]
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("read_file", "grep_search", "glob", "list_directory"), "read"),
@@ -26,41 +37,6 @@ _KINDS: dict[str, Kind] = {
     "task": "agent",
     "activate_skill": "skill",
 }
-
-
-class Origin(Value, frozen=True):
-    """Where rules were written. ``name`` is for people.
-
-    In a settings file, ``/path`` starts from ``top``, and ``path`` from ``folder``. Where one is empty, the
-    session's directory stands in. Only a settings file has a ``top``.
-    """
-
-    name: str
-    top: str = ""
-    folder: str = ""
-
-
-class WrittenRule(Value, frozen=True):
-    """One rule. ``value`` is a tool's name for the kind ``tool``, and else what stood in the parentheses."""
-
-    effect: RuleEffect
-    text: str
-    origin: Origin
-    kind: Kind
-    value: str
-
-    @property
-    def widens(self) -> bool:
-        """Whether it could approve anything. What only reads runs unasked as it is."""
-        if self.kind != "tool":
-            return self.effect == "allow" and self.kind in ("edit", "command")
-        tools = set(tool_names.expand(self.value))
-        return self.effect == "allow" and (
-            not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
-        )
-
-    def __str__(self) -> str:
-        return f"{self.text} ({self.origin.name})"
 
 
 def parse_rules(effect: RuleEffect, entry: str, origin: Origin) -> list[WrittenRule]:
@@ -116,3 +92,115 @@ def _check_path(text: str, path: str) -> None:
         alternatives(f"**/{path}/**")
     except ToolError as error:
         raise ValueError(f"{text[:60]!r}: {error}".rstrip(".")) from None
+
+
+# What a bare name covers in deny and ask. ``Bash`` leaves out ``git_inspect``, which only reads.
+_FAMILIES = {
+    "read": ["Read", "Grep", "Glob", "LS", "git_inspect"],
+    "edit": ["Edit", "Write"],
+    "bash": ["run_shell_command"],
+}
+
+
+class Places(Value, frozen=True):
+    """The folders that path rules start from. ``others`` are those that tools may use besides ``cwd``."""
+
+    cwd: str
+    home: str
+    others: tuple[str, ...] = ()
+
+
+def compile_rules(written: Sequence[WrittenRule], tools: Sequence[KnownTool], places: Places) -> Rules:
+    deny, ask, allow = (
+        _rule_set([rule for rule in written if rule.effect == effect], tools, places)
+        for effect in RULE_EFFECTS
+    )
+    return Rules(deny, ask, allow, written)
+
+
+def unknown_tools(written: Sequence[WrittenRule], tools: Sequence[KnownTool]) -> list[WrittenRule]:
+    """The rules that name no tool at hand."""
+    named = (rule for rule in written if rule.kind == "tool")
+    return [rule for rule in named if not _tools_of(rule, tools) and not tool_names.expand(rule.value)]
+
+
+def _rule_set(written: list[WrittenRule], tools: Sequence[KnownTool], places: Places) -> RuleSet:
+    def of(kind: Kind) -> list[WrittenRule]:
+        return [rule for rule in written if rule.kind == kind]
+
+    reads, edits = ([each for rule in of(kind) for each in _paths(rule, places)] for kind in ("read", "edit"))
+    is_deny = any(rule.effect == "deny" for rule in written)
+    return RuleSet(
+        {name: str(rule) for rule in of("tool") for name in _tools_of(rule, tools)},
+        PathPatterns(reads),
+        PathPatterns([*edits, *(reads if is_deny else ())]),
+        CommandPatterns(map(_command, of("command"))),
+        {rule.value: str(rule) for rule in of("domain")},
+        {rule.value.casefold(): str(rule) for rule in of("agent")},
+        {command_and_end(rule.value)[0].casefold(): str(rule) for rule in of("skill")},
+    )
+
+
+def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
+    name = rule.value.casefold()
+    if rule.effect == "allow":
+        is_claudes_edit = name == "edit" and bool(rule.origin.top)
+        return tool_names.select(tools, _FAMILIES["edit"] if is_claudes_edit else [rule.value])
+    spared = set(tool_names.select(tools, None, _FAMILIES.get(name, [rule.value])))
+    if rule.effect == "ask":  # The question came when the command was started.
+        spared.add("background_command")
+    return [tool.name for tool in tools if tool.name not in spared]
+
+
+def _command(rule: WrittenRule) -> CommandPattern:
+    """Deny and ask rules ignore quotes, and allow rules do not."""
+    text, is_open = command_and_end(rule.value)
+    words = plain_words(text)
+    if rule.effect == "allow":
+        return CommandPattern(str(rule), " ".join(words) or text, is_open)
+    plain = [word(each.replace("\\*", "\0")).value.replace("\0", "\\*") for each in words]
+    return CommandPattern(str(rule), " ".join(plain or text.split()), is_open)
+
+
+def _paths(rule: WrittenRule, places: Places) -> Iterator[PathPattern]:
+    narrows = rule.effect != "allow"
+    folder, path = _anchored(rule, places)
+    names = [name for name in re.sub(r"\\(.)", _literal, path).split("/") if name not in ("", ".")]
+    while names[:1] == [".."]:
+        folder, names = os.path.dirname(folder or rule.origin.folder or places.cwd), names[1:]
+    is_bare = len(names) == 1 and not path.startswith("./")
+    if names[-1:] == ["**"]:
+        names.pop()
+    if folder:
+        starts = [folder]
+    else:
+        starts = [rule.origin.folder or places.cwd]
+        if names[:1] == ["**"] or (len(names) == 1 and (narrows or is_bare)):  # At any depth.
+            names = names[names[0] == "**" :]
+            name = names[0] if narrows and len(names) == 1 else ""
+            for start in dict.fromkeys([*starts, *(places.others if narrows else ())]):
+                yield PathPattern(str(rule), start, "/".join(["**", *names]), name, narrows)
+    plain = next((index for index, name in enumerate(names) if re.search(r"[*?\[{]", name)), len(names))
+    written = os.path.normpath(os.path.join(starts[0], *names[:plain]))
+    # A denied link hides its target too. An allowed one must not open it.
+    real = os.path.realpath(written) if narrows else os.path.join(os.path.realpath(starts[0]), *names[:plain])
+    for start in dict.fromkeys((written, real)):
+        yield PathPattern(str(rule), start, "/".join(names[plain:]), loose=narrows)
+
+
+def _anchored(rule: WrittenRule, places: Places) -> tuple[str, str]:
+    """The folder that a path is tied to, if any, and the rest of it."""
+    path, top = rule.value, rule.origin.top or places.cwd
+    if path.startswith("//"):
+        return "/", path
+    if path.partition("/")[0] == "~":
+        return places.home, path[1:]
+    if not path.startswith("/"):
+        return "", path
+    # One slash means the project's top. But a path that spells out one of these folders can only be absolute.
+    known = (folder for folder in (top, places.cwd, places.home, *places.others) if folder.count("/") > 1)
+    return "/" if any(f"{path}/".startswith(f"{folder}/") for folder in known) else top, path
+
+
+def _literal(escaped: re.Match[str]) -> str:
+    return f"[{escaped[1]}]" if escaped[1] in "*?[" else escaped[1]

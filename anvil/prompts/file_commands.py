@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
 from anvil.catalog.template import Shell, Template
 from anvil.core.results import storable
 from anvil.core.tool import Arguments

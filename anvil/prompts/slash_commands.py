@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from anvil.catalog.agent_discovery import Catalog
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
+from anvil.catalog.discovery import Catalog
 from anvil.core.events import Command
 from anvil.core.prompt import first_text
 from anvil.core.values import Part, Usage

@@ -18,7 +18,7 @@ from anvil.core.errors import ToolError
 from anvil.core.held import is_held, unheld
 from anvil.core.redaction import Redactor, looks_secret, secrets_in
 from anvil.locks import acquired
-from anvil.permissions.path_patterns import PathPatterns
+from anvil.permissions.rules import PathPatterns
 from anvil.sandbox.guards import Ban, GuardFinder, Guards, guard_at
 from anvil.workspace.git import Git, wholly_ignored
 from anvil.workspace.workspace import PATHS, Workspace, is_protected_name

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from anvil.catalog.agent_discovery import Catalog
-from anvil.catalog.checks import check_models, check_tools
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
+from anvil.catalog.discovery import Catalog, check_models, check_tools
 from anvil.catalog.team_file import TeamFile
 from anvil.core.cancel_token import CancelToken
 from anvil.core.events import Command, CommandsUpdated, Event, Notice

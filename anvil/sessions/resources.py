@@ -29,7 +29,7 @@ from anvil.workspace.workspace import Workspace
 if TYPE_CHECKING:
     from anvil.lanes.checks import Checks
     from anvil.lanes.session_changes import SessionChanges
-    from anvil.permissions.written_rules import WrittenRule
+    from anvil.permissions.rules import WrittenRule
     from anvil.sandbox.sandbox import SessionSandbox
     from anvil.sessions.tool_choice import ToolChoice
 

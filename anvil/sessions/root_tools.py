@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from anvil.catalog.agent import Agent
-from anvil.catalog.agent_discovery import Catalog
+from anvil.catalog.discovery import Catalog
 from anvil.core.model import Model
 from anvil.core.records import Briefing
 from anvil.core.results import storable

@@ -17,7 +17,7 @@ import msgspec
 from anvil.actors.threads import ThreadedActorSystem
 from anvil.arguments import from_an_argument
 from anvil.catalog.agent import Agent
-from anvil.catalog.agent_discovery import Catalog, Discovery
+from anvil.catalog.discovery import Catalog, Discovery
 from anvil.catalog.files import Diagnostic
 from anvil.config.app_dirs import AppDirs, home_folder
 from anvil.config.credentials import CredentialFile

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from anvil.catalog.agent_discovery import FoundAgent
+from anvil.catalog.discovery import FoundAgent
 from anvil.catalog.team_file import Owner
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.events import Event, Notice
 from anvil.core.results import storable
 from anvil.engine.prompt_config import AnswerReviewer, CallHooks
 from anvil.hooks.call_hooks import CommandCallHooks, StopHooks
+from anvil.hooks.claude_format import TranscriptFile
 from anvil.hooks.hook_runner import HookRunner
-from anvil.hooks.transcript_file import TranscriptFile
-from anvil.permissions.rule_set import Rules
-from anvil.permissions.team_setup import ActiveHook, origin_of
+from anvil.permissions.rules import Rules
+from anvil.permissions.trust import ActiveHook, origin_of
 from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_rules import rules_for

@@ -11,11 +11,11 @@ from anvil.catalog.tool_names import KnownTool
 from anvil.config.settings import Settings
 from anvil.core.errors import ConfigError
 from anvil.core.tool import RULE_EFFECTS
-from anvil.permissions.rule_set import NO_RULES, Rules
+from anvil.permissions.rules import NO_RULES, Rules
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.permissions.written_rules import WrittenRule
+    from anvil.permissions.rules import WrittenRule
 
 
 def configured_rules(settings: Settings, arguments: Mapping[str, Any]) -> list[WrittenRule]:
@@ -23,7 +23,8 @@ def configured_rules(settings: Settings, arguments: Mapping[str, Any]) -> list[W
     rules: list[WrittenRule] = []
     for effect in RULE_EFFECTS:
         for entry in getattr(settings, effect):
-            from anvil.permissions.written_rules import Origin, parse_rules
+            from anvil.permissions.rules import Origin
+            from anvil.permissions.written_rules import parse_rules
 
             is_argument = entry in arguments.get(effect, ())
             origin = Origin(f"--{effect}" if is_argument else "the config")
@@ -44,7 +45,7 @@ def rules_for(
     """``environ`` says where ``~`` is, so that a session with a ``HOME`` of its own moves no rule."""
     if not written:
         return NO_RULES, []
-    from anvil.permissions.rule_compiler import Places, compile_rules, unknown_tools
+    from anvil.permissions.written_rules import Places, compile_rules, unknown_tools
 
     others = tuple(str(folder) for folder in (workspace.root, *workspace.additional))
     places = Places(str(workspace.cwd), (environ or workspace.environ).get("HOME", "/nonexistent"), others)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from anvil.catalog.agent_discovery import Catalog, FoundAgent
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
+from anvil.catalog.discovery import Catalog, FoundAgent
 from anvil.catalog.team_file import check_bypass
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
@@ -27,7 +27,7 @@ from anvil.workspace.disk_view import DiskView
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.permissions.team_setup import Grant
+    from anvil.permissions.trust import Grant
     from anvil.sessions.session_hooks import SessionHooks
 
 MAX_NAMED = 3

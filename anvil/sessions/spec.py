@@ -24,7 +24,7 @@ from anvil.sessions.runtime_services import RuntimeServices
 from anvil.sessions.session_rules import configured_rules
 
 if TYPE_CHECKING:
-    from anvil.permissions.written_rules import WrittenRule
+    from anvil.permissions.rules import WrittenRule
     from anvil.sessions.tool_choice import ToolChoice
 
 

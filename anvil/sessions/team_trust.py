@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
 from anvil.catalog.team_file import TeamFile
 from anvil.config.app_dirs import git_root
 from anvil.config.settings import McpServer
@@ -15,8 +15,7 @@ from anvil.core.errors import UsageError
 from anvil.sessions.runtime_services import RuntimeServices
 
 if TYPE_CHECKING:
-    from anvil.permissions.team_setup import Grant, TeamSetup
-    from anvil.permissions.trust_store import TrustStore
+    from anvil.permissions.trust import Grant, TeamSetup, TrustStore
 
 
 def team_setup(
@@ -25,7 +24,7 @@ def team_setup(
     """None if there are no such files, so that they cost nothing."""
     if not (files or commands):
         return None
-    from anvil.permissions.team_setup import TeamSetup
+    from anvil.permissions.trust import TeamSetup
 
     runtime.providers.redact.learn(
         each.value for file in files for each in file.owner.options if each.is_secret
@@ -77,7 +76,7 @@ def forget_trust(runtime: RuntimeServices, cwd: Path) -> list[str]:
 
 
 def _store(runtime: RuntimeServices) -> TrustStore:
-    from anvil.permissions.trust_store import TrustStore
+    from anvil.permissions.trust import TrustStore
 
     if not runtime.user_files:
         raise UsageError(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anvil.catalog import tool_names
-from anvil.catalog.agent import tool_list
+from anvil.catalog.tool_names import tool_list
 from anvil.config.settings import Settings
 from anvil.core.errors import UsageError
 from anvil.tools.host import HostTool, adapt

@@ -26,7 +26,7 @@ from typing import (
 
 import msgspec
 
-from anvil.catalog.agent_files import Skill
+from anvil.catalog.definitions import Skill
 from anvil.config.settings import DEFAULTS, Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from anvil.catalog.agent import describe
-from anvil.catalog.agent_files import Skill
+from anvil.catalog.definitions import Skill
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ToolSpec

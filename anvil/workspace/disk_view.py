@@ -13,7 +13,7 @@ from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from anvil.permissions.command_judge import Repository
-    from anvil.permissions.shell_words import Word
+    from anvil.permissions.shell_parser import Word
 
 MAX_MATCHES = 1000
 

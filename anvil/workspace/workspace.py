@@ -14,8 +14,7 @@ from anvil.core.errors import DeniedError, ToolError
 from anvil.core.held import is_held, unheld
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.file_names import escape, unescape
-from anvil.permissions.path_patterns import PathPatterns
-from anvil.permissions.rule_set import NO_RULES
+from anvil.permissions.rules import NO_RULES, PathPatterns
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.kept_outputs import KeptOutputs
 
@@ -194,7 +193,7 @@ class Workspace:
         paths = list(paths)
         self.approved.update(paths if self.tmp else ())
         for path in self.check_scripts.keys() & map(str, paths):
-            from anvil.permissions.pinned_scripts import script_digest
+            from anvil.permissions.trust import script_digest
 
             self.check_scripts[path] = script_digest(path)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from anvil.catalog.agent_files import parse_agent
+from anvil.catalog.definitions import parse_agent
 from anvil.catalog.tool_names import KnownTool, select
 
 ALL = ["read_file", "grep_search", "write_file", "run_shell_command"]

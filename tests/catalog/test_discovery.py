@@ -5,8 +5,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from anvil.catalog.agent import Agent
-from anvil.catalog.agent_discovery import Discovery
-from anvil.catalog.checks import check_tools
+from anvil.catalog.discovery import Discovery, check_tools
 from anvil.catalog.files import SCANS_REMEMBERED, Files
 from anvil.catalog.tool_names import KnownTool, select
 from anvil.config.settings import Settings
@@ -161,7 +160,7 @@ def test_bundled_reviewers_can_only_read_the_workspace(disk):
 def test_bundled_agents_load_without_the_yaml_parser(disk):
     code = """if True:
         import sys
-        from anvil.catalog.agent_discovery import Discovery
+        from anvil.catalog.discovery import Discovery
         from anvil.config.settings import Settings
         print(len(Discovery(Settings(), None).scan(sys.argv[1]).agents), "ruamel.yaml" in sys.modules)
     """

@@ -1,6 +1,6 @@
 import pytest
 
-from anvil.catalog.checks import check_tools
+from anvil.catalog.discovery import check_tools
 from anvil.catalog.tool_names import KnownTool, select
 
 BUILT_IN = ["read_file", "edit", "run_shell_command", "git_inspect"]

@@ -8,14 +8,19 @@ from hypothesis import strategies as st
 from anvil.core.tool import Access, Intent, PermissionMode
 from anvil.permissions.gate import Gate
 from anvil.permissions.policy import AskUser, PermissionCheck, Policy, Scope, Verdict
-from anvil.permissions.rules import Rule
+from anvil.permissions.rules import Approval
 
 EDIT = PermissionCheck("1", "edit", Access.EDIT)
 SHELL = PermissionCheck("2", "run_shell_command", Access.COMMAND, Intent(command="make test"))
 OTHER = PermissionCheck("3", "deploy", Access.EXTERNAL)
 PLAN = PermissionCheck("4", "update_plan", Access.INTERNAL)
 PROTECTED = PermissionCheck("5", "edit", Access.EDIT, Intent(protected=True))
-EVERY_APPROVAL = [Rule("edits"), Rule("tool", "edit"), Rule("prefix", "make"), Rule("tool", "deploy")]
+EVERY_APPROVAL = [
+    Approval("edits"),
+    Approval("tool", "edit"),
+    Approval("prefix", "make"),
+    Approval("tool", "deploy"),
+]
 
 
 def gate(mode="default"):
@@ -65,7 +70,7 @@ def test_any_answer_but_the_two_allowing_ones_denies(option):
 def test_a_question_is_answered_once():
     asked = gate()
     question = ask(asked, SHELL)
-    assert asked.answer(question.id, "allow_always") == Verdict(remember=Rule("prefix", "make test"))
+    assert asked.answer(question.id, "allow_always") == Verdict(remember=Approval("prefix", "make test"))
     assert asked.answer(question.id, "allow") is None
 
 

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anvil.permissions.command_judge import JudgedCommand
-from anvil.permissions.rule_set import RuleSet
-from anvil.permissions.rules import Rule, rule_for_command
+from anvil.permissions.rules import Approval, RuleSet, approval_for
 
 
 def covers(rule, command):
@@ -23,7 +22,7 @@ def covers(rule, command):
     ],
 )
 def test_always_covers_the_approved_words_with_plain_arguments(command):
-    assert covers(rule_for_command("git status"), command)
+    assert covers(approval_for("git status"), command)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def test_always_covers_the_approved_words_with_plain_arguments(command):
     ],
 )
 def test_always_covers_nothing_that_is_chained_substituted_or_redirected(rest):
-    assert not covers(rule_for_command("git status"), "git status" + rest)
+    assert not covers(approval_for("git status"), "git status" + rest)
 
 
 @pytest.mark.parametrize(
@@ -63,18 +62,18 @@ def test_always_covers_nothing_that_is_chained_substituted_or_redirected(rest):
     ],
 )
 def test_always_covers_a_wrapper_or_a_compound_command_only_exactly(command):
-    rule = rule_for_command(command)
+    rule = approval_for(command)
     assert covers(rule, command)
     assert not covers(rule, f"{command} more")
     assert str(rule) == f"exactly `{command}`"
 
 
 def test_quotes_are_part_of_an_approved_word():
-    assert not covers(rule_for_command("rm '*'"), "rm *")
+    assert not covers(approval_for("rm '*'"), "rm *")
 
 
 def test_a_long_hostile_command_is_judged_without_backtracking():
-    assert not covers(Rule("prefix", "echo"), "echo " + "a'b'\"c\" " * 100_000 + ";")
+    assert not covers(Approval("prefix", "echo"), "echo " + "a'b'\"c\" " * 100_000 + ";")
 
 
 PIECES = [" ", " ", "a", "'", '"', "\\", "\n", ";", "#", "$(", ")", "`", ">", "&", "|", "{", "}", "touch x"]
@@ -84,6 +83,6 @@ PIECES = [" ", " ", "a", "'", '"', "\\", "\n", ";", "#", "$(", ")", "`", ">", "&
 @given(pieces=st.lists(st.sampled_from(PIECES), max_size=7))
 def test_bash_agrees_that_a_covered_command_runs_nothing_else(tmp_path, pieces):
     command = "true " + "".join(pieces)
-    if covers(Rule("prefix", "true"), command):
+    if covers(Approval("prefix", "true"), command):
         done = subprocess.run(["bash", "-c", command], cwd=tmp_path, capture_output=True)
         assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, b"", [])

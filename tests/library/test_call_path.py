@@ -6,7 +6,7 @@ from msgspec.structs import replace
 import anvil
 from anvil.engine.prompt_config import Review, Screened, StepNotes
 from anvil.permissions.policy import AskUser, Policy
-from anvil.permissions.rules import Rule
+from anvil.permissions.rules import Approval
 from anvil.sessions.prompt_preparer import SessionPromptPreparer
 from anvil.testing import Call, ScriptedModel
 
@@ -50,7 +50,9 @@ def test_a_hook_cannot_turn_a_safe_call_into_a_serial_one(open_session, hooks):
 
 def test_the_policy_can_ask_about_a_read_and_a_lane(open_session, repo, monkeypatch):
     seen = []
-    monkeypatch.setattr(Policy, "judge", lambda _, check: seen.append(check.intent) or AskUser(Rule("edits")))
+    monkeypatch.setattr(
+        Policy, "judge", lambda _, check: seen.append(check.intent) or AskUser(Approval("edits"))
+    )
     model = ScriptedModel([Call("read_file", file_path="a"), TASK, "done"])
     open_session(model).run("go")
     assert [(intent.paths, intent.agent) for intent in seen] == [((str(repo / "a"),), ""), ((), "explore")]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import anvil
-from anvil.catalog import agent_discovery
+from anvil.catalog import discovery
 from tests.team.conftest import hook, read, shell
 
 OPTIONS = {"place": {"default": "HERE"}, "api-token": {"sensitive": True}}
@@ -77,7 +77,7 @@ def test_a_skill_that_is_not_for_users_stays_with_the_model(team):
 
 
 def test_managed_settings_hold_whatever_files_are_ignored(team, tmp_path, monkeypatch):
-    monkeypatch.setattr(agent_discovery, "MANAGED", str(managed := tmp_path / "managed"))
+    monkeypatch.setattr(discovery, "MANAGED", str(managed := tmp_path / "managed"))
     team.put("secret", "HIDDEN")
     bypassing = team.open()
     team.settings(managed / "managed-settings.json", permissions={"disableBypassPermissionsMode": "disable"})

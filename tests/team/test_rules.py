@@ -4,8 +4,8 @@ import pytest
 
 import anvil
 from anvil.catalog.tool_names import KnownTool
-from anvil.permissions.rule_compiler import Places, compile_rules
-from anvil.permissions.written_rules import Origin, parse_rules
+from anvil.permissions.rules import Origin
+from anvil.permissions.written_rules import Places, compile_rules, parse_rules
 from anvil.testing import Call
 from tests.team.conftest import read, shell, task, write
 from tests.web.site import Site

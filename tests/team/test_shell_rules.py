@@ -9,8 +9,8 @@ import pytest
 from anvil.catalog.tool_names import KnownTool
 from anvil.core.tool import Access, Intent
 from anvil.permissions.policy import AskUser, PermissionCheck, Policy
-from anvil.permissions.rule_compiler import Places, compile_rules
-from anvil.permissions.written_rules import Origin, parse_rules
+from anvil.permissions.rules import Origin
+from anvil.permissions.written_rules import Places, compile_rules, parse_rules
 from anvil.workspace.disk_view import DiskView
 from anvil.workspace.workspace import Workspace
 

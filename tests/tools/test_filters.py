@@ -4,8 +4,7 @@ import pytest
 
 import anvil
 from anvil.permissions.command_judge import JudgedCommand
-from anvil.permissions.command_patterns import CommandPattern, CommandPatterns
-from anvil.permissions.rule_set import RuleSet
+from anvil.permissions.rules import CommandPattern, CommandPatterns, RuleSet
 from anvil.testing import Call, ScriptedModel
 
 RULES = RuleSet(commands=CommandPatterns([CommandPattern("Bash(make:*)", "make", open_ended=True)]))

@@ -14,7 +14,7 @@ from anvil.config.settings import WebSettings
 from anvil.core.addresses import is_public
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
-from anvil.permissions.rule_set import RuleSet
+from anvil.permissions.rules import RuleSet
 from anvil.version import VERSION
 
 CLOUD_INTERNAL = (IPv4Network("192.0.0.0/24"), IPv4Network("168.63.129.16/32"))

@@ -7,7 +7,7 @@ from anvil.core.errors import ToolError
 from anvil.core.tool import Action, Arguments, Intent, Label
 from anvil.core.values import Outcome
 from anvil.file_names import escape
-from anvil.permissions.rule_set import RuleSet
+from anvil.permissions.rules import RuleSet
 from anvil.tools.base import A, BuiltinTool, shown
 from anvil.tools.web.jobs import DEADLINE_SECS, Fetch, FetchJob, Job, Search, SearchJob
 

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from anvil.catalog.command_files import CommandFile
+from anvil.catalog.definitions import CommandFile
 from anvil.catalog.files import Diagnostic, encodable
 from anvil.catalog.team_file import Hook, Owner, TeamFile, line_of
 from anvil.config.settings import McpServer, OAuthSettings
+from anvil.core.errors import StoreError
 from anvil.core.tool import RuleEffect
 from anvil.core.values import Value
-from anvil.permissions.written_rules import Origin, WrittenRule, parse_rules
+from anvil.permissions.rules import Origin, WrittenRule
+from anvil.permissions.shell_parser import parse, program
+from anvil.permissions.shell_programs import invocations
+from anvil.permissions.written_rules import parse_rules
 
 _VARIABLE = r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}"
 
@@ -31,7 +39,6 @@ class ActiveHook(Value, frozen=True):
     is_an_agents: bool = False
 
     def changed_script(self) -> str | None:
-        from anvil.permissions.pinned_scripts import script_digest
 
         return next((path for path, digest in self.scripts.items() if script_digest(path) != digest), None)
 
@@ -168,7 +175,6 @@ class TeamSetup:
                 yield f"plugin_{file.owner.plugin}_{name}" if file.owner.plugin else name, server
 
     def _pinned(self, command: str, owner: Owner) -> dict[str, str]:
-        from anvil.permissions.pinned_scripts import pinned_scripts
 
         variables = {"HOME": self._environ.get("HOME", "~"), **owner.variables(self._root)}
         cwd = owner.folder if owner.is_project else "/nonexistent"
@@ -238,3 +244,91 @@ class Grant(msgspec.Struct, frozen=True):
     items: tuple[str, ...]
     digest: str
     trusted: bool
+
+
+class TrustStore:
+    """One small file for each trusted file, named for its path and content, so processes need no lock."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
+    def holds(self, path: str, digest: str) -> bool:
+        return os.path.isfile(self._home / f"{_key(path)}-{digest}")
+
+    def add(self, path: str, digest: str) -> None:
+        """It replaces the trust in what the file held before."""
+        self.forget(lambda trusted: trusted == path, f"{_key(path)}-*")
+        try:
+            for level in (self._home.parent, self._home):
+                level.mkdir(0o700, parents=True, exist_ok=True)
+            (self._home / f"{_key(path)}-{digest}").write_bytes(os.fsencode(path))
+        except OSError as error:
+            raise StoreError(f"The trust could not be saved: {error}") from None
+
+    def forget(self, is_meant: Callable[[str], bool], pattern: str = "*") -> list[str]:
+        """Returns the paths that are no longer trusted."""
+        forgotten = []
+        try:
+            for entry in self._home.glob(pattern):
+                with contextlib.suppress(FileNotFoundError):
+                    if is_meant(path := os.fsdecode(entry.read_bytes())):
+                        entry.unlink()
+                        forgotten.append(path)
+        except OSError as error:
+            raise StoreError(f"The trust could not be withdrawn: {error}") from None
+        return sorted(forgotten)
+
+
+def _key(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+MAX_HASHED_BYTES = 4 << 20
+
+_INLINE = ("-c", "-m", "-p")
+_INTERPRETER = r"(?:python|pypy|node|deno|bun|tsx|ts-node|ruby|perl|php|lua|pwsh|source|\.|\w{0,2}sh)[\d.]*"
+
+
+def pinned_scripts(command: str, variables: Mapping[str, str], cwd: str, top: str) -> dict[str, str]:
+    """The digest of each script below ``top`` that a shell command plainly runs."""
+    pinned, folders = {}, [cwd]
+    for word, is_folder in _script_words(command):
+        path = re.sub(r"\$(\w+)|\$\{(\w+)(?::-[^}]*)?\}", lambda v: variables.get(v[1] or v[2], v[0]), word)
+        name = re.sub(r"^~(?=/)", lambda _: variables["HOME"], path)
+        places = [os.path.normpath(os.path.join(folder, name)) for folder in reversed(folders)]
+        path = next(filter(os.path.lexists, places), places[0])  # A cd may have ended with its subshell.
+        if is_folder:
+            folders.append(path)
+        elif path.startswith(f"{top}/") and "\0" not in path and (digest := script_digest(path)):
+            pinned[path] = digest
+    return pinned
+
+
+def script_digest(path: str) -> str | None:
+    """A large file is a program that was built or installed, so its size and time stand for it."""
+    try:
+        if not os.path.isfile(path):
+            return None
+        if (status := os.stat(path)).st_size > MAX_HASHED_BYTES:
+            return f"{status.st_size}-{status.st_mtime_ns}"
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+@functools.lru_cache(1024)
+def _script_words(command: str) -> list[tuple[str, bool]]:
+    """List the words that name scripts and, marked as true, the folders that ``cd`` goes to."""
+    words = []
+    for name, *arguments in reversed(invocations(parse(command)).calls):  # As they are written.
+        operands = [each.value for each in arguments if each.value != "run" and each.value[:1] != "-"]
+        if "/" in name.value or re.search(r"\.(?:py|[cm]?[jt]s)$", name.value):
+            words.append((name.value, False))
+        if name.value == "cd":
+            words += ((folder, True) for folder in operands[:1])
+        elif re.fullmatch(_INTERPRETER, program(name)) and arguments and arguments[0].value not in _INLINE:
+            words += ((script, False) for script in operands[:1])
+        elif re.fullmatch(_INTERPRETER, program(name)) and not operands:  # As in sh < check.sh.
+            words += ((script, False) for script in re.findall(r"(?<!<)<\s*[\"']?([^\s<;&|()\"']+)", command))
+    return words

@@ -8,20 +8,20 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from anvil.catalog import plugins
+from anvil.catalog import plugins, team_file, tool_names
 from anvil.catalog.agent import MAX_NAME_LENGTH, Agent
-from anvil.catalog.agent_files import Skill, parse_agent, parse_skill
-from anvil.catalog.command_files import CommandFile, commands_in
+from anvil.catalog.definitions import CommandFile, Skill, commands_in, parse_agent, parse_skill
 from anvil.catalog.files import Diagnostic, Files, encodable, is_markdown
 from anvil.catalog.instructions import InstructionReader
 from anvil.catalog.plugins import Plugin
 from anvil.catalog.team_file import Contents, Hook, Owner, TeamFile
+from anvil.catalog.tool_names import KnownTool
 from anvil.config.app_dirs import git_root
 from anvil.config.settings import Settings
 from anvil.core.errors import UsageError
@@ -338,9 +338,7 @@ def plugin_files(files: Files, plugin: Plugin) -> Iterator[TeamFile]:
 def _load(files: Files, path: str, owner: Owner, parser: str) -> Iterator[TeamFile]:
     if not os.path.lexists(path):
         return
-    from anvil.catalog import team_file_parsing
-
-    if contents := files.load(path, getattr(team_file_parsing, parser)):
+    if contents := files.load(path, getattr(team_file, parser)):
         for caveat in contents.caveats:
             files.report(path, f"loaded, but {caveat}")
         yield TeamFile(path, owner, contents)
@@ -349,3 +347,45 @@ def _load(files: Files, path: str, owner: Owner, parser: str) -> Iterator[TeamFi
     elif parser == "parse_hooks":
         guard = Hook("PreToolUse", os.path.basename(path), fault="its file cannot be read")
         yield TeamFile(path, owner, Contents(hooks=(guard,)))
+
+
+def check_tools(catalog: Catalog, available: Sequence[KnownTool]) -> list[Diagnostic]:
+    """One diagnostic at most for each agent. Bundled agents name optional servers, so they get none."""
+
+    @functools.cache
+    def is_unknown(entry: str) -> bool:
+        return bool(tool_names.unknown(available, [entry]))
+
+    diagnostics = []
+    for found in catalog.agents:
+        allowed = found.agent.tools or ()
+        denied = [tool_names.unscoped(entry) for entry in found.agent.disallowed_tools if "*" not in entry]
+        scoped = [entry for entry in allowed if "(" in entry]
+        unknown = [entry for entry in (*allowed, *denied) if "(" not in entry and is_unknown(entry)]
+        problems = [f"no tool is named {_quoted(unknown)}"] if unknown else []
+        if scoped:
+            problems.append(f"a scoped entry grants nothing: {_quoted(scoped)}")
+        if problems and found.source != "bundled":
+            path = found.path or f"agent {found.agent.name}"
+            diagnostics.append(Diagnostic(path, f"loaded, but {'; '.join(problems)}"))
+    return diagnostics
+
+
+def check_models(catalog: Catalog, aliases: Collection[str]) -> list[Diagnostic]:
+    """One diagnostic for each name of a model that is not mapped, however many agents give it."""
+    known = {"", "inherit", *map(str.casefold, aliases)}
+    asking: dict[str, list[FoundAgent]] = {}
+    for found in catalog.agents:
+        if (model := found.agent.model or "").casefold() not in known:
+            asking.setdefault(model, []).append(found)
+    diagnostics = []
+    for model, (first, *others) in asking.items():
+        names = ", ".join(found.agent.name for found in others[:10]) + (", …" if others[10:] else "")
+        message = f"loaded, but its model {model!r:.60} is not in model_aliases, so it uses the session's"
+        message += f". So do {len(others)} more: {names}" if others else ""
+        diagnostics.append(Diagnostic(first.path or f"agent {first.agent.name}", message))
+    return diagnostics
+
+
+def _quoted(entries: list[str]) -> str:
+    return ", ".join(map(repr, entries))
