@@ -14,8 +14,7 @@ from anvil.permissions.rules import Origin
 from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.session_rules import rules_for
 from anvil.tools.registry import BUILT_IN
-from anvil.workspace.disk_view import DiskView
-from anvil.workspace.workspace import Workspace
+from anvil.workspace.workspace import DiskView, Workspace
 from benchmarks.rig import command
 from benchmarks.rig.bench import Bench
 from benchmarks.rig.client import BenchmarkError

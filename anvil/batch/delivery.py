@@ -23,8 +23,7 @@ from anvil.batch.sources import copy_repository
 from anvil.cli.terminal import complain
 from anvil.config.app_dirs import AppDirs
 from anvil.core.redaction import Redactor
-from anvil.processes.runner import ProcessRunner
-from anvil.processes.shell import UNATTENDED, shell_argv
+from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
 

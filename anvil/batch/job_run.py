@@ -37,8 +37,7 @@ from anvil.cli.result_json import error_of, result_json
 from anvil.cli.terminal import was_logged
 from anvil.core.cancel_token import CancelSource
 from anvil.core.redaction import secrets_in
-from anvil.processes.runner import ProcessRunner
-from anvil.processes.shell import UNATTENDED, shell_argv
+from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 from anvil.workspace.removal import remove
 
 ALONE_AFTER_KILLS = 2

@@ -23,7 +23,7 @@ from anvil.batch.messages import WorkerSpec
 from anvil.batch.orphans import Orphans
 from anvil.cli import exits
 from anvil.cli.terminal import complain
-from anvil.processes.group import ProcessGroup
+from anvil.processes.child import ProcessGroup
 
 logger = logging.getLogger("anvil")
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from anvil.processes.group import kill_all
+from anvil.processes.child import kill_all
 
 PATIENCE_SECS = 2  # How long a stopped command waits for the reader of its output.
 _LONGEST_SECS = 1e8

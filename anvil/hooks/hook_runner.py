@@ -25,8 +25,7 @@ from anvil.core.tool import Arguments
 from anvil.core.values import Value
 from anvil.permissions.policy import Advice
 from anvil.permissions.trust import ActiveHook
-from anvil.processes.runner import EnoughError
-from anvil.processes.shell import shell_argv
+from anvil.processes.runner import EnoughError, shell_argv
 from anvil.workspace.workspace import Workspace
 
 MAX_TEXT_BYTES = 10_000

@@ -30,11 +30,10 @@ from anvil.mcp.tool import with_server_instructions
 from anvil.permissions.policy import Scope
 from anvil.prompts.environment import lane_prompt
 from anvil.prompts.news import news
-from anvil.prompts.read_first import reviser_for
-from anvil.prompts.tool_descriptions import specs_for, with_tools_on_demand
+from anvil.prompts.tool_descriptions import reviser_for, specs_for, with_tools_on_demand
 from anvil.store.session_journal import SessionJournal
 from anvil.tools.background import BackgroundCommands
-from anvil.tools.toolbox import FindTools, Toolbox
+from anvil.tools.registry import FindTools, Toolbox
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:

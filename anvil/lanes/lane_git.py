@@ -10,7 +10,7 @@ from pathlib import Path
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
-from anvil.processes.shell import shell_argv
+from anvil.processes.runner import shell_argv
 from anvil.sandbox.sandbox import Sandbox
 from anvil.workspace.git import Git
 from anvil.workspace.workspace import Workspace

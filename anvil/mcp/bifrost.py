@@ -24,8 +24,7 @@ from anvil.mcp.listing import Listing
 from anvil.mcp.results import strings_in
 from anvil.mcp.server import Server
 from anvil.processes.runner import ProcessRunner
-from anvil.workspace.git import Git, as_variables
-from anvil.workspace.walk import walk
+from anvil.workspace.git import Git, as_variables, walk
 from anvil.workspace.workspace import Workspace
 
 _AT = "at each path, line and column (from 1)"

@@ -11,7 +11,7 @@ from typing import IO, cast
 
 import anyio
 
-from anvil.processes.group import DYING_SECS, GRACE_SECS, ProcessGroup
+from anvil.processes.child import DYING_SECS, GRACE_SECS, ProcessGroup
 
 READ_BYTES = 65536
 TAIL_BYTES = 1000
@@ -54,7 +54,7 @@ class AsyncChild:
                 await anyio.wait_writable(self._stdin)
 
     async def last_words(self) -> tuple[int | None, str]:
-        """Once its output has ended: its exit code, or None if it still runs, and the end of its stderr."""
+        """Return its exit code (None if it still runs) and the end of its stderr, once its output is over."""
         await _until(self._has_exited, GRACE_SECS)
         await anyio.sleep(4 * TICK_SECS)
         return self._group.leader.returncode, self._tail.decode(errors="replace").strip()

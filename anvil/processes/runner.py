@@ -1,24 +1,114 @@
-"""The one way to run a child process from a worker thread."""
+"""The one way to run a program or a line of shell from a worker thread, even when descriptors are short."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import os
+import resource
+import select
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from threading import Thread
+from typing import Protocol, TypeVar
 
 import msgspec
 
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
+from anvil.core.errors import DESCRIPTORS, THREADS, ToolError, shortage
 from anvil.core.values import Value
-from anvil.processes.admission import ADMISSION
-from anvil.processes.child import Child, Sink
-from anvil.processes.group import ProcessGroup, Starter
+from anvil.processes.child import Child, ProcessGroup, Sink, Starter
 
+# Nobody is there to close an editor or a pager. Git's variables also overrule its config.
+_EDITORS = ("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "GH_EDITOR", "HGEDITOR", "JJ_EDITOR")
+_PAGERS = ("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "AWS_PAGER", "PSQL_PAGER", "SYSTEMD_PAGER")
+UNATTENDED = dict.fromkeys((*_EDITORS, "KUBE_EDITOR", "SVN_EDITOR"), "true") | dict.fromkeys(_PAGERS, "cat")
+
+
+T = TypeVar("T")
+
+logger = logging.getLogger("anvil")
+
+TO_START = 10  # The descriptors that starting one child can take.
+RESERVE = 40  # Left for what cannot wait: journals, the index, and files that tools read and write.
+PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 1)
 CHECK_SECS = 0.1
+_WINDOW = 256
+
+
+def shell_argv(command: str, environ: Mapping[str, str]) -> list[str]:
+    import shutil
+
+    shell = shutil.which("bash", path=environ.get("PATH", os.defpath)) or "/bin/sh"
+    return [os.path.abspath(shell), "-c", "--", command]
+
+
+class Admission:
+    """Delays the start of a child while file descriptors are short. The whole process has one.
+
+    A child waits only while others run, whose end will make room. One that is alone always gets to try.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._starting: set[object] = set()
+        self._admitted = 0
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def admitted(self, token: CancelToken) -> Iterator[Callable[[], None]]:
+        """Yields a function to call once the child has started. Raises ``CancelledError``."""
+        ticket = object()
+        with self._changed:
+            while self._admitted and _free_descriptors() < RESERVE + TO_START * (len(self._starting) + 1):
+                if not self._has_warned and _free_descriptors() < _WINDOW:
+                    self._has_warned = True
+                    logger.warning(
+                        "File descriptors are short, so some calls wait their turn. Raise ulimit -n."
+                    )
+                self._changed.wait(0.25)
+                token.raise_if_cancelled()
+            self._admitted += 1
+            self._starting.add(ticket)
+        try:
+            yield lambda: self._update(ticket, 0)
+        finally:
+            self._update(ticket, -1)
+
+    def _update(self, ticket: object, change: int) -> None:
+        with self._changed:
+            self._starting.discard(ticket)
+            self._admitted += change
+            self._changed.notify()
+
+
+def patiently(work: Callable[[], T], token: CancelToken) -> T:
+    """Try again for a few seconds while descriptors or processes lack. A failure must change nothing."""
+    for pause in PAUSES:
+        try:
+            return work()
+        except Exception as error:
+            if shortage(error) not in (DESCRIPTORS, THREADS):
+                raise
+        token.wait(pause)
+        token.raise_if_cancelled()
+    return work()
+
+
+def _free_descriptors() -> int:
+    """Count free descriptors, up to ``_WINDOW``. The lowest are given out first, so it polls the highest."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if not 0 < limit < 1 << 16:
+        return 1 << 16
+    poller = select.poll()
+    for descriptor in range(max(limit - _WINDOW, 0), limit):
+        poller.register(descriptor, select.POLLIN)
+    return sum(bool(events & select.POLLNVAL) for _, events in poller.poll(0))
+
+
+ADMISSION = Admission()
 
 
 class Finished(Value, frozen=True):
@@ -102,7 +192,7 @@ class ProcessRunner:
             if lingers := is_let_go or (may_linger and (group.alive() or child.printing)):
                 self.background.adopt(child, token, follower)
                 cleanup.pop_all()
-        return Finished(code, out.kept(), err.kept(), out.size, lingers)
+        return Finished(code, bytes(out.kept), bytes(err.kept), out.size, lingers)
 
     def run_module(self, name: str, job: object, token: CancelToken, timeout: float) -> Finished:
         """Run a module of ours with a job as JSON on its stdin, where no workspace can shadow its imports."""
@@ -112,19 +202,18 @@ class ProcessRunner:
 
 
 class _Capture:
+    """Keeps the start and the end of a stream."""
+
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
-        self._data = bytearray()
+        self.kept = bytearray()
         self.size = 0
 
     def write(self, chunk: bytes) -> None:
         self.size += len(chunk)
-        self._data += chunk
-        if self._keep is not None and (excess := len(self._data) - self._keep) > 0:
-            del self._data[self._keep // 2 : self._keep // 2 + excess]
-
-    def kept(self) -> bytes:
-        return bytes(self._data)
+        self.kept += chunk
+        if self._keep is not None and (excess := len(self.kept) - self._keep) > 0:
+            del self.kept[self._keep // 2 : self._keep // 2 + excess]
 
 
 class Background:
@@ -138,17 +227,15 @@ class Background:
         self.outlives = False  # Whether closing leaves them running.
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._watchers: list[threading.Thread] = []
+        self._watchers: list[Thread] = []
 
     def adopt(self, child: Child, token: CancelToken, follower: Follower | None) -> None:
         if follower is None:
             child.discard_output()
-        watcher = threading.Thread(
-            target=self._watch, args=(child, token, follower), name="anvil-job", daemon=True
-        )
+        watcher = Thread(target=self._watch, args=(child, token, follower), name="anvil-job", daemon=True)
         with self._lock:
             watcher.start()
-            self._watchers = [*filter(threading.Thread.is_alive, self._watchers), watcher]
+            self._watchers = [*filter(Thread.is_alive, self._watchers), watcher]
 
     def stop(self) -> None:
         """Begin to end them all, without waiting."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -20,18 +21,18 @@ from anvil.core.errors import ToolError
 from anvil.core.model import ModelTraits
 from anvil.core.records import Environment
 from anvil.file_names import escape
-from anvil.processes.runner import EnoughError
+from anvil.processes.runner import EnoughError, shell_argv
 from anvil.workspace.git import Git
 from anvil.workspace.workspace import Workspace
 
 _TEXTS = Path(__file__).parent / "texts"
 GIT_SECS = 1  # In a tree so large that Git needs longer, the model is told only the branch.
 LONGEST_BRANCH = 200
-_BRANCH = b"# branch.head "
+_ENTRY = re.compile(rb"(?m)^[^#]")  # A line of Git's status that is no header.
 
 
 def start_describing(workspace: Workspace, token: CancelToken) -> Callable[[], Environment]:
-    """Git runs while the caller prepares the rest of the prompt. The function returned waits for it."""
+    """Start Git, so that it runs while the prompt is prepared. Returns a function that waits for it."""
     if git_root(workspace.cwd) is None:
         return lambda: _description(workspace, "not a repository")
     state: Future[str] = Future()
@@ -51,42 +52,31 @@ def today() -> str:
 
 
 def _description(workspace: Workspace, git_state: str) -> Environment:
-    import shutil
-
     system = os.uname()
     name = "macOS" if system.sysname == "Darwin" else system.sysname
-    shell = "bash" if shutil.which("bash", path=workspace.environ.get("PATH", os.defpath)) else "sh"
+    shell = os.path.basename(shell_argv("", workspace.environ)[0])
     date = today()
-    text = f"Date: {date}\nSystem: {name} {system.machine}\nShell: {shell}\nGit: {git_state}"
-    return Environment(date, text)
+    return Environment(
+        date, f"Date: {date}\nSystem: {name} {system.machine}\nShell: {shell}\nGit: {git_state}"
+    )
 
 
 def _git_state(git: Git) -> str:
-    with contextlib.suppress(ToolError):
-        lines = _start_of_status(git)
-        branch = next((line.removeprefix(_BRANCH) for line in lines if line.startswith(_BRANCH)), b"")
-        return f"{_named(branch)}, {'dirty (uncommitted changes)' if _has_entry(lines) else 'clean'}"
-    with contextlib.suppress(ToolError):
-        return _named(git.run("branch", "--show-current").strip())
-    return "unknown"
-
-
-def _start_of_status(git: Git) -> list[bytes]:
-    """The headers, and enough more to tell whether any file is listed."""
-    output = bytearray()
+    status = bytearray()
 
     def take(chunk: bytes) -> None:
-        output.extend(chunk)
-        if _has_entry(bytes(output).splitlines()):
+        status.extend(chunk)
+        if _ENTRY.search(status):  # One is enough to tell, and the headers come first.
             raise EnoughError
 
     options = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=normal")
-    git.run("status", *options, sink=take)
-    return bytes(output).splitlines()
-
-
-def _has_entry(lines: list[bytes]) -> bool:
-    return any(not line.startswith(b"#") for line in lines)
+    with contextlib.suppress(ToolError):
+        git.run("status", *options, sink=take)
+        branch = bytes(status).partition(b"# branch.head ")[2].partition(b"\n")[0]
+        return f"{_named(branch)}, {'dirty (uncommitted changes)' if _ENTRY.search(status) else 'clean'}"
+    with contextlib.suppress(ToolError):
+        return _named(git.run("branch", "--show-current").strip())
+    return "unknown"
 
 
 def _named(branch: bytes) -> str:

@@ -35,14 +35,14 @@ def available(catalog: Catalog) -> tuple[Command, ...]:
 
 
 def usable_files(catalog: Catalog) -> list[CommandFile]:
-    """A built-in command wins a clash, and so does a skill."""
+    """Return the command files whose names no built-in command or skill has."""
     names = [*(command.name for command in BUILT_IN), *(skill.name for skill in catalog.skills)]
     taken = set(map(str.casefold, names)) if catalog.commands else set()
     return [file for file in catalog.commands if file.name.casefold() not in taken]
 
 
 def aliases(catalog: Catalog) -> dict[str, str]:
-    """``plugin:name`` for a plugin's skill, and a command's last name where no other file shares that."""
+    """Map ``plugin:name`` to a plugin's skill, and the last part of a command's name to it, if unique."""
     bare = Counter(file.name.rpartition(":")[2] for file in catalog.commands)
     short = {file.name.rpartition(":")[2]: file.name for file in usable_files(catalog)}
     of_skills = {
@@ -91,19 +91,13 @@ def permissions(approvals: SessionPermissions, arguments: str) -> str:
     verb, _, which = " ".join(arguments.split()).partition(" ")
     report = []
     if verb.lower() == "forget":
-        chosen = [
-            rule for number, rule in listed.items() if which.lower() in (number, "all") or which == rule.value
-        ]
+        chosen = [rule for n, rule in listed.items() if which.lower() in (n, "all") or which == rule.value]
         for rule in chosen:
             approvals.forget(rule)
         report = [f"Forgot {rule}." for rule in chosen] or ["Nothing was forgotten."]
-    lines = [f"{number}. {rule}" for number, rule in enumerate(approvals.answered, 1)]
-    if lines:
-        report += [
-            "Always allowed:",
-            "\n".join(lines),
-            "Use `/permissions forget NUMBER`, or `/permissions forget all`.",
-        ]
+    if numbered := "\n".join(f"{number}. {rule}" for number, rule in enumerate(approvals.answered, 1)):
+        advice = "Use `/permissions forget NUMBER`, or `/permissions forget all`."
+        report += ["Always allowed:", numbered, advice]
     else:
         report.append("No approvals are remembered for this workspace.")
     if rules := [f"- {rule.effect} `{rule.text}` ({rule.origin.name})" for rule in approvals.rules.written]:

@@ -65,12 +65,11 @@ class SchemaCheck:
         return trial if trial.errors else output
 
     def _validate(self, answer: str, token: CancelToken) -> StructuredOutput:
-        """A regular expression holds the interpreter's lock until it ends, so it runs in a child process."""
+        """Judge in a child process if there is a pattern, since a match holds the interpreter's lock."""
         if '"pattern":"' not in self._text and '"patternProperties":' not in self._text:
             return self._judge(answer)
-        finished = ProcessRunner(self._environ).run_module(
-            __name__, (self.schema, answer), token, PATTERN_SECS
-        )
+        job = (self.schema, answer)
+        finished = ProcessRunner(self._environ).run_module(__name__, job, token, PATTERN_SECS)
         if finished.code is None:
             slow = f"A pattern of the schema did not match the answer within {PATTERN_SECS} s."
             return StructuredOutput(self.schema.name, "validation_error", errors=(slow,))

@@ -1,25 +1,30 @@
-"""How the built-in tools are described to each family of models.
+"""Fits the tools to each family of models: how they are described, and how a very small model gets to edit.
 
-This changes only what a model is shown. Every tool takes all of its arguments from any model.
+A description changes only what a model is shown. Every tool takes all of its arguments from any model.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeGuard
 
+import msgspec
 from msgspec.structs import replace
 
 from anvil.core.model import ModelTraits, ToolSpec
 from anvil.core.tool import Tool
-from anvil.core.values import Value
+from anvil.core.values import Entry, ModelReply, ToolCall, Turn, Value
 from anvil.engine.prompt_config import PromptConfig
 from anvil.engine.tool_index import FIND_TOOLS, ToolIndex, definition
 from anvil.mcp.tool import McpTool
 from anvil.tools.base import BuiltinTool
-from anvil.tools.registry import TASK, UpdatePlan
+from anvil.tools.plans import UpdatePlan
+from anvil.tools.read import ReadFile
+from anvil.tools.registry import TASK, FindTools
 from anvil.tools.shell import BackgroundCommand
-from anvil.tools.toolbox import FindTools
+from anvil.tools.write import Edit, WriteFile
 
 ON_DEMAND_BYTES = 20_000
 
@@ -32,10 +37,7 @@ _ADVICE = {
     "update_plan": "Keep it current, with one step in_progress.",
 }
 _FAMILY_ADVICE = {
-    "gpt": {
-        "edit": "There is no apply_patch: use this.",
-        "read_file": "Omit arguments you do not need.",
-    },
+    "gpt": {"edit": "There is no apply_patch: use this.", "read_file": "Omit arguments you do not need."},
     "gemini": {"edit": "Give strings literally: add no backslashes."},
 }
 
@@ -82,8 +84,10 @@ def specs_for(traits: ModelTraits, tools: Mapping[str, Tool]) -> dict[str, ToolS
     """The tools that a model is told of, by name. Those of a host or an MCP server stay as they are."""
     specs = {}
     for name, tool in tools.items():
-        if traits.is_very_small and _is_beyond_a_small_model(tool):
-            continue
+        if traits.is_very_small and (
+            isinstance(tool, UpdatePlan | BackgroundCommand) or _is_from_bifrost(tool)
+        ):
+            continue  # Bifrost is attached unasked, and would more than double the request.
         if not isinstance(tool, BuiltinTool):
             specs[name] = tool.spec
         elif traits.is_very_small:
@@ -94,7 +98,7 @@ def specs_for(traits: ModelTraits, tools: Mapping[str, Tool]) -> dict[str, ToolS
 
 
 def with_bifrost_index(config: PromptConfig) -> PromptConfig:
-    """The root is told in full only of Bifrost's main tools. The rest stay in reach through an index."""
+    """Describe only Bifrost's main tools in full. The rest stay in reach through an index."""
     # The tools of a user's server of that name are never bare.
     bare = {name for name, tool in config.tools.items() if _is_from_bifrost(tool) and name == tool.bare}
     listed = {spec.name: spec for spec in config.specs if spec.name in bare - _MAIN_IN_BIFROST}
@@ -107,11 +111,8 @@ def with_bifrost_index(config: PromptConfig) -> PromptConfig:
 
 def with_tools_on_demand(config: PromptConfig) -> PromptConfig:
     """Replace long definitions of host and MCP tools with their names and ``find_tools``."""
-    own = {
-        n
-        for n, tool in config.tools.items()
-        if isinstance(tool, BuiltinTool | ToolIndex) or _is_from_bifrost(tool)
-    }
+    own = {name for name, tool in config.tools.items() if isinstance(tool, BuiltinTool | ToolIndex)}
+    own |= {name for name, tool in config.tools.items() if _is_from_bifrost(tool)}
     others = {spec.name: spec for spec in config.specs if spec.name not in own}
     size = sum(len(definition(spec).encode()) for spec in others.values())
     if size <= ON_DEMAND_BYTES or FIND_TOOLS in config.tools:
@@ -125,18 +126,12 @@ def _is_from_bifrost(tool: Tool) -> TypeGuard[McpTool]:
     return isinstance(tool, McpTool) and tool.server == "bifrost"
 
 
-def _is_beyond_a_small_model(tool: Tool) -> bool:
-    """Bifrost is attached unasked, and would more than double the request."""
-    return isinstance(tool, UpdatePlan | BackgroundCommand) or _is_from_bifrost(tool)
-
-
 def _advised(spec: ToolSpec, traits: ModelTraits) -> ToolSpec:
     advice = (_ADVICE.get(spec.name), _FAMILY_ADVICE.get(traits.family, {}).get(spec.name))
     parameters = spec.parameters
     if spec.name == TASK:  # Without its enum, it also takes an agent that is added later.
-        parameters = parameters | {
-            "properties": parameters["properties"] | {"subagent_type": {"type": "string"}}
-        }
+        properties = parameters["properties"] | {"subagent_type": {"type": "string"}}
+        parameters = parameters | {"properties": properties}
     return ToolSpec(spec.name, " ".join([spec.description, *filter(None, advice)]), parameters)
 
 
@@ -146,11 +141,49 @@ def _simplified(spec: ToolSpec, simple: _Simple) -> ToolSpec:
     properties = {name: known[name] for name in (*required, *simple.optional)}
     for name, description in simple.arguments.items():
         properties[name] = {"type": known[name]["type"], "description": description}
-    # It leans to the first, whatever it is told.
     if agents := properties.get("subagent_type", {}).get("enum"):
-        properties["subagent_type"] = {
-            "type": "string",
-            "enum": sorted(agents, key=lambda name: name != "explore"),
-        }
+        agents = sorted(agents, key=lambda name: name != "explore")  # The model leans to the first.
+        properties["subagent_type"] = {"type": "string", "enum": agents}
     parameters = {"type": "object", "properties": properties, "required": required}
     return ToolSpec(spec.name, simple.description or spec.description, parameters)
+
+
+class _FileCall(msgspec.Struct):
+    file_path: str
+
+
+def reviser_for(
+    traits: ModelTraits, tools: Collection[str]
+) -> Callable[[ModelReply, Sequence[Entry]], ModelReply] | None:
+    applies = traits.is_very_small and ReadFile.name in tools and Edit.name in tools
+    return _read_first if applies else None
+
+
+def _read_first(reply: ModelReply, history: Sequence[Entry]) -> ModelReply:
+    """Take a very small model's edit of a file that it has not read as a request to read the file.
+
+    Such a model guesses at ``old_string``, and repeats a guess that is in its history, whatever the error
+    says. All of the reply's calls give way, since the later ones may count on the edit.
+    """
+    edited = _paths(reply.calls, Edit.name)
+    if not edited or reply.stop != "end_turn":
+        return reply
+    earlier = [call for entry in history if isinstance(entry, Turn) for call in entry.reply.calls]
+    seen = {*_paths(earlier, ReadFile.name), *_paths([*earlier, *reply.calls], WriteFile.name)}
+    reads = tuple(
+        ToolCall("", ReadFile.name, msgspec.json.encode(_FileCall(path)).decode())
+        for path in dict.fromkeys(edited)
+        if path not in seen
+    )
+    return msgspec.structs.replace(reply, calls=reads) if reads else reply
+
+
+def _paths(calls: Sequence[ToolCall], tool: str) -> list[str]:
+    paths = []
+    for call in calls:
+        if call.name == tool:
+            with contextlib.suppress(
+                msgspec.DecodeError, RecursionError, UnicodeError
+            ):  # The call will fail.
+                paths.append(os.path.normpath(msgspec.json.decode(call.arguments, type=_FileCall).file_path))
+    return paths

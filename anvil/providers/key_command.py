@@ -14,8 +14,7 @@ from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import explain
 from anvil.core.redaction import Redactor
 from anvil.core.values import Value
-from anvil.processes.runner import ProcessRunner
-from anvil.processes.shell import shell_argv
+from anvil.processes.runner import ProcessRunner, shell_argv
 from anvil.providers.failures import RequestError
 from anvil.providers.presets import Provider
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, printable_line
 from anvil.core.values import Value
-from anvil.processes.group import ProcessGroup
+from anvil.processes.child import ProcessGroup
 from anvil.sandbox.job import START_SECS
 from anvil.sandbox.mounts import Mount, arguments, without_overlay
 

@@ -30,15 +30,14 @@ from anvil.engine.prompt_config import (
 )
 from anvil.lanes.checks import CheckReviewer, Work
 from anvil.prompts import slash_commands
-from anvil.prompts.briefing import kept_briefing
 from anvil.prompts.environment import start_describing, today
-from anvil.prompts.news import news
+from anvil.prompts.news import kept_briefing, news
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.root_tools import RootTools, briefing_of
 from anvil.sessions.session_team import SessionTeam
 from anvil.tools.base import ToolContext
+from anvil.tools.registry import Toolbox
 from anvil.tools.skills import activation, open_files
-from anvil.tools.toolbox import Toolbox
 
 
 class SessionPromptPreparer:

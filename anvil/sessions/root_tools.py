@@ -21,18 +21,15 @@ from anvil.engine.prompt_config import (
 from anvil.lanes.lane_builder import LaneBuilder
 from anvil.lanes.task_tool import TaskTool, listing_of
 from anvil.mcp.tool import with_server_instructions
-from anvil.prompts.briefing import changes_since
 from anvil.prompts.environment import root_prompt
-from anvil.prompts.news import mode_line
-from anvil.prompts.read_first import reviser_for
-from anvil.prompts.tool_descriptions import specs_for, with_bifrost_index, with_tools_on_demand
+from anvil.prompts.news import changes_since, mode_line
+from anvil.prompts.tool_descriptions import reviser_for, specs_for, with_bifrost_index, with_tools_on_demand
 from anvil.providers.model_selection import ModelChoice
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_team import SessionTeam
-from anvil.tools.propose_plan import ProposePlan
-from anvil.tools.registry import TASK
+from anvil.tools.plans import ProposePlan
+from anvil.tools.registry import TASK, Toolbox
 from anvil.tools.skills import ActivateSkill
-from anvil.tools.toolbox import Toolbox
 
 
 class RootTools(Value, frozen=True):

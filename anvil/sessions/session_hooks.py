@@ -23,7 +23,7 @@ from anvil.permissions.trust import ActiveHook, origin_of
 from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_rules import rules_for
-from anvil.tools.toolbox import Toolbox
+from anvil.tools.registry import Toolbox
 from anvil.workspace.workspace import Workspace
 
 logger = logging.getLogger("anvil")

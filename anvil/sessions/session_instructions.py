@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anvil.catalog.instructions import InstructionFile, InstructionReader, joined
 from anvil.engine.prompt_config import CallHooks
-from anvil.prompts.nearby_instructions import NearbyInstructions
+from anvil.prompts.news import NearbyInstructions
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.workspace.workspace import Workspace
 

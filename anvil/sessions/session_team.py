@@ -21,10 +21,9 @@ from anvil.sessions.resources import SessionResources
 from anvil.sessions.session_instructions import PromptInstructions
 from anvil.sessions.session_rules import rules_for
 from anvil.sessions.team_trust import team_setup
-from anvil.tools.toolbox import Toolbox
+from anvil.tools.registry import Toolbox
 from anvil.undo.session_snapshots import WatchedReviewer
-from anvil.workspace.disk_view import DiskView
-from anvil.workspace.workspace import Workspace
+from anvil.workspace.workspace import DiskView, Workspace
 
 if TYPE_CHECKING:
     from anvil.permissions.trust import Grant

@@ -3,33 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, printable_line
 from anvil.core.results import listed
-from anvil.core.tool import ProgressFeed
 
-
-class Followed(Protocol):
-    """A command that may outlast its call. ``running.py`` has the one kind."""
-
-    text: str
-    is_stopped: bool  # Set to have it ended.
-    is_reported: bool  # Whether a model has been told of its end.
-    has_ended: threading.Event
-    code: int | None  # Once it has ended, where that is known.
-    last_lines: str
-
-    @property
-    def outcome(self) -> str: ...
-
-    def wait(self, seconds: float, progress: ProgressFeed, token: CancelToken) -> None: ...
-
-    def read(self) -> str: ...
-
-    def take_notes(self) -> list[str]: ...
+if TYPE_CHECKING:  # A session opens with this module, and loads the tools only for its first prompt.
+    from anvil.tools.commands import RunningCommand
 
 
 class BackgroundCommands:
@@ -40,17 +20,17 @@ class BackgroundCommands:
 
     def __init__(self, root: BackgroundCommands | None = None, *, shares: bool = False) -> None:
         self._numbers: itertools.count[int] = root._numbers if root else itertools.count(1)
-        self._known: dict[int, Followed] = root._known if root and shares else {}
+        self._known: dict[int, RunningCommand] = root._known if root and shares else {}
         self._heir = root if shares else None
-        self._awaited: dict[int, Followed] = {}
+        self._awaited: dict[int, RunningCommand] = {}
 
-    def add(self, command: Followed) -> int:
+    def add(self, command: RunningCommand) -> int:
         self._known[number := next(self._numbers)] = command
         for each in filter(None, (self, self._heir)):
             each._awaited[number] = command
         return number
 
-    def get(self, number: int) -> Followed:
+    def get(self, number: int) -> RunningCommand:
         if number not in self._known:
             known = listed(list(map(str, self._known.copy()))[::-1], 10)
             raise ToolError(
@@ -64,10 +44,7 @@ class BackgroundCommands:
         return {n: each.text for n, each in self._known.copy().items() if not each.has_ended.is_set()}
 
     def take_ended(self) -> list[tuple[str, str]]:
-        """Return a line for the user and a text for the model on each that has ended unseen.
-
-        It does no I/O.
-        """
+        """Return a line for the user and a text for the model on each that has ended unseen. Does no I/O."""
         news = []
         for number, command in self._awaited.copy().items():
             if not command.has_ended.is_set():

@@ -27,7 +27,7 @@ from typing import (
 import msgspec
 
 from anvil.catalog.definitions import Skill
-from anvil.config.settings import DEFAULTS, Settings
+from anvil.config.settings import DEFAULTS, Count, Settings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import ModelTraits, ToolSpec
@@ -36,7 +36,7 @@ from anvil.core.tool import Access, Action, Arguments, Intent, Label
 from anvil.core.values import Outcome, ToolKind, Value
 from anvil.file_names import escape
 from anvil.permissions.policy import Scope
-from anvil.processes.admission import patiently
+from anvil.processes.runner import patiently
 from anvil.tools.background import BackgroundCommands
 from anvil.workspace.workspace import Workspace
 
@@ -108,12 +108,12 @@ class BuiltinTool(abc.ABC, Generic[A]):
 
     @abc.abstractmethod
     def action(self, call: A, token: CancelToken) -> Action:
-        """As ``Tool.prepare``, with checked arguments."""
+        """Do the work of ``Tool.prepare``, with checked arguments."""
 
-    def label_at(self, path: str, title: str, kind: ToolKind) -> Label:
-        """A one-line label that points at a path, if there is one."""
+    def label_at(self, words: str, path: str, kind: ToolKind) -> Label:
+        """Return a one-line label of some words and a path, which it points at if there is one."""
         locations = (escape(os.path.normpath(self.workspace.locate(path))),) if path else ()
-        title = escape(title.strip())
+        title = escape(f"{words} {path}".strip())
         return Label(title if len(title) <= 200 else f"{title[:100]}…{title[-99:]}", kind, locations)
 
     def reading(self, path: str, real: Path, read: Callable[[], str | Outcome], token: CancelToken) -> Action:
@@ -135,9 +135,13 @@ class Param(msgspec.Struct, frozen=True):
     shown_as: Any = None  # A narrower type than the one that is taken.
 
 
+FilePath = Annotated[str, Param("Relative path")]
+Continuation = Annotated[Count, Param("Only if a cut result asks")]
+
+
 @functools.cache
 def schema_of(struct: type[msgspec.Struct]) -> Schema:
-    """The result is shared, so copy what you change."""
+    """Return the JSON Schema of a tool's arguments. The result is shared, so copy what you change."""
     properties, required = {}, []
     for field in msgspec.structs.fields(struct):
         notes = getattr(field.type, "__metadata__", ())
@@ -146,7 +150,8 @@ def schema_of(struct: type[msgspec.Struct]) -> Schema:
             schema = _schema(param.shown_as or field.type)
             described = {"description": param.description} if param.description else {}
             properties[field.name] = {"type": schema["type"], **described, **schema}
-            required += [field.name] * (field.required or param.required)
+            if field.required or param.required:
+                required.append(field.name)
     return {"type": "object", "properties": properties, "required": required}
 
 

@@ -20,8 +20,8 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.tool import Action, Arguments, Label
 from anvil.file_names import escape
-from anvil.tools.base import BuiltinTool, Param, shown
-from anvil.tools.paging import Continuation, Page
+from anvil.tools.base import BuiltinTool, Continuation, Param, shown
+from anvil.tools.paging import Page
 from anvil.workspace.git import Git
 from anvil.workspace.workspace import Workspace
 
@@ -51,8 +51,8 @@ class GitInspect(BuiltinTool[InspectCall]):
     )
 
     def label(self, arguments: Arguments) -> Label:
-        words = filter(None, (shown(arguments, name) for name in ("operation", "revision", "path")))
-        return self.label_at(shown(arguments, "path"), " ".join(("git", *words)), "read")
+        words = filter(None, ("git", shown(arguments, "operation"), shown(arguments, "revision")))
+        return self.label_at(" ".join(words), shown(arguments, "path"), "read")
 
     def action(self, call: InspectCall, token: CancelToken) -> Action:
         revision, colon, file = call.revision.strip().partition(":")
@@ -62,21 +62,16 @@ class GitInspect(BuiltinTool[InspectCall]):
         if colon and not file.startswith(("./", "../")):  # As in Git, it then starts at the root.
             file = os.path.relpath(self.workspace.root / file, self.workspace.cwd)
         view = _View(self.workspace, file or call.path, token)
-        return self.reading(
-            file or call.path,
-            view.target,
-            lambda: self._inspect(call, view, revision, bool(colon)) or "[Nothing to show.]",
-            token,
-        )
 
-    def _inspect(self, call: InspectCall, view: _View, revision: str, one_file: bool) -> str:
-        limit = call.limit or (LOG_LINES if call.operation == "log" else 0)
-        skipped = call.offset if call.operation == "blame" else 0
-        page = Page(call.offset, call.column, limit, skipped=skipped, redact=self.workspace.redact)
-        view.git.run(*(view.file_at(revision) if one_file else view.command(call, revision)), sink=page.feed)
-        if call.operation == "diff" and ".." not in revision:
-            return page.of(view.untracked())
-        return page.text()
+        def inspect() -> str:
+            limit = call.limit or (LOG_LINES if call.operation == "log" else 0)
+            skipped = call.offset if call.operation == "blame" else 0
+            page = Page(call.offset, call.column, limit, skipped=skipped, redact=self.workspace.redact)
+            view.git.run(*(view.file_at(revision) if colon else view.command(call, revision)), sink=page.feed)
+            is_uncommitted = call.operation == "diff" and ".." not in revision
+            return (page.of(view.untracked()) if is_uncommitted else page.text()) or "[Nothing to show.]"
+
+        return self.reading(file or call.path, view.target, inspect, token)
 
 
 class _View:
@@ -104,12 +99,8 @@ class _View:
         match call.operation:
             case "status":
                 status = ("status", "--untracked-files=all")
-                return (
-                    *status,
-                    "--short",
-                    "--branch",
-                    *self._shown(*status, "--porcelain", "-z", "--no-renames"),
-                )
+                paths = self._shown(*status, "--porcelain", "-z", "--no-renames")
+                return (*status, "--short", "--branch", *paths)
             case "diff":
                 span = self._range(revision) if revision else self._head()
                 return ("diff", *form, span, *self._shown("diff", *_NAMES, span))
@@ -140,20 +131,20 @@ class _View:
         """The pathspecs, less what a rule hides of the files that a command lists."""
         if not self._hidden:
             return self._paths
-        names = os.fsdecode(self.git.run(*listing, *self._paths)).split("\0")[:-1]
+        names = self.git.names(*listing, *self._paths)
         # Status puts two letters before each name, and starts at the root.
         paths = (self._root / name[3:] if listing[0] == "status" else self._base / name for name in names)
         tops = {self._hidden_top(path) for path in paths if self._hidden.match(str(path))}
         return [*self._paths, *(f":(exclude,literal){top.relative_to(self._base)}" for top in sorted(tops))]
 
     def _hidden_top(self, path: Path) -> Path:
-        """A hidden folder takes one pathspec, however many files it holds."""
+        """Return the highest hidden folder around a path, which takes one pathspec for all its files."""
         while self._base in path.parent.parents and self._hidden.match(str(path.parent)):
             path = path.parent
         return path
 
     def _head(self) -> str:
-        """Before the first commit, everything is compared with the empty tree."""
+        """Return HEAD or, before the first commit, the empty tree."""
         return self._find("HEAD") or self.git.run("hash-object", "-t", "tree", "--stdin").decode().strip()
 
     def _range(self, revision: str) -> str:

@@ -82,7 +82,7 @@ def tool(
 
 
 def adapt(function: Callable[..., Any]) -> HostTool:
-    """A function that was not decorated is serial and gated."""
+    """Return the engine's side of a function. One that was not decorated is serial and gated."""
     return (function if isinstance(function, Tool) else tool(function))._adapter
 
 
@@ -93,11 +93,8 @@ class HostTool:
         self, function: Callable[..., Any], read_only: bool, name: str | None, description: str | None
     ) -> None:
         name = getattr(function, "__name__", "") if name is None else name
-        if (
-            not callable(function)
-            or inspect.isgeneratorfunction(function)
-            or inspect.isasyncgenfunction(function)
-        ):
+        is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        if is_generator or not callable(function):
             raise UsageError(f"A tool must be a function that returns its result, not {function!r:.80}.")
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise UsageError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, _ or -.")
@@ -160,7 +157,7 @@ def _evaluated(parameter: inspect.Parameter, function: Callable[..., Any]) -> in
 
 def converted(value: object, kind: Any) -> object:
     """Turn JSON data into a host's type. Raises ``msgspec.ValidationError`` if it does not fit."""
-    return msgspec.convert(value, kind, strict=False, dec_hook=_path)
+    return msgspec.convert(value, kind, strict=False, dec_hook=lambda path_type, text: path_type(text))
 
 
 def schema_for(kind: Any) -> dict[str, Any]:
@@ -183,15 +180,8 @@ def _path_schema(kind: type) -> dict[str, Any]:
     return {"type": "string"}
 
 
-def _path(kind: type, value: object) -> object:
-    return kind(value)
-
-
 def _is_token(parameter: inspect.Parameter) -> bool:
-    return parameter.annotation is CancelToken or set(typing.get_args(parameter.annotation)) == {
-        CancelToken,
-        type(None),
-    }
+    return parameter.annotation in (CancelToken, CancelToken | None)
 
 
 def _schema(parameters: list[inspect.Parameter]) -> dict[str, Any]:

@@ -5,18 +5,13 @@ from __future__ import annotations
 import codecs
 import io
 from collections.abc import Iterable
-from typing import Annotated
 
-from anvil.config.settings import Count
 from anvil.core.errors import ToolError
 from anvil.core.redaction import NO_KEYS, Redactor
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.processes.runner import EnoughError
-from anvil.tools.base import Param
 
 PAGE_BYTES = MAX_RESULT_BYTES - 2000  # The rest is for notes.
-
-Continuation = Annotated[Count, Param("Only if a cut result asks")]
 
 
 class Page:
@@ -71,12 +66,12 @@ class Page:
 
     @property
     def span(self) -> tuple[int, int]:
-        """After ``text``: where the bytes that it showed start and end in the source."""
+        """Where the bytes that ``text`` has shown start and end in the source."""
         start = self._fed - len(self._kept)
         return start, start + self._shown
 
     def text(self, total: int | None = None) -> str:
-        """``total`` is the number of lines in the source, if that is known."""
+        """Return the page. ``total`` is the number of lines in the source, if that is known."""
         self._of = "" if total is None else f" of {total}"
         if self._offset and not self._kept:
             total = self._offset - self._lines_to_skip + self._unfinished_line

@@ -20,17 +20,14 @@ from anvil.core.seen_files import spans
 from anvil.core.tool import Action, Arguments, Label
 from anvil.core.values import FileSeen, Image, Outcome
 from anvil.file_names import escape
-from anvil.tools.base import BuiltinTool, Param, shown
-from anvil.tools.overwriting import new_hash
-from anvil.tools.paging import Continuation, Page
+from anvil.tools.base import BuiltinTool, Continuation, FilePath, Param, shown
+from anvil.tools.paging import Page
 from anvil.workspace.atomic_write import file_errors
 from anvil.workspace.images import MAX_IMAGE_BYTES, image_type
 from anvil.workspace.text_edit import MAX_FILE_BYTES
 
 LARGE_BYTES = 1000
 _START_BYTES = 1 << 16
-
-FilePath = Annotated[str, Param("Relative path")]
 
 
 def open_regular(real: Path, path: str) -> BinaryIO:
@@ -57,14 +54,15 @@ class ReadFile(BuiltinTool[ReadCall]):
     description = "Read a text file or an image."
 
     def label(self, arguments: Arguments) -> Label:
-        path = shown(arguments, "file_path")
-        return self.label_at(path, f"Read {path}", "read")
+        return self.label_at("Read", shown(arguments, "file_path"), "read")
 
     def action(self, call: ReadCall, token: CancelToken) -> Action:
         real = self.workspace.resolve(call.file_path)
         return self.reading(call.file_path, real, lambda: self._read(call, real, token), token)
 
     def _read(self, call: ReadCall, real: Path, token: CancelToken) -> Outcome:
+        import hashlib
+
         path = call.file_path
         token.raise_if_cancelled()
         with file_errors(path), open_regular(real, path) as file:
@@ -75,9 +73,8 @@ class ReadFile(BuiltinTool[ReadCall]):
             if b"\0" in start[:8000]:
                 raise ToolError(f"{escape(path)} is a binary or UTF-16 file of {size} bytes, not UTF-8 text.")
             bom = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
-            redact, hashed = self.workspace.redact, new_hash()
+            redact, hashed = self.workspace.redact, hashlib.sha256(start)
             page = Page(call.offset, call.column, call.limit, numbered=call.line_numbers, redact=redact)
-            hashed.update(start)
             is_noted = size <= MAX_FILE_BYTES  # No tool can overwrite a larger one.
             note = hashed.update if is_noted else len
             rest = _blocks(file, note, token) if len(start) == _START_BYTES else iter(())
@@ -128,14 +125,11 @@ class ListDirectory(BuiltinTool[ListCall]):
     description = "List a directory, with the sizes of large files."
 
     def label(self, arguments: Arguments) -> Label:
-        path = shown(arguments, "path")
-        return self.label_at(path, f"List {path}", "read")
+        return self.label_at("List", shown(arguments, "path"), "read")
 
     def action(self, call: ListCall, token: CancelToken) -> Action:
         folder = self.workspace.resolve(call.path)
-        return self.reading(
-            call.path, folder, lambda: self._list(call, folder) or "[The directory is empty.]", token
-        )
+        return self.reading(call.path, folder, lambda: self._list(call, folder), token)
 
     def _list(self, call: ListCall, folder: Path) -> str:
         with file_errors(call.path):
@@ -147,4 +141,4 @@ class ListDirectory(BuiltinTool[ListCall]):
             for name in names
             if name not in private and not hidden.match(os.path.join(folder, name))
         )
-        return Page(call.offset).of(lines)
+        return Page(call.offset).of(lines) or "[The directory is empty.]"

@@ -1,4 +1,4 @@
-"""``glob`` and ``grep_search``."""
+"""``glob`` and ``grep_search``. Git does the walking and the matching, and its output is worded here."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -18,11 +18,11 @@ from anvil.core.globs import Glob, alternatives
 from anvil.core.results import listed
 from anvil.core.tool import Action, Arguments, Label
 from anvil.file_names import escape
-from anvil.tools.base import BuiltinTool, Param, shown
-from anvil.tools.grep_output import GrepReader, worded
-from anvil.tools.paging import Continuation, Page
+from anvil.processes.runner import EnoughError
+from anvil.tools.base import BuiltinTool, Continuation, Param, shown
+from anvil.tools.paging import PAGE_BYTES, Page
 from anvil.workspace.atomic_write import file_errors
-from anvil.workspace.walk import likely_links, tracked_but_ignored, walk, walker
+from anvil.workspace.git import likely_links, tracked_but_ignored, walk, walker
 from anvil.workspace.workspace import Workspace
 
 DEFAULT_MATCHES = 200
@@ -32,6 +32,11 @@ _BOUNDED = {"GIT_ALLOC_LIMIT": str(MAX_SEARCHED_BYTES)}
 _NAMES_AT_ONCE = 500
 _ANY_LINE_END = "(*ANYCRLF)"  # Lets $ match before CRLF.
 _IGNORED = "What .gitignore names is skipped, unless Git tracks it or path names it."
+
+LINE_BYTES = 400
+_LONGEST_LINE = 1 << 20  # No more than this of a line is held.
+_LINE = re.compile(rb"(?:--\n)?([^\0]*)\0(\d+)\0(?:(\d+)\0)?([^\n]*)\n")  # A line of context has no column.
+_FILE = re.compile(rb"([^\0]*)\0")
 
 
 def _existing(workspace: Workspace, path: str) -> Path:
@@ -56,7 +61,8 @@ def _skipped_links(workspace: Workspace, folder: Path, names: Iterable[str], *, 
             holds_more = os.path.isdir(real) or (files and os.path.isfile(real))
             if holds_more and may_show(link) and may_show(real):
                 skipped.append(workspace.show(link))
-    return f"\n[Symlinks were skipped. To search one, give it as path: {listed(skipped, 10)}]" * bool(skipped)
+    note = f"\n[Symlinks were skipped. To search one, give it as path: {listed(skipped, 10)}]"
+    return note if skipped else ""
 
 
 class GlobCall(msgspec.Struct):
@@ -72,7 +78,7 @@ class FindFiles(BuiltinTool[GlobCall]):
 
     def label(self, arguments: Arguments) -> Label:
         path = shown(arguments, "path")
-        return self.label_at(path, f"Find {shown(arguments, 'pattern')} {path and f'in {path}'}", "search")
+        return self.label_at(f"Find {shown(arguments, 'pattern')} {path and 'in'}", path, "search")
 
     def action(self, call: GlobCall, token: CancelToken) -> Action:
         path, pattern = call.path, call.pattern
@@ -101,10 +107,14 @@ class GrepCall(msgspec.Struct):
     context: Annotated[Count, Param("Lines around each match")] = 0
     files_only: bool = False
 
-    def options(self) -> list[str]:
+    @property
+    def most_matches(self) -> int:
+        return self.limit or DEFAULT_MATCHES
+
+    def command(self) -> list[str]:
         form = ["--line-number", "--column", f"--context={min(self.context, MAX_CONTEXT)}"]
         return [
-            *("--no-index", "--perl-regexp", "-I", "--null"),
+            *("grep", "--no-index", "--perl-regexp", "-I", "--null"),
             *(["--files-with-matches"] if self.files_only else form),
             *(["--ignore-case"] if self.ignore_case else []),
             *("-e", _ANY_LINE_END + self.pattern),
@@ -118,7 +128,7 @@ class GrepSearch(BuiltinTool[GrepCall]):
 
     def label(self, arguments: Arguments) -> Label:
         path = shown(arguments, "path")
-        return self.label_at(path, f"Search {shown(arguments, 'pattern')} {path and f'in {path}'}", "search")
+        return self.label_at(f"Search {shown(arguments, 'pattern')} {path and 'in'}", path, "search")
 
     def action(self, call: GrepCall, token: CancelToken) -> Action:
         if "\n" in call.pattern:
@@ -128,9 +138,8 @@ class GrepSearch(BuiltinTool[GrepCall]):
         def search() -> str:
             text = self._search(call, target, token)
             names = (likely_links if text else walk)(self.workspace, target, token) if target.is_dir() else ()
-            return (text or f"No matches. {_IGNORED}") + _skipped_links(
-                self.workspace, target, names, files=True
-            )
+            links = _skipped_links(self.workspace, target, names, files=True)
+            return (text or f"No matches. {_IGNORED}") + links
 
         return self.reading(call.path, target, search, token)
 
@@ -140,18 +149,15 @@ class GrepSearch(BuiltinTool[GrepCall]):
             folder, pathspecs = target, _pathspecs(call.glob)
             missed = [f":(literal){n}" for n in tracked_but_ignored(self.workspace, folder, token, pathspecs)]
             scopes = [["--exclude-standard", "--", *pathspecs]]
-            scopes += [
-                ["--", *missed[at : at + _NAMES_AT_ONCE]] for at in range(0, len(missed), _NAMES_AT_ONCE)
-            ]
-        limit, may_show, found = call.limit or DEFAULT_MATCHES, _may_show(self.workspace, target), []
+            for at in range(0, len(missed), _NAMES_AT_ONCE):
+                scopes.append(["--", *missed[at : at + _NAMES_AT_ONCE]])
+        may_show, found = _may_show(self.workspace, target), []
         spared = [f":(exclude,literal){name}" for name in too_large]
         with walker(self.workspace, folder, token) as git:
             for number, scope in enumerate(scopes):
-                reader = GrepReader(self.workspace, folder, may_show, limit, call.files_only)
+                reader = _GrepReader(self.workspace, folder, may_show, call)
                 try:
-                    git.run(
-                        "grep", *call.options(), *scope, *spared, sink=reader.feed, ok=(0, 1), env=_BOUNDED
-                    )
+                    git.run(*call.command(), *scope, *spared, sink=reader.feed, ok=(0, 1), env=_BOUNDED)
                 except ToolError as error:
                     if not too_large and re.search("attempting to allocate|Out of memory", str(error)):
                         return self._without_large_files(call, target, token)
@@ -159,10 +165,10 @@ class GrepSearch(BuiltinTool[GrepCall]):
                 found += reader.found
                 if number and reader.is_full:  # The names that are left sort after these.
                     break
-        return worded(found, limit, bool(call.context) and not call.files_only)
+        return _worded(found, call)
 
     def _without_large_files(self, call: GrepCall, target: Path, token: CancelToken) -> str:
-        """Git reads each file whole. Sizes are looked up only now, since that would slow every search."""
+        """Search again without the files too large for Git. Looking for them first would slow each search."""
         why = f"over {MAX_SEARCHED_BYTES >> 20} MiB"
         names = walk(self.workspace, target, token) if target.is_dir() else ()
         if not (large := [name for name in names if (target / name).lstat().st_size >= MAX_SEARCHED_BYTES]):
@@ -173,7 +179,7 @@ class GrepSearch(BuiltinTool[GrepCall]):
 
 
 def _pathspecs(glob: str) -> list[str]:
-    """A glob with no slash matches at any depth, and one that starts with ! leaves files out."""
+    """Spell a glob for Git. One with no slash matches at any depth, and one that starts with ! excludes."""
     if not glob:
         return []
     magic = ":(exclude,glob)" if glob.startswith("!") else ":(glob)"
@@ -190,3 +196,83 @@ def _reworded(complaint: str) -> str:
         cause = complaint.rpartition("': ")[2]
         return f"Invalid regular expression: {cause}. Put a backslash before ( [ * + ? to match them as text."
     return complaint
+
+
+class Found(NamedTuple):
+    """One line of a result. They sort as Git sorts them."""
+
+    name: bytes
+    number: int
+    is_match: bool
+    text: str
+
+
+class _GrepReader:
+    """Takes the output of one ``git grep`` as it comes, and stops it once there is more than enough."""
+
+    def __init__(
+        self, workspace: Workspace, folder: Path, may_show: Callable[[Path], bool], call: GrepCall
+    ) -> None:
+        self._workspace, self._folder, self._may_show = workspace, folder, may_show
+        self._entry = _FILE if call.files_only else _LINE
+        self._pending = b""
+        self._matches_left, self._room = call.most_matches, PAGE_BYTES
+        self._latest: tuple[bytes, str | None] = b"", None  # A name, and how it is shown if it may be.
+        self.found: list[Found] = []
+
+    @property
+    def is_full(self) -> bool:
+        return min(self._matches_left, self._room) < 0
+
+    def feed(self, chunk: bytes) -> None:
+        if len(self._pending) > _LONGEST_LINE and b"\n" not in chunk:
+            return
+        data, start = self._pending + chunk, 0
+        while entry := self._entry.match(data, start):
+            if path := self._shown(entry[1]):
+                self.found.append(found := self._found(path, entry))
+                self._matches_left -= found.is_match
+                self._room -= len(found.text.encode())
+                if self.is_full:
+                    raise EnoughError
+            start = entry.end()
+        self._pending = data[start:]
+
+    def _shown(self, name: bytes) -> str | None:
+        if name != self._latest[0]:
+            file = self._folder / os.fsdecode(name)
+            self._latest = name, self._workspace.show(file) if self._may_show(file) else None
+        return self._latest[1]
+
+    def _found(self, path: str, entry: re.Match[bytes]) -> Found:
+        if self._entry is _FILE:
+            return Found(entry[1], 0, True, f"{path}\n")
+        name, number, column, text = entry.groups()
+        mark, part = ":" if column else "-", _around(self._workspace.redact.data(text), int(column or 0))
+        return Found(name, int(number), bool(column), f"{path}{mark}{int(number)}{mark}{part}\n")
+
+
+def _worded(found: Iterable[Found], call: GrepCall) -> str:
+    """Join the findings of several readers into one result."""
+    has_context = call.context and not call.files_only
+    lines: list[str] = []
+    matches, room, previous = 0, PAGE_BYTES, None
+    for each in sorted(set(found)):
+        is_apart = has_context and previous and (previous.name, previous.number + 1) != each[:2]
+        line, previous = f"--\n{each.text}" if is_apart else each.text, each
+        room -= len(line.encode())
+        if room < 0 or (each.is_match and matches == call.most_matches):
+            advice = "Narrow pattern, path or glob" + ("" if room < 0 else ", or raise limit")
+            lines.append(f"[Cut after {matches} matches; there are more. {advice}.]")
+            break
+        matches += each.is_match
+        lines.append(line)
+    return "".join(lines)
+
+
+def _around(text: bytes, column: int) -> str:
+    """Cut a long line to the part around its first match."""
+    text = text.removesuffix(b"\r")
+    start = max(column - LINE_BYTES // 4, 0) if len(text) > LINE_BYTES and column < _LONGEST_LINE else 0
+    part = text[start : start + LINE_BYTES].decode("utf-8-sig", "replace")
+    return f"{'…' if start else ''}{part}{'…' if len(text) > start + LINE_BYTES else ''}"

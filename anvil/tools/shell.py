@@ -20,8 +20,7 @@ from anvil.core.values import Outcome
 from anvil.file_names import escape
 from anvil.permissions.policy import Scope
 from anvil.tools.base import BuiltinTool, Param, schema_of, shown
-from anvil.tools.commands import Shell
-from anvil.tools.running import RunningCommand
+from anvil.tools.commands import RunningCommand, Shell
 
 DEFAULT_SECS = 60
 MAX_SECS = 600
@@ -114,9 +113,8 @@ class RunShellCommand(BuiltinTool[ShellCall]):
         if not os.path.isdir(folder):
             from anvil.workspace.lookalikes import lookalike_file
 
-            raise ToolError(
-                f"{escape(directory or folder)} is not a directory. {lookalike_file(str(folder))}".rstrip()
-            )
+            lookalike = lookalike_file(str(folder))
+            raise ToolError(f"{escape(directory or folder)} is not a directory. {lookalike}".rstrip())
         return folder
 
     def _run(self, call: ShellCall, folder: Path, progress: ProgressFeed, token: CancelToken) -> Outcome:
@@ -124,13 +122,11 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             raise ToolError(f"{escape(call.directory)} now leads elsewhere, so the command was not run.")
         access = self._access(call.read_only, call.outside_sandbox)
         sandbox = None if access is Access.COMMAND else self.context.sandbox
-        shell, seconds = Shell(self.workspace, sandbox, access is Access.READ), call.seconds
-        command, left = (
-            RunningCommand(shell, call.command, progress),
-            None if sandbox else self.context.sandbox,
-        )
+        left = None if sandbox else self.context.sandbox
+        shell = Shell(self.workspace, sandbox, read_only=access is Access.READ)
+        command = RunningCommand(shell, call.command, progress)
         with left.leaving(token) if left else contextlib.nullcontext():
-            code = command.run(folder, seconds, token, background=call.background)
+            code = command.run(folder, call.seconds, token, background=call.background)
         has_ended, output, notes = command.has_ended.is_set(), command.read(), command.take_notes()
         if sandbox and not any("--sandbox-host" in note for note in notes):
             from anvil.sandbox.obstacles import obstacle
@@ -148,7 +144,7 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             output = output or "[The command succeeded with no output.]"
         if code == 0:
             return Outcome(_with_notes(output, notes))
-        failure = _failure(code, seconds, may_linger=not shell.read_only)
+        failure = _failure(code, call.seconds, may_linger=not shell.read_only)
         raise ToolError(_with_notes(f"{failure}\n{output}".rstrip("\n"), notes))
 
     def _access(self, read_only: bool, outside_sandbox: bool) -> Access:
@@ -183,7 +179,8 @@ class BackgroundCommand(BuiltinTool[FollowCall]):
         seconds = {"read": 0, "wait": _seconds(call.timeout), "stop": DEFAULT_SECS}[call.action]
         command.wait(seconds, progress, token)
         command.is_reported = has_ended = command.has_ended.is_set()
-        state = command.outcome if has_ended else "is still running" + f" after {seconds} s" * bool(seconds)
+        waited = f" after {seconds} s" if seconds else ""
+        state = command.outcome if has_ended else f"is still running{waited}"
         text = _with_notes(command.read(), [f"Background command {call.id} {state}.", *command.take_notes()])
         if call.action == "wait" and command.code and not command.is_stopped:
             raise ToolError(text)
@@ -199,7 +196,7 @@ def _with_notes(text: str, notes: list[str]) -> str:
 
 
 def _is_set(arguments: Arguments, name: str) -> bool:
-    """As the call will be read. A value that is no boolean fails it then."""
+    """Read an unchecked flag as ``prepare`` will. A value that is no boolean fails the call there."""
     try:
         return msgspec.convert(arguments.get(name, False), bool, strict=False)
     except (msgspec.ValidationError, UnicodeError):
@@ -208,7 +205,7 @@ def _is_set(arguments: Arguments, name: str) -> bool:
 
 def _failure(code: int | None, seconds: int, *, may_linger: bool) -> str:
     if code is None:
-        advice = ", or set background and wait for it with background_command" * may_linger
+        advice = ", or set background and wait for it with background_command" if may_linger else ""
         return (
             f"The command timed out after {seconds} s and was stopped. Raise timeout (at most "
             f"{MAX_SECS * 1000} ms){advice}."

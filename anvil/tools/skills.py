@@ -31,7 +31,7 @@ Described = TypeVar("Described", bound=Skill | ToolSpec)
 
 
 def activation(skill: Skill, workspace: Workspace, arguments: str = "") -> SkillActivated:
-    """With what the model reads when it activates a skill, or when the user types ``/name arguments``."""
+    """Return what the model reads when it activates a skill, or when the user types ``/name arguments``."""
     from anvil.catalog.template import Template
 
     variables = {**skill.owner.variables(str(workspace.root)), "CLAUDE_SKILL_DIR": skill.folder}
@@ -66,10 +66,9 @@ class ActivateSkill(BuiltinTool[SkillCall]):
         self._skills = {skill.name: skill for skill in context.skills if skill.model_may_use}
         budget = min(max(LISTING_BYTES, BYTES_FOR_EACH * len(self._skills)), MAX_LISTING_BYTES)
         listing = describe([(name, skill.description) for name, skill in self._skills.items()], budget)
-        searching = (
-            " To search them in full, give a few words as name." if len(self._skills) > MAX_FOUND else ""
-        )
-        about = f"Load a skill's instructions before you start a job that it covers.{searching}"
+        about = "Load a skill's instructions before you start a job that it covers."
+        if len(self._skills) > MAX_FOUND:
+            about += " To search them in full, give a few words as name."
         self.description = f"{about} Skills:\n{listing}"
 
     @classmethod
@@ -92,7 +91,7 @@ class ActivateSkill(BuiltinTool[SkillCall]):
         return Action(run, Intent(skill=skill.name))
 
     def _of_plugin(self, name: str) -> Skill | None:
-        """Published texts call a plugin's skill ``plugin:name``."""
+        """Find a plugin's skill by ``plugin:name``, as published texts call it."""
         return next((s for s in self._skills.values() if f"{s.owner.plugin}:{s.name}" == name), None)
 
     def _search(self, words: str) -> Action:
@@ -101,9 +100,8 @@ class ActivateSkill(BuiltinTool[SkillCall]):
         if not (found := best_matches(words, self._skills.values())):
             raise ToolError(f"There is no skill {words!r:.100}, and none is described with those words.")
         listing = describe([(skill.name, skill.description) for skill in found], LISTING_BYTES)
-        return Action(
-            lambda: Outcome(f"No skill was loaded. These fit best; call again with a name:\n{listing}")
-        )
+        text = f"No skill was loaded. These fit best; call again with a name:\n{listing}"
+        return Action(lambda: Outcome(text))
 
 
 def best_matches(query: str, skills: Collection[Described]) -> list[Described]:

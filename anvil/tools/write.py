@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import io
 import os
 from pathlib import Path
 from typing import Annotated
@@ -11,19 +13,26 @@ import msgspec
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
-from anvil.core.redaction import MARK
+from anvil.core.redaction import MARK, Redactor
+from anvil.core.seen_files import spans
 from anvil.core.tool import Access, Action, Arguments, Intent, Label
 from anvil.core.values import FileSeen, Outcome
 from anvil.file_names import escape
 from anvil.permissions.policy import denied_by
-from anvil.processes.admission import patiently
-from anvil.tools.base import BuiltinTool, Param, ToolContext, shown
-from anvil.tools.overwriting import after_edit, check_overwrite, digest, in_the_style_of
-from anvil.tools.read import FilePath, open_regular
-from anvil.workspace.atomic_write import Rewrite, file_errors, missing, rewrite_all
-from anvil.workspace.diffs import diffs, whole_diffs
+from anvil.processes.runner import patiently
+from anvil.tools.base import BuiltinTool, FilePath, Param, ToolContext, shown
+from anvil.tools.read import open_regular
+from anvil.workspace.atomic_write import (
+    Content,
+    Rewrite,
+    changed_meanwhile,
+    file_errors,
+    missing,
+    rewrite_all,
+)
+from anvil.workspace.diffs import diffs, shared_ends, whole_diffs
 from anvil.workspace.git import Git
-from anvil.workspace.text_edit import MAX_FILE_BYTES, replace
+from anvil.workspace.text_edit import MAX_FILE_BYTES, is_utf8, replace
 from anvil.workspace.workspace import Workspace
 
 
@@ -39,21 +48,17 @@ class WriteFile(BuiltinTool[WriteCall]):
     description = "Create a file, or replace all of its content."
 
     def label(self, arguments: Arguments) -> Label:
-        path = shown(arguments, "file_path")
-        return self.label_at(path, f"Write {path}", "edit")
+        return self.label_at("Write", shown(arguments, "file_path"), "edit")
 
     def action(self, call: WriteCall, token: CancelToken) -> Action:
         real, old = _target(self.workspace, call.file_path)
-        name, new, seen = (
-            self.workspace.show(real),
-            _encode(call.content),
-            self.context.seen.get(escape(real)),
-        )
+        name, new = self.workspace.show(real), _encode(call.content)
+        seen = self.context.seen.get(escape(real))
         said = f"Wrote {name}."
         if old is None:
             said += _twin(name, real)
         else:
-            check_overwrite(name, old, new, seen, self.workspace.redact)
+            _check_overwrite(name, old, new, seen, self.workspace.redact)
             if seen is None and old and old != new:
                 if not _can_be_brought_back(self.workspace, real, token):
                     raise ToolError(
@@ -61,7 +66,7 @@ class WriteFile(BuiltinTool[WriteCall]):
                         "nor Git could bring its content back. Read it first."
                     )
                 said += f" It replaced a file of {len(old):,} bytes that you had not read."
-            if seen and not seen.is_own and (styled := in_the_style_of(old, new)) != new:
+            if seen and not seen.is_own and (styled := _in_the_style_of(old, new)) != new:
                 new, said = styled, f"{said} Its line ends and any BOM were kept."
         now = FileSeen(escape(real), digest(new), is_own=old is None or seen is None or seen.is_own)
         return _change(self.context, call.file_path, real, old, new, Outcome(said, seen=now), token)
@@ -80,7 +85,7 @@ def _can_be_brought_back(workspace: Workspace, real: Path, token: CancelToken) -
 
 
 def _twin(name: str, real: Path) -> str:
-    """A new file, or its new folder, may have been meant to be one whose name only looks the same."""
+    """Point out an existing name that only looks the same as that of a new file, or of its new folder."""
     if name.isascii() and not any(mark in name for mark in " '\""):
         return ""
     from anvil.workspace.lookalikes import lookalike_file
@@ -102,7 +107,7 @@ class EditCall(msgspec.Struct):
     edits: tuple[Replacement, ...] = ()
 
     def replacements(self) -> tuple[Replacement, ...]:
-        """Models fill in both forms: with one of them empty, or with the same edit twice."""
+        """Return the edits to make. Models fill in both forms: with one empty, or with one edit twice."""
         listed = [(edit.old_string, edit.new_string) for edit in self.edits]
         if listed and (not self.old_string or (self.old_string, self.new_string) in listed):
             return self.edits
@@ -119,8 +124,7 @@ class Edit(BuiltinTool[EditCall]):
     )
 
     def label(self, arguments: Arguments) -> Label:
-        path = shown(arguments, "file_path")
-        return self.label_at(path, f"Edit {path}", "edit")
+        return self.label_at("Edit", shown(arguments, "file_path"), "edit")
 
     def action(self, call: EditCall, token: CancelToken) -> Action:
         real, old = _target(self.workspace, call.file_path)
@@ -132,11 +136,9 @@ class Edit(BuiltinTool[EditCall]):
             if self.workspace.hidden().match_any(self.workspace.spellings(call.file_path, real)):
                 # The reason quotes the file, and the user has not been asked about reading it.
                 raise ToolError(f"The edit does not fit {escape(call.file_path)}. Read it first.") from None
-            shown_bytes = self.workspace.redact.data(old)
-            if shown_bytes != old and not any(
-                MARK in (each.old_string or "") for each in call.replacements()
-            ):
-                _edited(shown_bytes, call, token)  # Fails again, with a quotation that cannot end in mid-key.
+            redacted = self.workspace.redact.data(old)
+            if redacted != old and not any(MARK in (each.old_string or "") for each in call.replacements()):
+                _edited(redacted, call, token)  # Fails again, with a quotation that cannot end in mid-key.
             raise
         now = after_edit(self.context.seen.get(escape(real)), old, new)
         outcome = Outcome(f"Edited {self.workspace.show(real)}.", seen=now)
@@ -150,11 +152,9 @@ def _edited(original: bytes, call: EditCall, token: CancelToken) -> bytes:
         which = f"Edit {number} of {len(edits)} failed, so none was made: " if len(edits) > 1 else ""
         if edit.old_string is None or edit.new_string is None:
             raise ToolError(f"{which}Give both old_string and new_string.")
-        everywhere = call.replace_all if edit.replace_all is None else edit.replace_all
+        everywhere = bool(call.replace_all if edit.replace_all is None else edit.replace_all)
         try:
-            data = replace(
-                data, _encode(edit.old_string), _encode(edit.new_string), everywhere=bool(everywhere)
-            )
+            data = replace(data, _encode(edit.old_string), _encode(edit.new_string), everywhere=everywhere)
         except ToolError as error:
             raise ToolError(f"{which}{error}") from None
     if data == original:
@@ -170,13 +170,20 @@ def _encode(text: str) -> bytes:
 
 
 def _target(workspace: Workspace, path: str) -> tuple[Path, bytes | None]:
+    """Return the real place of a file that may be changed, and its bytes, or None if it is not there yet."""
     if path.endswith("/"):
         raise ToolError(f"{escape(path)} names a directory. Give a file's path; its folders are made for it.")
     real = workspace.resolve(path, write=True)
     # Ahead of the policy, since even whether an edit fits would tell what the file holds.
     if rule := workspace.rules.deny.edits.match_any(workspace.spellings(path, real)):
         raise DeniedError(denied_by(rule))
-    return real, editable_bytes(real, path)
+    with file_errors(path), contextlib.suppress(FileNotFoundError), open_regular(real, path) as file:
+        if not os.access(real, os.W_OK):
+            raise ToolError(f"{escape(path)} is read-only.")
+        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+            raise ToolError(f"{escape(path)} is over {MAX_FILE_BYTES >> 20} MiB. Change it with a command.")
+        return real, file.read()
+    return real, None
 
 
 def _change(
@@ -200,10 +207,11 @@ def _change(
 
     def confirm() -> None:
         if workspace.resolve(path, write=True) != real:
-            raise ToolError(f"{escape(path)} changed meanwhile, so it was left alone. Read it and try again.")
+            raise changed_meanwhile(path)
 
     def run() -> Outcome:
-        patiently(lambda: rewrite_all([Rewrite(real, path, old, new)], confirm, token), token)
+        rewrite = Rewrite(real, path, None if old is None else Content(old), Content(new))
+        patiently(lambda: rewrite_all([rewrite], confirm, token), token)
         workspace.note_approved([real])
         if outcome.seen:
             context.seen.note(outcome.seen)
@@ -212,12 +220,66 @@ def _change(
     return Action(run, intent)
 
 
-def editable_bytes(real: Path, path: str) -> bytes | None:
-    """The bytes of a file that may be changed, or None if there is none yet."""
-    with file_errors(path), contextlib.suppress(FileNotFoundError), open_regular(real, path) as file:
-        if not os.access(real, os.W_OK):
-            raise ToolError(f"{escape(path)} is read-only.")
-        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-            raise ToolError(f"{escape(path)} is over {MAX_FILE_BYTES >> 20} MiB. Change it with a command.")
-        return file.read()
-    return None
+def digest(data: bytes) -> str:
+    import hashlib
+
+    return hashlib.sha256(data).hexdigest()
+
+
+def _check_overwrite(name: str, old: bytes, new: bytes, seen: FileSeen | None, redact: Redactor) -> None:
+    """Raises ``ToolError`` if the write would erase something that was kept from the model."""
+    refusal = f"{name} was not written, because"
+    if seen and seen.digest != digest(old):
+        raise ToolError(
+            f"{refusal} it has changed since you read it. Read it again and keep what is new, or use edit."
+        )
+    if seen and seen.unread:
+        start = seen.unread[0][0]
+        offset, column = old.count(b"\n", 0, start), start - old.rfind(b"\n", 0, start) - 1
+        column -= len(codecs.BOM_UTF8) * (not offset and old.startswith(codecs.BOM_UTF8))
+        raise ToolError(
+            f"{refusal} you have read only part of it, and the rest would be lost. Use edit, or first read "
+            f"the rest, from offset={offset}{f' and column={column}' if column > 0 else ''}."
+        )
+    if new.count(MARK.encode()) > old.count(MARK.encode()) and redact.data(old) != old:
+        raise ToolError(f"{refusal} {MARK} would replace a key in it that you are not shown. Use edit.")
+    if "\ufffd".encode() in new and not is_utf8(old):
+        raise ToolError(
+            f"{refusal} it is not UTF-8, and \ufffd would replace text that you cannot see. Use edit."
+        )
+
+
+def _in_the_style_of(old: bytes, new: bytes) -> bytes:
+    """New content with the old BOM and line ends. A line that stays keeps its end; others get the usual."""
+    bom = codecs.BOM_UTF8 if old.startswith(codecs.BOM_UTF8) or new.startswith(codecs.BOM_UTF8) else b""
+    old, new = old.removeprefix(bom), new.removeprefix(bom)
+    crlf, ends = old.count(b"\r\n"), old.count(b"\n")
+    if not ends and b"\r" not in old:
+        return bom + new
+    if crlf in (0, ends):
+        return bom + new.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n" if crlf else b"\n" if ends else b"\r")
+    usual = b"\r\n" if crlf * 2 > ends else b"\n"
+    before: dict[bytes, list[bytes]] = {}  # The ends that each line had, with the first last.
+    for line in reversed(list(io.BytesIO(old))):
+        text, end = _split(line)
+        before.setdefault(text, []).extend(filter(None, [end]))
+    lines = map(_split, io.BytesIO(new))
+    return bom + b"".join(text + (end and (before.get(text) or [usual]).pop()) for text, end in lines)
+
+
+def after_edit(seen: FileSeen | None, old: bytes, new: bytes) -> FileSeen | None:
+    """Return what a model has seen of a file once it is edited, or None if it had no up-to-date view."""
+    if seen is None or seen.digest != digest(old):
+        return None
+    head, tail = shared_ends(old, new) if seen.unread else (0, 0)
+
+    def moved(spot: int, if_inside: int) -> int:
+        return spot + len(new) - len(old) if spot >= len(old) - tail else spot if spot <= head else if_inside
+
+    unread = spans((moved(start, head), moved(end, len(new) - tail)) for start, end in seen.unread)
+    return msgspec.structs.replace(seen, digest=digest(new), unread=unread)
+
+
+def _split(line: bytes) -> tuple[bytes, bytes]:
+    end = b"\r\n" if line.endswith(b"\r\n") else b"\n" if line.endswith(b"\n") else b""
+    return line.removesuffix(end), end

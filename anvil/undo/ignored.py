@@ -12,7 +12,7 @@ from pathlib import Path
 
 from anvil.config.app_dirs import git_root
 from anvil.core.cancel_token import CancelToken
-from anvil.workspace.walk import tracked_but_ignored, walker
+from anvil.workspace.git import tracked_but_ignored, walker
 from anvil.workspace.workspace import Workspace
 
 MAX_LISTED_FOLDERS = 50_000

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import resource
@@ -25,6 +26,9 @@ from anvil.locks import locked, nearest_folder
 # the next write in a folder clears what a kill in that instant left.
 _IN_TRANSIT = ".anvil-draft.tmp"
 _HAS_NAMELESS_FILES = hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
+
+
+Place = Callable[[], None]  # Puts a draft in its place. Call it only under the lock.
 
 
 class Content(Value, frozen=True):
@@ -46,16 +50,16 @@ class Streamed(Value, frozen=True):
 
 
 class Rewrite(Value, frozen=True):
-    """One change, at a path whose folders are resolved. None means no file, and bytes a plain one."""
+    """One change, at a path whose folders are resolved. None means no file."""
 
     path: Path
     name: str  # As errors spell it.
-    old: Content | Streamed | bytes | None
-    new: Content | Streamed | bytes | None
+    old: Content | Streamed | None
+    new: Content | Streamed | None
 
 
 def content_at(path: Path) -> Content | None:
-    """None if there is neither a file nor a symlink. Raises ``OSError``."""
+    """Read a file or a symlink, or return None if there is neither. Raises ``OSError``."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         mode = path.lstat().st_mode
         if stat.S_ISLNK(mode):
@@ -68,7 +72,7 @@ def content_at(path: Path) -> Content | None:
 def rewrite_all(
     rewrites: Sequence[Rewrite], confirm: Callable[[], None], token: CancelToken, transit: Path | None = None
 ) -> None:
-    """Raises ``ToolError`` or ``CancelledError``, and has then changed nothing.
+    """Make all the changes, or raise ``ToolError`` or ``CancelledError`` and make none.
 
     ``confirm`` may refuse: before the drafts are made, and again under the lock. ``transit`` is a folder of
     Anvil's own that drafts pass through where they can, so that not even one is left by a kill.
@@ -79,60 +83,50 @@ def rewrite_all(
     # Deletions go first, since a file and a folder may be changing places.
     rewrites = sorted(rewrites, key=lambda each: each.new is not None)
     common = Path(os.path.commonpath([each.path.parent for each in rewrites]))
+    # Each draft holds a descriptor. Any more than this are drafted under the lock, one at a time.
+    most_drafts = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1000)
     with contextlib.ExitStack() as cleanup:
-        drafts: list[_Draft | None] = []
-        for each in rewrites:
+        drafts: dict[int, Place] = {}
+        for number, each in enumerate(rewrites):
             token.raise_if_cancelled()
-            with file_errors(each.name):
-                early = each.new is not None and len(drafts) < _most_open_drafts()
-                drafts.append(cleanup.enter_context(_Draft(each.path, each.new)) if early else None)
+            if each.new is not None and number < most_drafts:
+                with file_errors(each.name):
+                    drafts[number] = cleanup.enter_context(_draft(each.path, each.new, transit))
         with file_errors(rewrites[0].name), locked(common, token), contextlib.ExitStack() as undo:
             confirm()
             found = [_checked(each) for each in rewrites]
             token.raise_if_cancelled()
-            for each, draft, old in zip(rewrites, drafts, found, strict=True):
+            for number, each in enumerate(rewrites):
                 with file_errors(each.name):
-                    _put(each.path, each.new, draft, transit, undo)
-                undo.callback(_restore, each, old)
+                    _put(each.path, each.new, drafts.get(number), transit, undo)
+                undo.callback(_restore, each, found[number])
             undo.pop_all()
-
-
-def _most_open_drafts() -> int:
-    """Each holds a descriptor. Any more are drafted under the lock, one at a time."""
-    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1000)
-
-
-def _as_content(content: Content | Streamed | bytes | None) -> Content | Streamed | None:
-    return Content(content) if isinstance(content, bytes) else content
 
 
 def _checked(rewrite: Rewrite) -> Content | Streamed | None:
     """Return what is at the path now, to put back after a failure. It must be what the writer saw."""
-    old = _as_content(rewrite.old)
+    path, old = rewrite.path, rewrite.old
     with file_errors(rewrite.name):
-        if isinstance(old, Streamed):
-            if found := _if_still_there(rewrite.path, old):
-                return found
-        elif old == (now := content_at(rewrite.path)) or (
-            now and old == Content(now.data, None, now.is_link)
-        ):
-            return now
-    raise ToolError(f"{escape(rewrite.name)} changed meanwhile, so it was left alone. Read it and try again.")
+        if not isinstance(old, Streamed):
+            now = content_at(path)
+            if old == now or (now and old == Content(now.data, None, now.is_link)):
+                return now
+        elif os.path.lexists(path):
+            mode = path.lstat().st_mode
+            if stat.S_ISREG(mode) and old.mode in (None, stat.S_IMODE(mode)) and _holds(path, old.blocks()):
+                return Streamed(old.blocks, stat.S_IMODE(mode))
+    raise changed_meanwhile(rewrite.name)
 
 
-def _if_still_there(path: Path, old: Streamed) -> Streamed | None:
-    mode = path.lstat().st_mode if os.path.lexists(path) else 0
-    if not stat.S_ISREG(mode) or old.mode not in (None, stat.S_IMODE(mode)):
-        return None
+def _holds(path: Path, blocks: Iterable[bytes]) -> bool:
     with open(path, "rb") as file:
-        is_same = all(file.read(len(block)) == block for block in old.blocks()) and not file.read(1)
-    return Streamed(old.blocks, stat.S_IMODE(mode)) if is_same else None
+        return all(file.read(len(block)) == block for block in blocks) and not file.read(1)
 
 
 def _put(
     path: Path,
-    content: Content | Streamed | bytes | None,
-    draft: _Draft | None,
+    content: Content | Streamed | None,
+    draft: Place | None,
     transit: Path | None,
     undo: contextlib.ExitStack,
 ) -> None:
@@ -145,90 +139,76 @@ def _put(
     if os.path.isdir(path) and not os.path.islink(path):
         for emptied, _, _ in os.walk(path, topdown=False):
             os.rmdir(emptied)
-    with contextlib.nullcontext(draft) if draft else _Draft(path, content) as ready:
-        ready.place(transit)
+    with contextlib.nullcontext(draft) if draft else _draft(path, content, transit) as place:
+        place()
 
 
-class _Draft(contextlib.AbstractContextManager["_Draft"]):
-    """The new content of one path, on disk in the nearest folder that exists, and ready to be placed."""
+@contextlib.contextmanager
+def _draft(path: Path, content: Content | Streamed, transit: Path | None) -> Iterator[Place]:
+    """Put the new content of a path on disk, in the nearest folder that exists."""
+    if isinstance(content, Content) and content.is_link:
+        yield lambda: _name_and_move(lambda name: os.symlink(content.data, name), path, transit)
+        return
+    folder, descriptor, named = nearest_folder(os.path.dirname(path)), None, None
+    if _HAS_NAMELESS_FILES:
+        with contextlib.suppress(OSError):  # Not every file system has them.
+            descriptor = os.open(folder, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o666)
+    if descriptor is None:
+        named = Path(folder, f".anvil-{os.urandom(6).hex()}.tmp")
+        descriptor = os.open(named, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+    # With no src_dir_fd, Python calls link(), which would not follow the link in /proc.
+    link = functools.partial(os.link, f"/proc/self/fd/{descriptor}", src_dir_fd=descriptor)
+    try:
+        _fill(descriptor, path, content)
+        yield lambda: os.replace(named, path) if named else _name_and_move(link, path, transit)
+    finally:
+        if named:
+            named.unlink(missing_ok=True)
+        os.close(descriptor)
 
-    def __init__(self, path: Path, content: Content | Streamed | bytes | None) -> None:
-        self._path = path
-        self._content = _as_content(content) or Content(b"")
-        self._named: str | None = None
-        self._cleanup = contextlib.ExitStack()
 
-    def __enter__(self) -> _Draft:
-        if not (isinstance(self._content, Content) and self._content.is_link):
-            with contextlib.ExitStack() as cleanup:
-                self._descriptor = self._create(nearest_folder(os.path.dirname(self._path)), cleanup)
-                cleanup.callback(os.close, self._descriptor)
-                self._fill()
-                self._cleanup = cleanup.pop_all()
-        return self
+def _fill(descriptor: int, path: Path, content: Content | Streamed) -> None:
+    """Write and sync a draft, which takes its owner, and by default its mode, from the file at ``path``."""
+    mode = content.mode
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISREG((before := path.lstat()).st_mode):
+            mode = stat.S_IMODE(before.st_mode) if mode is None else mode
+            with contextlib.suppress(OSError):  # Only root can give a file away.
+                os.fchown(descriptor, before.st_uid, before.st_gid)
+    if mode is not None:
+        os.fchmod(descriptor, mode)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.writelines(content.blocks() if isinstance(content, Streamed) else [content.data])
+    os.fsync(descriptor)
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
-    def place(self, transit: Path | None) -> None:
-        """Only under the lock."""
-        if self._named:
-            os.replace(self._named, self._path)
-            return
-        try:
-            if transit:
-                self._pass_through(transit / f"{os.urandom(6).hex()}.tmp")
-                return
-        except OSError as error:
-            if error.errno not in (errno.EXDEV, errno.ENOENT, errno.ENOTDIR):  # On another disk, or missing.
-                raise
-        self._pass_through(self._path.with_name(_IN_TRANSIT))
+def _name_and_move(link: Callable[[Path], None], path: Path, transit: Path | None) -> None:
+    """Have ``link`` give a draft a name, in ``transit`` if it can, and move it from there to its path."""
 
-    def _create(self, folder: str, cleanup: contextlib.ExitStack) -> int:
-        if _HAS_NAMELESS_FILES:
-            with contextlib.suppress(OSError):  # Not every file system has them.
-                return os.open(folder, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o666)
-        name = os.path.join(folder, f".anvil-{os.urandom(6).hex()}.tmp")
-        descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
-        self._named = name
-        cleanup.callback(Path(name).unlink, missing_ok=True)
-        return descriptor
-
-    def _fill(self) -> None:
-        mode = self._content.mode
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((before := self._path.lstat()).st_mode):
-                mode = stat.S_IMODE(before.st_mode) if mode is None else mode
-                with contextlib.suppress(OSError):  # Only root can give a file away.
-                    os.fchown(self._descriptor, before.st_uid, before.st_gid)
-        if mode is not None:
-            os.fchmod(self._descriptor, mode)
-        for block in self._content.blocks() if isinstance(self._content, Streamed) else [self._content.data]:
-            rest = memoryview(block)
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
-        os.fsync(self._descriptor)
-
-    def _pass_through(self, name: Path) -> None:
+    def pass_through(name: Path) -> None:
         name.unlink(missing_ok=True)
-        if isinstance(self._content, Content) and self._content.is_link:
-            os.symlink(self._content.data, name)
-        else:  # With no src_dir_fd, Python calls link(), which would not follow the link in /proc.
-            os.link(f"/proc/self/fd/{self._descriptor}", name, src_dir_fd=self._descriptor)
+        link(name)
         try:
-            os.replace(name, self._path)
+            os.replace(name, path)
         except OSError:
             name.unlink()
             raise
+
+    try:
+        if transit:
+            return pass_through(transit / f"{os.urandom(6).hex()}.tmp")
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.ENOENT, errno.ENOTDIR):  # On another disk, or missing.
+            raise
+    return pass_through(path.with_name(_IN_TRANSIT))
 
 
 def _restore(rewrite: Rewrite, old: Content | Streamed | None) -> None:
     try:
         _put(rewrite.path, old, None, None, contextlib.ExitStack())
     except OSError as error:
-        raise ToolError(
-            f"{escape(rewrite.name)} was changed and could not be put back: {error.strerror}."
-        ) from None
+        name = escape(rewrite.name)
+        raise ToolError(f"{name} was changed and could not be put back: {error.strerror}.") from None
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -245,6 +225,10 @@ def file_errors(path: str) -> Iterator[None]:
         raise missing(path, error.filename, "Search for what you need with grep_search.") from None
     except OSError as error:
         raise ToolError(f"{escape(path)}: {error.strerror}.") from None
+
+
+def changed_meanwhile(path: str) -> ToolError:
+    return ToolError(f"{escape(path)} changed meanwhile, so it was left alone. Read it and try again.")
 
 
 def missing(path: str, real: str | os.PathLike[str] | None, advice: str) -> ToolError:

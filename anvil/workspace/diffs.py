@@ -38,16 +38,17 @@ def diffs(path: str, old: bytes | None, new: bytes, redact: Redactor) -> tuple[D
 
 
 def whole_diffs(path: str, old: bytes | None, new: bytes, redact: Redactor) -> tuple[Diff, ...]:
-    """As ``diffs``, with nothing left out."""
+    """Return what ``diffs`` does, with nothing left out."""
     return tuple(region.shown(path, None) for region in _regions(old, new, redact))
 
 
 def _regions(old: bytes | None, new: bytes, redact: Redactor) -> Iterator[_Region]:
-    """Keys go first, since nothing could find one that has been cut."""
+    """Yield the regions to show. Keys are redacted first, since nothing could find one that has been cut."""
     old, new = old and redact.data(old), redact.data(new)
     if old is None or max(len(old), len(new)) <= WHOLE_BYTES:
-        return iter([_Region(old, new)])
-    return _changed(old, new, 1, 1)
+        yield _Region(old, new)
+    else:
+        yield from _changed(old, new, 1, 1)
 
 
 def _changed(old: bytes, new: bytes, old_line: int, new_line: int) -> Iterator[_Region]:
@@ -89,7 +90,7 @@ def shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
 
 
 def hunks(diff: Diff) -> Iterator[str]:
-    """Each line, with its line end. Hunks are numbered as in the file."""
+    """Yield the lines of a unified diff, with their line ends. Hunks are numbered as in the file."""
     old, new = (list(io.StringIO(text, newline="\n")) for text in (diff.old or "", diff.new))
     for line in list(difflib.unified_diff(old, new))[2:]:
         if line.endswith("\n"):

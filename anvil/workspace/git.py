@@ -1,18 +1,24 @@
-"""Runs every Git command of ours, so that no repository can make one run a program or reach the network."""
+"""Runs every Git command of ours, so that no repository can make one run a program or reach the network.
+
+Git also walks folders for us, which applies ``.gitignore`` and keeps the work out of this process.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from anvil.config.app_dirs import git_root
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import ToolError
+from anvil.core.errors import ToolError, shortage
 from anvil.processes.child import Sink
 from anvil.processes.runner import ProcessRunner
+from anvil.workspace.removal import scratch_folder
+from anvil.workspace.workspace import Workspace
 
 TIMEOUT_SECS = 30
 
@@ -110,41 +116,14 @@ class Git:
         env: Mapping[str, str] = {},
         sink: Sink | None = None,
         ok: tuple[int, ...] = (0,),
+        config: Mapping[str, str] | None = None,
     ) -> bytes:
         """Return all of stdout, unless ``sink`` takes it. An exit code not in ``ok`` is a ``ToolError``."""
-        return self._run(args, self.config, stdin, env, sink, ok)
-
-    def folder(self, option: str) -> Path:
-        """Its ``--git-dir`` or ``--git-common-dir``, which differ in a linked worktree."""
-        named = self.run("rev-parse", "--path-format=absolute", option).removesuffix(b"\n")
-        return Path(os.path.realpath(os.fsdecode(named)))
-
-    @property
-    def config(self) -> dict[str, str]:
-        """The settings that keep the repository from running anything."""
-        return {**_CONFIG, **self._filters_off} if self._may_filter else _CONFIG
-
-    @functools.cached_property
-    def _filters_off(self) -> dict[str, str]:
-        """Git has no switch for filters, so each one is emptied by name."""
-        query = ("config", "--null", "--name-only", "--get-regexp", r"^filter\.")
-        keys = os.fsdecode(self._run(query, _CONFIG, b"", {}, None, (0, 1))).split("\0")[:-1]
-        return {f"{key.rpartition('.')[0]}.{part}": off for key in keys for part, off in _NO_FILTER.items()}
-
-    def _run(
-        self,
-        args: tuple[str, ...],
-        config: Mapping[str, str],
-        stdin: bytes,
-        env: Mapping[str, str],
-        sink: Sink | None,
-        ok: tuple[int, ...],
-    ) -> bytes:
         command, *rest = args
         done = self._runner.run(
             ["git", "--no-pager", "--no-optional-locks", command, *_FLAGS.get(command, ()), *rest],
             cwd=self._directory,
-            env={**self._env, **env, **as_variables(config, self._runner.environ)},
+            env={**self._env, **env, **as_variables(config or self.config, self._runner.environ)},
             token=self._token,
             timeout=self._timeout,
             stdin=stdin,
@@ -157,9 +136,30 @@ class Git:
             raise ToolError(_complaint(done.stderr) or f"git {command} failed with exit code {done.code}.")
         return done.stdout
 
+    def names(self, *args: str, stdin: bytes = b"", ok: tuple[int, ...] = (0,)) -> list[str]:
+        """Return the entries of a command that ends each with NUL, as ``-z`` has it."""
+        return os.fsdecode(self.run(*args, stdin=stdin, ok=ok)).split("\0")[:-1]
+
+    def folder(self, option: str) -> Path:
+        """Return its ``--git-dir`` or ``--git-common-dir``, which differ in a linked worktree."""
+        named = self.run("rev-parse", "--path-format=absolute", option).removesuffix(b"\n")
+        return Path(os.path.realpath(os.fsdecode(named)))
+
+    @property
+    def config(self) -> dict[str, str]:
+        """The settings that keep the repository from running anything."""
+        return {**_CONFIG, **self._filters_off} if self._may_filter else _CONFIG
+
+    @functools.cached_property
+    def _filters_off(self) -> dict[str, str]:
+        """The settings that empty each filter by name, since Git has no switch for them all."""
+        query = ("config", "--null", "--name-only", "--get-regexp", r"^filter\.")
+        keys = os.fsdecode(self.run(*query, ok=(0, 1), config=_CONFIG)).split("\0")[:-1]
+        return {f"{key.rpartition('.')[0]}.{part}": off for key in keys for part, off in _NO_FILTER.items()}
+
 
 def as_variables(config: Mapping[str, str], environ: Mapping[str, str] = {}) -> dict[str, str]:
-    """Unlike ``-c``, the environment takes a key that holds "=", and reaches a Git that another runs.
+    """Spell settings as variables, which unlike ``-c`` take a key with "=" and reach a Git that another runs.
 
     Of the settings in ``environ``, only those that say whose repositories may be opened are kept.
     """
@@ -182,7 +182,7 @@ def _settings_in(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def _complaint(stderr: bytes) -> str:
-    """Warnings are left out, since they can quote any file that the config names. Advice comes last."""
+    """Return Git's errors and last advice. Warnings can quote any file that the config names, so they go."""
     before, fatal, last_words = f"\n{stderr.decode(errors='replace')}".rpartition("\nfatal: ")
     lines = (before if fatal else last_words).split("\n")
     errors = [line[7:] for line in lines if line.startswith(("fatal: ", "error: "))]
@@ -190,13 +190,91 @@ def _complaint(stderr: bytes) -> str:
 
 
 def wholly_ignored(git: Git, folders: Sequence[str]) -> list[str]:
-    """Those in which a new file would be ignored: by the folder's name, or by a ``*`` as in a ``.venv``."""
+    """Return the folders in which a new file would be ignored: by their name, or a ``*`` as in ``.venv``."""
     found = ignored_among(git, [folder + _ANY_FILE for folder in folders])
     return [name.removesuffix(_ANY_FILE) for name in found]
 
 
 def ignored_among(git: Git, paths: Sequence[str]) -> list[str]:
-    """By the rules alone, whether or not they exist or are tracked."""
+    """Return the paths that the rules ignore, whether or not they exist or are tracked."""
     names = b"".join(os.fsencode(f"{path}\0") for path in paths)
-    found = git.run("check-ignore", "--no-index", "-z", "--stdin", stdin=names, ok=(0, 1)) if names else b""
-    return os.fsdecode(found).split("\0")[:-1]
+    return git.names("check-ignore", "--no-index", "-z", "--stdin", stdin=names, ok=(0, 1)) if names else []
+
+
+@contextlib.contextmanager
+def walker(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[Git]:
+    """Yield Git in a folder with an empty repository of ours, so none is needed and no config is read."""
+    top = git_root(folder) or workspace.base_of(folder) or folder
+
+    def fill(scratch: Path) -> None:
+        for name in ("objects", "refs", "info"):
+            (scratch / name).mkdir()
+        (scratch / "HEAD").write_text("ref: refs/heads/main\n")
+        (scratch / "info/attributes").write_text("* !diff\n")  # Content alone says what is binary.
+        (scratch / "info/exclude").symlink_to(_common_folder(top) / "info/exclude")
+
+    with scratch_folder(fill, workspace.outputs.folder.parent if workspace.outputs else None) as scratch:
+
+        def starting_at(tree: Path) -> Git:
+            env = {"GIT_DIR": str(scratch), "GIT_WORK_TREE": str(tree)}
+            return Git(folder, workspace.runner, token, env, may_filter=False)
+
+        git = starting_at(top)
+        is_ignored = folder != top and git.run("check-ignore", "--no-index", str(folder), ok=(0, 1))
+        yield starting_at(folder) if is_ignored else git
+
+
+def tracked_but_ignored(
+    workspace: Workspace, folder: Path, token: CancelToken, pathspecs: Sequence[str] = ()
+) -> list[str]:
+    """The files that a walker misses, since only the real repository knows that they are tracked."""
+    if git_root(folder) is None:
+        return []
+    git = Git(folder, workspace.runner, token, may_filter=False)
+    try:
+        names = git.names("ls-files", "-z", "--cached", "--ignored", "--exclude-standard", "--", *pathspecs)
+    except ToolError as error:
+        if shortage(error):
+            raise
+        return []  # A repository that Git will not open can still be searched.
+    # The index may name a file twice, or one that is gone, or one whose folder has become a symlink.
+    return [name for name in dict.fromkeys(names) if _is_real_file(f"{folder}/{name}")]
+
+
+def walk(workspace: Workspace, folder: Path, token: CancelToken) -> Iterator[str]:
+    """The files below a folder, relative to it."""
+    with walker(workspace, folder, token) as git:
+        names = git.names("ls-files", "-z", "--others", "--exclude-standard")
+    for name in dict.fromkeys(names + tracked_but_ignored(workspace, folder, token)):
+        token.raise_if_cancelled()
+        if name.endswith("/"):  # Git stops at a repository inside another.
+            yield from (name + inner for inner in walk(workspace, folder / name, token))
+        else:
+            yield name
+
+
+def likely_links(workspace: Workspace, folder: Path, token: CancelToken) -> list[str]:
+    """Name the symlinks that can be found without a walk: those in the folder itself, and tracked ones."""
+    names = []
+    with contextlib.suppress(OSError, ToolError):
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries if entry.is_symlink()]
+        if git_root(folder):
+            index = Git(folder, workspace.runner, token, may_filter=False).run("ls-files", "-z", "--stage")
+            names += map(os.fsdecode, re.findall(rb"\x00120000 [^\t]*\t([^\0]*)", b"\0" + index))
+    return sorted(set(names))
+
+
+def _common_folder(top: Path) -> Path:
+    """Find the repository's shared folder. In a linked worktree or a submodule, ``.git`` only names it."""
+    folder = top / ".git"
+    for name, start in ((".git", "gitdir: "), ("commondir", "")):
+        holder = top if start else folder
+        with contextlib.suppress(OSError):
+            if (holder / name).is_file():
+                folder = holder / os.fsdecode((holder / name).read_bytes()).strip().removeprefix(start)
+    return folder
+
+
+def _is_real_file(path: str) -> bool:
+    return os.path.isfile(path) and os.path.realpath(path) == os.path.normpath(path)

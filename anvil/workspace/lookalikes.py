@@ -47,7 +47,7 @@ _IN_TEXT: Folds = {
 
 
 def near_miss(text: str, wanted: str) -> str | None:
-    """Where a text would hold another but for differences that are hard to see, and what they are."""
+    """Say where a text would hold another but for differences that are hard to see, and what they are."""
     plain, sought = _folded(text, _IN_TEXT), _folded(wanted, _IN_TEXT).strip(" ")
     if not sought.strip() or (at := plain.find(sought)) < 0:
         return None

@@ -13,7 +13,7 @@ from anvil.core.held import is_held
 
 
 def remove(path: Path) -> None:
-    """A command, or an overlay, may have left folders that even their owner cannot enter."""
+    """Delete a file or a tree, even with folders that a command or an overlay has closed to their owner."""
     import shutil
 
     with contextlib.suppress(OSError):
@@ -51,7 +51,7 @@ def _unlock(folder: str) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(fill: Callable[[Path], object], spare: Path | None = None) -> Iterator[Path]:
-    """It is in the system's temporary folder or, if ``fill`` fails there, in ``spare``."""
+    """Yield a folder that ``fill`` has filled: a temporary one or, if that fails, one in ``spare``."""
     with contextlib.ExitStack() as cleanup:
         try:
             try:
@@ -76,7 +76,7 @@ def _filled(parent: Path, fill: Callable[[Path], object], cleanup: contextlib.Ex
 
 
 def _remove(folder: Path) -> None:
-    """Removing a folder takes a descriptor, so that may have to be waited for."""
+    """Remove a scratch folder, waiting if need be for the descriptor that this takes."""
     import shutil
 
     for _ in range(100):

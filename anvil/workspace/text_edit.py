@@ -14,7 +14,7 @@ from anvil.core.errors import ToolError
 from anvil.core.redaction import MARK
 from anvil.workspace.diffs import longest, shared_ends
 
-LONGEST = 200  # Of an old_string that gets this advice, in bytes.
+LONGEST = 200  # Of an old_string for which a smaller edit is suggested, in bytes.
 _WORD = re.compile(rb"\w+")
 _PIECE = re.compile(rb"\w+|[^\w\x80-\xff]|[\x80-\xff]+")
 MAX_FILE_BYTES = 32 << 20
@@ -23,7 +23,7 @@ _LINE_END = re.compile(rb"\r?\n")
 
 
 def replace(data: bytes, old: bytes, new: bytes, *, everywhere: bool) -> bytes:
-    """Raises ``ToolError``, saying what is near, if there is no match or one too many."""
+    """Replace ``old``. Raises ``ToolError``, saying what is near, if there is no match or one too many."""
     if b"\r\n" in old:
         old, new = _plain(old), _plain(new)
     if not old:
@@ -73,7 +73,7 @@ def _matches(text: bytes, old: bytes, step: int) -> Iterator[int]:
 
 
 def _replace_keeping_line_ends(data: bytes, text: bytes, old: bytes, new: bytes) -> bytes:
-    """Only what differs is touched. A new line ends as the one it replaces did, or else as its neighbour."""
+    """Replace only what differs. A new line ends as the one it replaces did, or else as its neighbour."""
     # Where in ``text`` a carriage return was taken out.
     crlf = array("L", (found.start() - count for count, found in enumerate(re.finditer(b"\r\n", data))))
     head, tail = (0, 0) if b"\r" in new else shared_ends(old, new)
@@ -123,9 +123,8 @@ def _nearest(text: bytes, old: bytes) -> str:
         return "It holds the line numbers of read_file. Leave out each number and the tab after it."
     from anvil.workspace.lookalikes import near_miss
 
-    if len(text) <= _NEAR_MISS_BYTES and (
-        difference := near_miss(text.decode(errors="replace"), old.decode())
-    ):
+    is_small = len(text) <= _NEAR_MISS_BYTES
+    if is_small and (difference := near_miss(text.decode(errors="replace"), old.decode())):
         return difference
     core = old.strip()
     head = longest(len(core), lambda length: core[:length] in text)

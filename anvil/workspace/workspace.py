@@ -1,4 +1,4 @@
-"""Where a session's tools may read and write."""
+"""Where a session's tools may read and write, and how the policy sees the disk when it judges a command."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anvil.config.app_dirs import git_root
 from anvil.core.errors import DeniedError, ToolError
@@ -17,6 +19,10 @@ from anvil.file_names import escape, unescape
 from anvil.permissions.rules import NO_RULES, PathPatterns
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.kept_outputs import KeptOutputs
+
+if TYPE_CHECKING:
+    from anvil.permissions.command_judge import Repository
+    from anvil.permissions.shell_parser import Word
 
 FOLDERS = (".git", ".claude", ".agents", ".ssh", ".husky", ".githooks", ".lefthook", ".devcontainer", ".idea")
 _FILES = """
@@ -34,6 +40,7 @@ PATHS = (*FOLDERS, *_FILES.split())  # In lower case. Each counts at any depth, 
 _KNOWN = frozenset(PATHS)
 _LINK_PLACES = ("*", "agents/*", "hooks/*", "skills/*", "skills/*/SKILL.md")  # Inside a protected folder.
 _LONGEST_PATH = 4096
+_MOST_MATCHES = 1000  # Of a wildcard in a command.
 
 
 class Workspace:
@@ -132,7 +139,7 @@ class Workspace:
         return real
 
     def spellings(self, path: str, real: Path) -> tuple[str, ...]:
-        """For an ``Intent``: a path from the model as it was written, and where it leads."""
+        """Return the ``paths`` of an ``Intent``: a path as the model wrote it, and where it leads."""
         places = (Path(os.path.normpath(self.locate(path))), real)
         return tuple(dict.fromkeys(str(self._in_tmp(place) or place) for place in places))
 
@@ -146,7 +153,7 @@ class Workspace:
         return next((base for base in bases if _is_in(real, base)), None)
 
     def is_private(self, real: Path) -> bool:
-        """A ``cwd`` strictly inside a private folder, as a worktree's is, is exempt from that folder."""
+        """Tell whether a path is Anvil's own. A lane's ``cwd``, inside a private folder, is not."""
         if self._readable_own(real) or self._in_tmp(real):
             return False
         return any(
@@ -199,9 +206,8 @@ class Workspace:
 
     def protected_links(self) -> list[Path]:
         """The symlinks among and inside protected paths. What they lead to is protected too."""
-        return [
-            link for folder in {self.root, self.cwd, *self.additional} for link in _protected_links(folder)
-        ]
+        folders = {self.root, self.cwd, *self.additional}
+        return [link for folder in folders for link in _protected_links(folder)]
 
     def hidden(self, target: Path | None = None) -> PathPatterns:
         """What a search, a listing or a diff must leave out: all that a rule denies or would ask about.
@@ -224,7 +230,7 @@ def _real(path: Path) -> Path:
 
 
 def _is_in(path: Path, folder: Path) -> bool:
-    """``is_relative_to``, which is slow enough to show in every read."""
+    """Do what ``is_relative_to`` does, which is slow enough to show in every read."""
     return path.parts[: len(folder.parts)] == folder.parts
 
 
@@ -251,22 +257,60 @@ def _holds(folder: Path, path: Path) -> bool:
 
 
 def _protected_links(folder: Path) -> Iterator[Path]:
-    for protected in _protected_in(folder):
+    # One call a name: a listing costs less in most folders, but far more in a huge one.
+    names = [name for name in PATHS if os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)]
+    for protected in map(folder.joinpath, names):
         places = _LINK_PLACES if protected.name in FOLDERS else ()
         inside = (found for place in places for found in protected.glob(place))
         yield from filter(os.path.islink, (protected, *inside))
 
 
-def _protected_in(folder: Path) -> list[Path]:
-    # One call a name: a listing costs less in most folders, but far more in a huge one.
-    return [folder / name for name in PATHS if os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)]
-
-
 def is_protected_name(parts: Sequence[str]) -> bool:
-    """A file named ``HEAD`` counts too: it turns its folder into a repository that Git would obey."""
+    """Tell whether a path is protected by name. ``HEAD`` is, since it makes its folder a Git repository."""
     parts = list(map(unheld, parts))
     names = [part.casefold() for part in parts]
     pairs = map("/".join, itertools.pairwise(names))
     if not names or not _KNOWN.isdisjoint((*names, *pairs)):
         return bool(names)
     return parts[-1] == "HEAD" or names[-1].endswith(".code-workspace")
+
+
+class DiskView:
+    """Implements ``Disk`` for a workspace."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def places(self, folder: str, name: Word) -> list[str]:
+        home = self._workspace.environ.get("HOME", "~")
+        start = re.match(r"(?:~|\$HOME|\$\{HOME\}|(\$PWD|\$\{PWD\}))(?=/|$)", name.value)
+        path = (folder if start[1] else home) + name.value[start.end() :] if start else name.value
+        if "\0" in path or len(path) > _LONGEST_PATH:
+            return []
+        paths = [path]
+        if re.search(r"[*?\[]", path) and path.count("*/") < 3:  # More could take long to list.
+            import glob
+
+            paths += itertools.islice(glob.iglob(path, root_dir=folder), _MOST_MATCHES)
+        joined = [os.path.join(folder, each) for each in paths]
+        return list(dict.fromkeys([*map(os.path.normpath, joined), *map(os.path.realpath, joined)]))
+
+    def is_open(self, path: str, *, write: bool) -> bool:
+        try:
+            real = self._workspace.resolve(path, write=True)
+        except ToolError:
+            return False
+        if (tmp := self._workspace.tmp) and real.is_relative_to(tmp):  # The command may get the host's.
+            return False
+        return not (write and self._workspace.is_protected(Path(path)))
+
+    def repository(self, folder: str) -> Repository:
+        place, bases = folder, (self._workspace.cwd, *self._workspace.additional)
+        while not os.path.lexists(f"{place}/.git"):
+            if os.path.isfile(f"{place}/HEAD") or os.path.islink(f"{place}/HEAD"):
+                return "planted"
+            if place == (place := os.path.dirname(place)):
+                return "inside"
+        if not any(f"{base}/".startswith(f"{place.rstrip('/')}/") for base in bases):
+            return "nested"
+        return "top" if place == folder else "inside"

@@ -11,8 +11,7 @@ from anvil.core.tool import Access, Intent
 from anvil.permissions.policy import AskUser, PermissionCheck, Policy
 from anvil.permissions.rules import Origin
 from anvil.permissions.written_rules import Places, compile_rules, parse_rules
-from anvil.workspace.disk_view import DiskView
-from anvil.workspace.workspace import Workspace
+from anvil.workspace.workspace import DiskView, Workspace
 
 
 @pytest.fixture

@@ -60,7 +60,10 @@ def test_a_change_to_several_folders_and_a_change_to_one_file_lose_nothing_of_ea
     def append(paths):
         for _ in range(60):
             olds = [path.read_bytes() for path in paths]
-            rewrites = [Rewrite(path, "", old, old + b".") for path, old in zip(paths, olds, strict=True)]
+            rewrites = [
+                Rewrite(path, "", Content(old), Content(old + b"."))
+                for path, old in zip(paths, olds, strict=True)
+            ]
             try:
                 rewrite_all(rewrites, lambda: None, CancelToken())
             except ToolError:
@@ -112,10 +115,10 @@ def test_a_kill_in_the_middle_of_many_writes_leaves_no_draft(bench, step):
     program = f"""
 import os, pathlib
 from anvil.core.cancel_token import CancelToken
-from anvil.workspace.atomic_write import Rewrite, rewrite_all
+from anvil.workspace.atomic_write import Content, Rewrite, rewrite_all
 real, calls = os.{step}, []
 os.{step} = lambda *a: os.kill(os.getpid(), 9) if len(calls) == 9 else calls.append(real(*a))
-rewrites = [Rewrite(pathlib.Path(str(n)).absolute(), "", None, b"x") for n in range(20)]
+rewrites = [Rewrite(pathlib.Path(str(n)).absolute(), "", None, Content(b"x")) for n in range(20)]
 rewrite_all(rewrites, lambda: None, CancelToken(), pathlib.Path("../outside"))
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=bench.folder).returncode == -signal.SIGKILL

@@ -15,7 +15,7 @@ from anvil.core.results import settled
 from anvil.core.values import FileSeen
 from anvil.engine.transcript import Transcript
 from anvil.testing import Call, ScriptedModel
-from anvil.tools.overwriting import after_edit, digest
+from anvil.tools.write import after_edit, digest
 
 LONG = "".join(f"value_{number} = {number}\n" for number in range(6000))
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(30)

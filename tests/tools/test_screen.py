@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil.core.redaction import Redactor
-from anvil.processes.redrawing import Redrawing
+from anvil.tools.command_output import Redrawing
 
 
 def shown(data, size=1 << 16, redact=bytes):

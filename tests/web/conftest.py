@@ -8,7 +8,7 @@ from anvil.core.cancel_token import CancelToken
 from anvil.tools.base import ToolContext
 from anvil.tools.registry import built_in_tools
 from anvil.tools.web.fetch import fetch
-from anvil.tools.web.jobs import Fetch
+from anvil.tools.web.tools import Fetch
 from anvil.workspace.workspace import Workspace
 from tests.web.site import Site
 

@@ -4,8 +4,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from anvil.core.errors import ToolError
-from anvil.tools.web.jobs import Search
 from anvil.tools.web.search import search
+from anvil.tools.web.tools import Search
 
 QUERY = "--help $(x) 'a' &format=html #é"
 STAND_IN = """

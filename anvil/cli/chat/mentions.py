@@ -139,7 +139,7 @@ class FileFinder:
 
     def _paths(self, cwd: Path) -> list[str]:
         """List the files that Git does not ignore, and their folders."""
-        from anvil.workspace.walk import walk
+        from anvil.workspace.git import walk
         from anvil.workspace.workspace import Workspace
 
         if not (self._listed and self._listed[0] == cwd and time.monotonic() < self._listed[1]):

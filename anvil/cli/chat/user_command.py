@@ -9,8 +9,7 @@ from pathlib import Path
 
 import anvil
 from anvil.core.cancel_token import CancelSource
-from anvil.processes.runner import ProcessRunner
-from anvil.processes.shell import UNATTENDED, shell_argv
+from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 
 TOOL = "!"
 MAX_SECS = 24 * 3600

@@ -1,5 +1,5 @@
 """``web_search`` and ``web_fetch``.
 
 Each call runs in a child process, since a name lookup, a search and the parsing of a page all block and
-cannot be interrupted. Only ``tools`` and ``jobs`` run in Anvil's own process.
+cannot be interrupted. Only ``tools`` runs in Anvil's own process.
 """

@@ -10,7 +10,7 @@ import sys
 import msgspec
 
 from anvil.core.errors import explain
-from anvil.tools.web.jobs import DEADLINE_SECS, FetchJob, Job
+from anvil.tools.web.tools import DEADLINE_SECS, FetchJob, Job
 
 MAX_MEMORY_BYTES = 1 << 30
 

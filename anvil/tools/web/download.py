@@ -29,10 +29,8 @@ class StatusError(ToolError):
     """The server answered with a status of failure."""
 
     def __init__(self, response: httpx.Response) -> None:
-        super().__init__(
-            f"{response.url.host} answered HTTP {response.status_code} {response.reason_phrase}."
-        )
         self.status = response.status_code
+        super().__init__(f"{response.url.host} answered HTTP {self.status} {response.reason_phrase}.")
 
 
 class Page(Value, frozen=True):
@@ -56,7 +54,10 @@ def download(url: httpx.URL, settings: WebSettings, barred: Mapping[str, str] = 
     try:
         with client:
             for _ in range(MAX_REDIRECTS + 1):  # httpx's own loop reads each redirect's body without a limit.
-                check_rules(request.url, barred)
+                if rule := RuleSet(domains=barred).match_host(request.url.raw_host.decode()):
+                    raise ToolError(
+                        f"This leads to {request.url}, which the rule {rule} covers. It was not fetched."
+                    )
                 with contextlib.closing(client.send(request, stream=True)) as response:
                     if response.next_request is None:
                         return _read(response)
@@ -95,17 +96,13 @@ def _read(response: httpx.Response) -> Page:
     if not response.is_success:
         raise StatusError(response)
     media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
-    if media_type and not _is_text(media_type):
+    if media_type and not (media_type.startswith("text/") or media_type.endswith(TEXT_SUBTYPES)):
         raise ToolError(f"The content is {media_type}, not text.")
     return Page(str(response.url), media_type, response.charset_encoding, _body(response))
 
 
-def _is_text(media_type: str) -> bool:
-    return media_type.startswith("text/") or media_type.endswith(TEXT_SUBTYPES)
-
-
 def _body(response: httpx.Response) -> bytes:
-    """Decompresses here, because httpx does so without a limit."""
+    """Read and decompress a body. httpx would decompress without a limit."""
     raw = bytearray()
     for chunk in response.iter_raw():
         raw += chunk
@@ -133,11 +130,6 @@ def check_url(url: httpx.URL, settings: WebSettings) -> None:
     if allowed is not None and not any(_covers(entry, url) for entry in allowed):
         names = ", ".join(allowed) or "none"
         raise ToolError(f"{url.host} is not among the host names in web.allow_hosts: {names}.")
-
-
-def check_rules(url: httpx.URL, barred: Mapping[str, str]) -> None:
-    if rule := RuleSet(domains=barred).match_host(url.raw_host.decode()):
-        raise ToolError(f"This leads to {url}, which the rule {rule} covers. It was not fetched.")
 
 
 def check_addresses(host: str, addresses: Iterable[str], settings: WebSettings) -> None:

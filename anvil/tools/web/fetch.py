@@ -13,7 +13,7 @@ from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
 from anvil.core.tool import MAX_RESULT_BYTES
 from anvil.tools.web.download import Page, download
-from anvil.tools.web.jobs import Fetch
+from anvil.tools.web.tools import Fetch
 
 MAX_TAGS = 100_000
 MAX_DEPTH = 100  # The converter recurses, and copies a text once for each element around it.
@@ -82,7 +82,7 @@ def _too_deep(root: Tag) -> bool:
 
 
 def _absolute(base: str, link: object) -> str:
-    """Empty for a link that cannot be followed, such as an inline image."""
+    """Return a link's full URL, or no text if it cannot be followed, as with an inline image."""
     try:
         url = urljoin(base, str(link).strip())
     except ValueError:

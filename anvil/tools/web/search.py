@@ -7,7 +7,7 @@ import msgspec
 from anvil.config.settings import WebSettings
 from anvil.core.errors import ToolError
 from anvil.core.values import Value
-from anvil.tools.web.jobs import Search
+from anvil.tools.web.tools import Search
 
 MAX_RESULTS = 20
 MAX_SNIPPET_CHARACTERS = 500
@@ -21,7 +21,7 @@ ADVICE = {
 
 
 class Hit(Value, frozen=True):
-    """Named as in SearXNG's answer."""
+    """One result, with the field names of SearXNG."""
 
     url: str | None = None
     title: str | None = None
@@ -35,9 +35,7 @@ class SearxngAnswer(Value, frozen=True):
 
 def search(call: Search, search_url: str | None) -> str:
     count = min(call.max_results, MAX_RESULTS)
-    answer = (
-        _ask_searxng(search_url, call.query) if search_url else SearxngAnswer(_ask_ddgs(call.query, count))
-    )
+    answer = _ask_searxng(search_url, call.query) if search_url else _ask_ddgs(call.query, count)
     hits, silent = answer.results, "; ".join(map(_engine, answer.unresponsive_engines[:MAX_RESULTS]))
     entries = [
         f"{number}. {_line(hit.title)}\n{hit.url}\n{_line(hit.content)}".strip()
@@ -50,7 +48,7 @@ def search(call: Search, search_url: str | None) -> str:
     return "\n\n".join(entries) or "No results."
 
 
-def _ask_ddgs(query: str, count: int) -> list[Hit]:
+def _ask_ddgs(query: str, count: int) -> SearxngAnswer:
     from ddgs import DDGS
     from ddgs.exceptions import DDGSException
 
@@ -58,7 +56,7 @@ def _ask_ddgs(query: str, count: int) -> list[Hit]:
         found = DDGS().text(query, max_results=count)
     except DDGSException as error:
         raise ToolError(f"The search failed: {error}") from None
-    return [Hit(hit.get("href"), hit.get("title"), hit.get("body")) for hit in found]
+    return SearxngAnswer([Hit(hit.get("href"), hit.get("title"), hit.get("body")) for hit in found])
 
 
 def _ask_searxng(search_url: str, query: str) -> SearxngAnswer:

@@ -1,4 +1,4 @@
-"""The tool with which the root asks to leave plan mode."""
+"""``update_plan``, which shows a plan, and ``propose_plan``, with which the root asks to leave plan mode."""
 
 from __future__ import annotations
 
@@ -10,8 +10,25 @@ import msgspec
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.tool import Access, Action, Arguments, Label
-from anvil.core.values import Outcome
+from anvil.core.values import Outcome, PlanStep
 from anvil.tools.base import BuiltinTool, Param, ToolContext
+
+
+class PlanCall(msgspec.Struct):
+    plan: tuple[PlanStep, ...]
+
+
+class UpdatePlan(BuiltinTool[PlanCall]):
+    call_type = PlanCall
+    usual_access = Access.INTERNAL
+    name = "update_plan"
+    description = "Show the user your whole plan for a long job."
+
+    def label(self, arguments: Arguments) -> Label:
+        return Label("Update the plan", "think")
+
+    def action(self, call: PlanCall, token: CancelToken) -> Action:
+        return Action(lambda: Outcome("Plan updated.", plan=call.plan))
 
 
 class Proposal(msgspec.Struct):
