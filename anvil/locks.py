@@ -28,17 +28,14 @@ _held = threading.local()
 def file_lock(path: Path, *, shared: bool = False, wait: CancelToken | bool = True) -> Iterator[None]:
     """Hold the lock of a folder, or of a file that is made if it is missing.
 
-    A token as ``wait`` can cancel the wait. With a false one, a lock that is taken raises
-    ``BlockingIOError``.
+    A token as ``wait`` can cancel the wait. With False, a lock that is taken raises ``BlockingIOError``.
     """
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
         while True:
             try:
-                fcntl.flock(
-                    descriptor,
-                    (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB * (wait is not True),
-                )
+                fcntl.flock(descriptor, kind if wait is True else kind | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
                 if isinstance(wait, bool):
@@ -100,7 +97,7 @@ def nearest_folder(path: str) -> str:
 
 
 def _acquire(folder: Path, token: CancelToken) -> contextlib.ExitStack:
-    """It polls, since a blocked ``flock`` cannot be cancelled."""
+    """Take a folder's locks by polling, since a blocked ``flock`` cannot be cancelled."""
     deadline, pause = time.monotonic() + PATIENCE_SECS, 0.0005
     while True:
         with contextlib.ExitStack() as locks:

@@ -17,50 +17,6 @@ from anvil.core.events import Event, PromptFinished, Result
 from anvil.core.prompt import Converter, with_type
 
 
-class Inbox:
-    """Events on their way from a session's thread to a reader. ``convert`` types the structured output."""
-
-    def __init__(self, convert: Converter | None = None) -> None:
-        self._convert = convert
-        self.result: Result | None = None
-        self.finished = Flag()
-        self.ready = Flag()  # Set while an event waits, and for good after the last.
-        self._events: deque[Event] = deque()
-        self._lock = threading.Lock()
-
-    def listener(self) -> Callable[[Event], None]:
-        """It holds the inbox weakly, so nothing piles up for a reply that nobody kept."""
-        reference = weakref.ref(self)
-
-        def listen(event: Event) -> None:
-            if inbox := reference():
-                inbox.put(event)
-
-        return listen
-
-    def put(self, event: Event) -> None:
-        if isinstance(event, PromptFinished) and (output := event.result.structured_output):
-            result = replace(event.result, structured_output=with_type(output, self._convert))
-            event = replace(event, result=result)
-        with self._lock:
-            self._events.append(event)
-            if isinstance(event, PromptFinished):
-                self.result = event.result
-                self.finished.set()
-            self.ready.set()
-
-    def take(self) -> Event | None:
-        with self._lock:
-            event = self._events.popleft() if self._events else None
-            if not self._events and not self.finished.is_set():
-                self.ready.clear()
-            return event
-
-    @property
-    def exhausted(self) -> bool:
-        return self.finished.is_set() and not self._events
-
-
 class Reply:
     """A prompt that has been started. Get one from ``Session.prompt``.
 
@@ -69,14 +25,19 @@ class Reply:
     waits in either way cancels the prompt.
     """
 
-    def __init__(self, inbox: Inbox, cancel: Callable[[], None]) -> None:
-        self._inbox = inbox
+    def __init__(self, convert: Converter | None, cancel: Callable[[], None]) -> None:
+        self._convert = convert  # It gives the structured output its type.
         self._cancel = cancel
+        self._result: Result  # Set before ``_finished`` is.
+        self._finished = Flag()
+        self._ready = Flag()  # Set while an event waits, and for good after the last.
+        self._events: deque[Event] = deque()
+        self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Event]:
-        while not self._inbox.exhausted:
-            self._inbox.ready.wait()
-            if event := self._inbox.take():
+        while not self._finished.is_set() or self._events:
+            self._ready.wait()
+            if event := self._take():
                 yield event
 
     async def __aiter__(self) -> AsyncIterator[Event]:
@@ -84,16 +45,16 @@ class Reply:
 
         reader = asyncio.current_task()
         try:
-            while not self._inbox.exhausted:
-                await self._wait(self._inbox.ready)
-                if event := self._inbox.take():
+            while not self._finished.is_set() or self._events:
+                await self._wait(self._ready)
+                if event := self._take():
                     yield event
         finally:
             if reader and reader.cancelled():  # It was cancelled in the body of its loop.
                 self.cancel()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        yield from self._wait(self._inbox.finished).__await__()
+        yield from self._wait(self._finished).__await__()
         return self.result()
 
     async def _wait(self, flag: Flag) -> None:
@@ -106,7 +67,7 @@ class Reply:
             await wait_for(flag)
         except asyncio.CancelledError:
             self.cancel()
-            await wait_for(self._inbox.finished)
+            await wait_for(self._finished)
             raise
 
     def cancel(self) -> None:
@@ -118,11 +79,37 @@ class Reply:
 
         Raises ``PromptError`` if it failed. A permission request that nobody answers keeps it waiting.
         """
-        if not self._inbox.finished.wait(checked_timeout(timeout)):
+        if not self._finished.wait(checked_timeout(timeout)):
             self.cancel()
-            self._inbox.finished.wait()
-        result = self._inbox.result
-        assert result is not None
-        if result.stop_reason == "error":
-            raise PromptError(result)
-        return result
+            self._finished.wait()
+        if self._result.stop_reason == "error":
+            raise PromptError(self._result)
+        return self._result
+
+    def _listener(self) -> Callable[[Event], None]:
+        """Return what takes the events. It holds the reply weakly, so none pile up if nobody kept that."""
+        reference = weakref.ref(self)
+
+        def listen(event: Event) -> None:
+            if reply := reference():
+                reply._put(event)
+
+        return listen
+
+    def _put(self, event: Event) -> None:
+        if isinstance(event, PromptFinished) and (output := event.result.structured_output):
+            result = replace(event.result, structured_output=with_type(output, self._convert))
+            event = replace(event, result=result)
+        with self._lock:
+            self._events.append(event)
+            if isinstance(event, PromptFinished):
+                self._result = event.result
+                self._finished.set()
+            self._ready.set()
+
+    def _take(self) -> Event | None:
+        with self._lock:
+            event = self._events.popleft() if self._events else None
+            if not self._events and not self._finished.is_set():
+                self._ready.clear()
+            return event

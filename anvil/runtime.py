@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +12,6 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from anvil.arguments import check_keywords, checked_directory, checked_id, checked_list, resolved
 from anvil.catalog.agent import Agent
-from anvil.config.app_dirs import AppDirs
-from anvil.config.loading import load_settings
 from anvil.config.settings import RUNTIME_OPTIONS, StrPath
 from anvil.core.errors import AnvilError, BusyError, ClosedError, LimitError, UnknownSessionError, UsageError
 from anvil.core.redaction import Redactor
@@ -24,15 +21,15 @@ from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import ModelListing
 from anvil.session import Session
 from anvil.sessions.opening import open_session
+from anvil.sessions.options import SessionOptions
+from anvil.sessions.resources import SessionResources
 from anvil.sessions.runtime_services import RuntimeServices
-from anvil.sessions.spec import SessionOptions, checked_spec
-from anvil.sessions.stored_session import StoredSession, read_session
 from anvil.store.info import SessionInfo, unknown
 from anvil.store.session_journal import TITLE_LENGTH
-from anvil.workspace.removal import remove
 
 if TYPE_CHECKING:
     from anvil.listings import AgentListing
+    from anvil.sessions.stored import StoredSession
 
 MAX_ID_LENGTH = 1000
 
@@ -64,22 +61,14 @@ class Runtime:
         **options: Any,
     ) -> None:
         check_keywords(options, RUNTIME_OPTIONS)
-        environ = dict(os.environ)
-        dirs = AppDirs.find(environ)
-        source = model if isinstance(model, ModelSource) else None
-        arguments = {**options, "model": None if source else model}
-        settings = load_settings(arguments, environ, dirs.config_file if user_files else None)
         self._services = RuntimeServices(
-            settings,
-            environ,
-            dirs,
+            options,
+            model=model,
             tools=checked_list(tools, "tools"),
             builtin_tools=builtin_tools,
             agents=checked_list(agents, "agents"),
-            model_source=source,
             stores=store,
             user_files=user_files,
-            arguments={name: value for name, value in arguments.items() if value is not None},
         )
         self._services.providers.meter = request_meter
         self._sessions: dict[str, Session | None] = {}  # None while one is being opened or deleted.
@@ -133,7 +122,7 @@ class Runtime:
 
         The two share only their directory. The first may be open elsewhere, and may be deleted later.
         """
-        from anvil.sessions.forking import copy_session
+        from anvil.sessions.stored import copy_session
 
         self._check_open()
         store, fork = self._services.store(), str(uuid.uuid4())
@@ -154,7 +143,7 @@ class Runtime:
         if not (title := "".join(filter(str.isprintable, " ".join(words)))[:TITLE_LENGTH].strip()):
             raise UsageError("A title is text that is not empty.")
         session = self._sessions.get(checked_id(session_id))
-        if self._has_store():
+        if self._services.has_store:
             self._services.store().query(lambda index: index.rename(session_id, title))
         elif session is None:
             raise UnknownSessionError(unknown(session_id))
@@ -164,30 +153,19 @@ class Runtime:
 
     def delete_session(self, session_id: str) -> None:
         """Close a session if it is open here, and erase it. An unknown id is no error."""
-        import shutil
+        from anvil.sessions.stored import erase_session
 
         if session := self._sessions.get(checked_id(session_id)):
             session.close()
         with self._reserved(session_id, counts=False):
-            if self._has_store():
-                from anvil.store.store import make_room_to_delete
-
-                make_room_to_delete(self._services.dirs.database, session_id)
-                self._services.store().query(lambda index: index.delete(session_id))
-                shutil.rmtree(self._services.dirs.snapshots(session_id), ignore_errors=True)
-            remove(self._services.dirs.changes(session_id))
-            patches = self._services.dirs.patches(session_id)
-            for path in list(patches.glob("*")):  # Release 0.1 moved files of the user's to blocked-*.
-                if not path.name.startswith("blocked-"):
-                    remove(path)
-            with contextlib.suppress(OSError):
-                patches.rmdir()
-            shutil.rmtree(self._services.dirs.outputs(session_id), ignore_errors=True)
+            erase_session(self._services, session_id)
 
     def read_session(self, session_id: str, *, lanes: bool = False) -> StoredSession:
         """A stored session as it stands, even while it is open elsewhere. ``lanes`` adds their events."""
+        from anvil.sessions.stored import read_session
+
         self._check_open()
-        if self._services.stores and not self._has_store():
+        if self._services.stores and not self._services.has_store:
             raise UnknownSessionError(unknown(checked_id(session_id)))
         return read_session(self._services.store(), checked_id(session_id), lanes=lanes)
 
@@ -208,7 +186,7 @@ class Runtime:
         where = None if cwd is None else storable(str(resolved(cwd)))
         if not (limit is None or (isinstance(limit, int) and limit >= 0)):
             raise UsageError(f"limit must be a count, not {limit!r:.40}.")
-        if not self._has_store():
+        if not self._services.has_store:
             return []
         return self._services.store().query(lambda index: index.sessions(where, unused, limit, after))
 
@@ -275,8 +253,9 @@ class Runtime:
         self, session_id: str, cwd: StrPath | None, options: SessionOptions, *, is_new: bool
     ) -> Session:
         with self._reserved(checked_id(session_id), is_new=is_new):
-            spec = checked_spec(self._services, session_id, cwd, options, is_new=is_new)
-            session = Session(*open_session(self._services, spec), self._forget)
+            resources = SessionResources(self._services, session_id, options)
+            folder = None if cwd is None else checked_directory(cwd)
+            session = Session(resources, open_session(resources, folder, is_new=is_new), self._forget)
             with self._changed:
                 self._sessions[session_id] = session
             return session
@@ -285,9 +264,6 @@ class Runtime:
         with self._changed:
             if self._sessions.get(session.id) is session:
                 del self._sessions[session.id]
-
-    def _has_store(self) -> bool:
-        return self._services.stores and os.path.lexists(self._services.dirs.database)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -33,7 +33,7 @@ from anvil.core.tool import PermissionMode
 from anvil.core.values import CheckResult, Usage
 from anvil.engine.history import replay
 from anvil.prompts import slash_commands
-from anvil.reply import Inbox, Reply
+from anvil.reply import Reply
 from anvil.sessions.resources import SessionResources
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Session:
 
     @property
     def id(self) -> str:
-        return self._resources.journal.session
+        return self._resources.id
 
     @property
     def cwd(self) -> Path:
@@ -144,19 +144,19 @@ class Session:
     def _submit(
         self, prompt: Prompt | None, *, reads_text: bool = True, loop: asyncio.AbstractEventLoop | None = None
     ) -> Reply:
-        actor, inbox = self._actor, Inbox(converter_of(prompt))
-        if actor.is_current:
+        if self._is_calling:
             raise UsageError(
                 "A sink must not wait for its own session. Send anvil.Prompt to session.ref instead."
             )
         context = contextvars.copy_context()
         context.run(CALLERS_LOOP.set, loop)
-        submission = messages.Submit(prompt, inbox.listener(), reads_text, context)
+        reply = Reply(converter_of(prompt), lambda: self._actor.tell(messages.Retract(submission)))
+        submission = messages.Submit(prompt, reply._listener(), reads_text, context)
         self._ask(submission)
-        return Reply(inbox, lambda: actor.tell(messages.Retract(submission)))
+        return reply
 
     def _ask(self, message: object) -> None:
-        """Raises the actor's refusal. A sink is on the actor's thread, where it must not wait for one."""
+        """Send a message and raise the actor's refusal. A sink, on the actor's thread, must not wait."""
         self._check_open()
         try:
             refusal = self._actor.on_receive(message) if self._is_calling else self._actor.ask(message)
@@ -241,9 +241,8 @@ class Session:
             raise UsageError("on_permission must be a function.")
         reply, call_off = self._submit(prompt, reads_text=False, loop=loop), None
         try:
-            call_off = (
-                None if timeout is None else self._resources.runtime.actors.later(timeout, reply.cancel)
-            )
+            if timeout is not None:
+                call_off = self._resources.runtime.actors.later(timeout, reply.cancel)
             yield reply
         except BaseException:  # Such as Ctrl-C. Nobody would be left to watch the prompt.
             reply.cancel()
@@ -260,10 +259,9 @@ class Session:
         from anvil.sessions.prompt_preparer import SessionPromptPreparer
 
         self._check_open()
-        if not self._resources.check:
+        if not self._resources.settings.check:
             raise UsageError("The session has no check. Open it with check=COMMAND.")
-        preparer = SessionPromptPreparer(self._resources, lambda event: None, lambda files: None)
-        return preparer.check(token or CancelToken())
+        return SessionPromptPreparer(self._resources, lambda event: None).check(token or CancelToken())
 
     def steer(self, text: str) -> None:
         """Give the running prompt a message, which the model gets before its next request.
@@ -362,11 +360,11 @@ class Session:
             return
         self._actor.join(STOP_SECONDS)
         with self._closing:
-            self._resources.close()
+            self._resources.on_close.close()
         self._on_close(self)
 
     def _begin_close(self) -> None:
-        """Does not wait, so that many sessions can end side by side."""
+        """Start to close without waiting, so that many sessions can end side by side."""
         self._closed = True
         self._actor.tell(messages.Close())
         self._resources.workspace.runner.background.stop()

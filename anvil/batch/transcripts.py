@@ -9,8 +9,8 @@ import zlib
 
 import anvil
 from anvil.config.app_dirs import AppDirs
-from anvil.store.index import SessionIndex, explained
 from anvil.store.journal_file import journal_path
+from anvil.store.store import SessionIndex, explained
 
 TITLE_LENGTH = 80
 

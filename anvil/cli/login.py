@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import anvil
 from anvil.cli.launch import launch_as, settings_of
 from anvil.cli.terminal import one_line
-from anvil.doctor.inspector import Inspector
+from anvil.doctor import Inspector
 from anvil.logins import Logins
 
 MAX_KEY_BYTES = 16_384

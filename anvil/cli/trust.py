@@ -12,7 +12,7 @@ import msgspec
 from anvil.cli.launch import launch_as
 from anvil.cli.question import confirm
 from anvil.cli.terminal import complain, one_line
-from anvil.doctor.inspector import Inspector
+from anvil.doctor import Inspector
 from anvil.permissions.trust import Grant
 
 _QUESTION = "Trust these? Hooks and servers run as you, with no sandbox."

@@ -10,31 +10,64 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
 from anvil.actors.threads import ThreadedActorSystem
 from anvil.arguments import from_an_argument
 from anvil.catalog.agent import Agent
+from anvil.catalog.definitions import CommandFile
 from anvil.catalog.discovery import Catalog, Discovery
 from anvil.catalog.files import Diagnostic
-from anvil.config.app_dirs import AppDirs, home_folder
+from anvil.catalog.team_file import TeamFile
+from anvil.config.app_dirs import AppDirs, git_root, home_folder
 from anvil.config.credentials import CredentialFile
-from anvil.config.settings import McpServer, Settings
-from anvil.core.errors import ConfigError, UsageError
+from anvil.config.loading import load_settings
+from anvil.config.settings import McpServer
+from anvil.core.errors import ClosedError, ConfigError, ToolError, UsageError
 from anvil.core.redaction import Redactor
+from anvil.core.tool import Confirm
 from anvil.mcp.hub import McpHub
 from anvil.permissions.remembered import RememberedApprovals
 from anvil.providers.model_selection import ModelSource
 from anvil.providers.registry import Providers
-from anvil.sessions.on_demand import OnDemand
-from anvil.sessions.session_rules import configured_rules
+from anvil.sessions.rules import configured_rules
 from anvil.store.session_journal import NO_STORE
+from anvil.workspace.workspace import Workspace
+
+T = TypeVar("T")
+
+
+class OnDemand(Generic[T]):
+    """A service that is made by the first thread that calls it, and never after ``close``."""
+
+    def __init__(self, make: Callable[[], T], close: Callable[[T], object] | None = None) -> None:
+        self._make, self._close = make, close
+        self._lock = threading.Lock()
+        self._value: T | None = None
+        self._closed = False
+
+    def __call__(self) -> T:
+        with self._lock:
+            if self._value is None:
+                if self._closed:
+                    raise ClosedError("The runtime is closed.")
+                self._value = self._make()
+            return self._value
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._close and self._value is not None:
+            self._close(self._value)
+
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
     from anvil.lanes.scratch import Scratch
+    from anvil.permissions.trust import TeamSetup, TrustStore
+    from anvil.sandbox.sandbox import SessionSandbox
     from anvil.sessions.tool_choice import ToolChoice
     from anvil.store.store import Store
     from anvil.undo.watching import Baselines
@@ -50,24 +83,23 @@ class RuntimeServices:
 
     def __init__(
         self,
-        settings: Settings,
-        environ: Mapping[str, str],
-        dirs: AppDirs,
+        options: Mapping[str, Any],
         *,
+        model: str | ModelSource | None,
         tools: Sequence[Callable[..., Any]],
         builtin_tools: Sequence[str] | None,
         agents: Sequence[Agent],
-        model_source: ModelSource | None,
         stores: bool,
         user_files: bool,
-        arguments: Mapping[str, Any],
     ) -> None:
-        self.settings = settings
-        self.arguments = arguments  # The settings that came from the caller.
-        self.model_source = model_source
+        environ = dict(os.environ)
+        self.dirs = dirs = AppDirs.find(environ)
+        self.model_source = model if isinstance(model, ModelSource) else None
+        given = {**options, "model": None if self.model_source else model}
+        self.arguments = {name: value for name, value in given.items() if value is not None}
+        self.settings = settings = load_settings(given, environ, dirs.config_file if user_files else None)
         self.stores = stores
         self.user_files = user_files
-        self.dirs = dirs
         self.event_loop = OnDemand(_start_event_loop, lambda event_loop: event_loop.close(CLOSE_SECONDS))
         self.store = OnDemand(self._open_store, lambda store: store.close(CLOSE_SECONDS))
         self.scratch = OnDemand(self._open_scratch, lambda scratch: scratch.close())
@@ -82,16 +114,21 @@ class RuntimeServices:
         self.providers.saved_keys = lambda: self.credentials.read().keys
         self._whole_environ = environ
         self.hide_client_secrets(settings.mcp_servers)
-        if "model" in arguments and settings.model is not None:
+        if "model" in self.arguments and settings.model is not None:
             self.qualify(settings.model)
         self.environ = self.providers.environ_without_keys()
-        self.tools = OnDemand(lambda: _choose_tools(settings, builtin_tools, tools, agents))
+
+        def choose_tools() -> ToolChoice:
+            from anvil.sessions.tool_choice import ToolChoice
+
+            return ToolChoice(settings, builtin_tools, tools, has_agents=bool(agents))
+
+        self.tools = OnDemand(choose_tools)
         if tools or builtin_tools is not None:
             self.tools()  # A mistake in them is an error now. Otherwise they load with the first prompt.
-        self.rules = configured_rules(settings, arguments)
+        self.rules = configured_rules(settings, self.arguments)
         self.mcp = McpHub(settings, self.environ, dirs, self.event_loop, self.credentials, environ)
         self.discovery = Discovery(settings, home_folder() if user_files else None, agents)
-        self._approvals_home = dirs.approvals if user_files else None
         self._remembered = weakref.WeakValueDictionary[Path, RememberedApprovals]()  # A batch has thousands.
         self._with_unsaved: set[RememberedApprovals] = set()
         self._reported: set[Diagnostic] = set()
@@ -100,6 +137,11 @@ class RuntimeServices:
             self.scratch()  # It clears away what a crash left.
         self.trace = TraceFile(settings.trace_jsonl, self.providers.redact) if settings.trace_jsonl else None
         logger.addFilter(self._redact_log)
+
+    @property
+    def has_store(self) -> bool:
+        """Whether sessions are stored and the store exists, so that using it creates nothing."""
+        return self.stores and os.path.lexists(self.dirs.database)
 
     def _redact_log(self, record: logging.LogRecord) -> bool:
         record.msg, record.args = self.providers.redact(record.getMessage()), None
@@ -131,9 +173,53 @@ class RuntimeServices:
             logger.warning("%s", diagnostic)
 
     def remembered(self, workspace: Path) -> RememberedApprovals:
-        new = RememberedApprovals(workspace, self._approvals_home, self._with_unsaved.add)
+        home = self.dirs.approvals if self.user_files else None
+        new = RememberedApprovals(workspace, home, self._with_unsaved.add)
         with self._lock:
             return self._remembered.setdefault(workspace, new)
+
+    def team_setup(
+        self, cwd: Path, files: Sequence[TeamFile], commands: Sequence[CommandFile] = ()
+    ) -> TeamSetup:
+        """Apply the user's trust to Claude Code's files. A session with none spares itself the imports."""
+        from anvil.permissions.trust import TeamSetup
+
+        def trusts(path: str, digest: str) -> bool:
+            return self.settings.trust or (self.user_files and self.trust_store().holds(path, digest))
+
+        options = (option for file in files for option in file.owner.options)
+        self.providers.redact.learn(option.value for option in options if option.is_secret)
+        return TeamSetup(files, commands, str(git_root(cwd) or cwd), self.environ, trusts)
+
+    def trusted_servers(self, cwd: Path, files: Sequence[TeamFile]) -> dict[str, McpServer]:
+        """Return the servers of trusted ``.mcp.json`` files. One of the same name in the config wins."""
+        servers = self.team_setup(cwd, files).servers if any(file.contents.servers for file in files) else {}
+        return {
+            name: server for name, (server, _) in servers.items() if name not in self.settings.mcp_servers
+        }
+
+    def trust_store(self) -> TrustStore:
+        from anvil.permissions.trust import TrustStore
+
+        if not self.user_files:
+            raise UsageError(
+                "Trust is kept among the user's files, which user_files=False ignores. Use trust=True."
+            )
+        return TrustStore(self.dirs.trust)
+
+    def open_sandbox(self, workspace: Workspace, confirm: Confirm) -> SessionSandbox:
+        """Raises ``ConfigError`` if none starts, so that no model is paid before its first command fails."""
+        from anvil.sandbox.bans import secret_places
+        from anvil.sandbox.sandbox import SessionSandbox
+
+        # A session with a HOME of its own must not uncover the secrets in the host's.
+        moved = set(secret_places(self.environ)) - set(secret_places(workspace.environ))
+        hidden = (*self.settings.sandbox_hide, *sorted(filter(os.path.exists, map(str, moved))))
+        settings, scratch = msgspec.structs.replace(self.settings, sandbox_hide=hidden), self.scratch().folder
+        try:
+            return SessionSandbox(workspace, settings, scratch, self.dirs.data, confirm)
+        except ToolError as error:
+            raise ConfigError(str(error)) from None
 
     def close(self) -> None:
         self.mcp.close()
@@ -164,17 +250,6 @@ class RuntimeServices:
         return Baselines(self.dirs.data)
 
 
-def _choose_tools(
-    settings: Settings,
-    built_in: Sequence[str] | None,
-    functions: Sequence[Callable[..., Any]],
-    agents: Sequence[Agent],
-) -> ToolChoice:
-    from anvil.sessions.tool_choice import ToolChoice
-
-    return ToolChoice(settings, built_in, functions, has_agents=bool(agents))
-
-
 def _start_event_loop() -> EventLoopThread:
     from anvil.event_loop import EventLoopThread
 
@@ -182,6 +257,8 @@ def _start_event_loop() -> EventLoopThread:
 
 
 class TraceFile:
+    """Appends the records of ``--trace-jsonl`` on a thread of its own, so that no session waits for it."""
+
     def __init__(self, path: str, redact: Redactor) -> None:
         try:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)

@@ -36,11 +36,11 @@ class JournalFile:
         self.unwritten = b""
 
     def read(self) -> list[StoredRecord]:
-        """Raises ``OSError``, or ``ValueError`` for a damaged line."""
+        """Return the records. Raises ``OSError``, or ``ValueError`` for a damaged line."""
         return self._scan()[0]
 
     def load(self) -> list[StoredRecord]:
-        """As ``read``, and later records follow these."""
+        """Read the records, and have later ones follow them."""
         stored, self._size = self._scan()
         self._position = len(stored)
         return stored

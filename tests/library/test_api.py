@@ -1,4 +1,6 @@
+import ast
 import asyncio
+import inspect
 import pickle
 import queue
 import threading
@@ -263,3 +265,9 @@ def test_agents_given_in_code_can_be_reached_however_the_built_ins_are_narrowed(
     model = ScriptedModel(["ok"])
     open_session(model, builtin_tools=[], agents=[anvil.Agent("mine", "Mine.", "")]).run("go")
     assert model.requests[0].tools == ("task",)
+
+
+def test_a_type_checker_sees_the_public_names_that_a_program_gets():
+    imports = ast.walk(ast.parse(inspect.getsource(anvil)))
+    typed = [each.asname for each in imports if isinstance(each, ast.alias) and each.asname]
+    assert sorted(typed) == anvil.__all__

@@ -1,5 +1,9 @@
 """What a bot sets for one session: instructions, tools, deny rules and the environment."""
 
+import json
+import shlex
+import sys
+
 import pytest
 
 import anvil
@@ -95,3 +99,16 @@ def test_the_flag_refuses_a_file_that_it_cannot_use(command, repo, content, caus
         (repo / "policy.md").write_bytes(content)
     done = command("-p", "go", "--instructions", "@policy.md")
     assert (done.returncode, cause in done.stderr) == (2, True)
+
+
+def test_the_transcript_of_hooks_goes_on_after_a_check_between_prompts(repo):
+    copy = "import json, shutil, sys; shutil.copy(json.load(sys.stdin)['transcript_path'], 'copy')"
+    hook = {"type": "command", "command": shlex.join([sys.executable, "-c", copy])}
+    (repo / ".claude").mkdir()
+    (repo / ".claude/settings.json").write_text(json.dumps({"hooks": {"Stop": [{"hooks": [hook]}]}}))
+    with anvil.Runtime(model=ScriptedModel(lambda request: "done"), trust=True, no_bifrost=True) as runtime:
+        session = runtime.new_session(repo, check="true")
+        session.run("before")
+        assert session.check().status == "passed"
+        session.run("afterwards")
+    assert "afterwards" in (repo / "copy").read_text()

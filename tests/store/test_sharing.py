@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from anvil.store.index import SessionIndex
+from anvil.store.store import SessionIndex
 from tests.store.stored import database, holders, records
 from tests.support.editor import RpcError
 from tests.support.model_server import calls

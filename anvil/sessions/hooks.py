@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from anvil.catalog.discovery import FoundAgent
 from anvil.catalog.team_file import Owner
 from anvil.core.cancel_token import CancelSource, CancelToken
-from anvil.core.events import Event, Notice
 from anvil.core.results import storable
+from anvil.core.values import Part, Text
 from anvil.engine.prompt_config import AnswerReviewer, CallHooks
 from anvil.hooks.call_hooks import CommandCallHooks, StopHooks
 from anvil.hooks.claude_format import TranscriptFile
@@ -22,7 +22,7 @@ from anvil.permissions.rules import Rules
 from anvil.permissions.trust import ActiveHook, origin_of
 from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.resources import SessionResources
-from anvil.sessions.session_rules import rules_for
+from anvil.sessions.rules import rules_for
 from anvil.tools.registry import Toolbox
 from anvil.workspace.workspace import Workspace
 
@@ -32,16 +32,16 @@ logger = logging.getLogger("anvil")
 class SessionHooks:
     """Made for the first prompt that has a trusted hook. ``source`` is what ``SessionStart`` is told next."""
 
-    def __init__(self, session: SessionResources, emit: Callable[[Event], object]) -> None:
+    def __init__(self, session: SessionResources, warn: Callable[[str], object]) -> None:
         self.source: str | None = "startup"
         self._context: list[str] = []  # From SessionStart, until a prompt has carried it to the model.
         self._session = session
-        self._emit = emit
+        self._warn = warn
         self._hooks: Sequence[ActiveHook] = ()
         self._runner: HookRunner
         self._compiled: Callable[[str, str, Owner], Rules]
         journal, workspace = session.journal, session.workspace
-        self._transcript = TranscriptFile(workspace.outputs, journal.session, workspace.redact)
+        self._transcript = TranscriptFile(workspace.outputs, session.id, workspace.redact)
         if session.runtime.stores:
             self._transcript.add([each.record for each in journal.read() if each.lane is None])
         journal.watcher = self._transcript.add
@@ -49,13 +49,13 @@ class SessionHooks:
         session.on_close.callback(self._end)
 
     def refresh(self, hooks: Sequence[ActiveHook], toolbox: Toolbox) -> None:
-        session, settings = self._session, self._session.runtime.settings
+        session, settings = self._session, self._session.settings
         # --trust is for whatever the files hold. But a confined command must not get out through a script.
         self._hooks = (
             [replace(h, scripts={}) for h in hooks] if settings.trust and not settings.sandbox else hooks
         )
         self._transcript.path()  # So that records do not pile up in memory if hooks seldom run.
-        self._runner = self._make_runner(lambda text: self._emit(Notice("warning", text)))
+        self._runner = self._make_runner(self._warn)
 
         @functools.cache
         def compiled(condition: str, path: str, owner: Owner) -> Rules:
@@ -84,8 +84,9 @@ class SessionHooks:
             if reply.block:
                 self._runner.tell_user(reply.block)
 
-    def submit(self, prompt: str, token: CancelToken) -> tuple[str | None, list[str]]:
-        """Why the prompt may not be sent, if so, and what the model is told with it."""
+    def submit(self, parts: Sequence[Part], token: CancelToken) -> tuple[str | None, list[str]]:
+        """Return why a prompt may not be sent, if so, and what the model is told with it."""
+        prompt = "\n".join(part.text for part in parts if isinstance(part, Text))
         replies = list(self._runner.fire("UserPromptSubmit", None, {"prompt": prompt}, token))
         if reasons := [text for reply in replies for text in (reply.halt, reply.block) if text is not None]:
             return " ".join(["A hook blocked this prompt.", *reasons]).strip(), []
@@ -136,7 +137,7 @@ class SessionHooks:
         def common() -> dict[str, object]:
             mode = session.permissions.mode
             return {
-                "session_id": session.journal.session,
+                "session_id": session.id,
                 "transcript_path": self._transcript.path(),
                 "permission_mode": "plan" if mode == "readOnly" else mode,
             }

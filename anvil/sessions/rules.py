@@ -1,4 +1,4 @@
-"""Brings a session's rules up to date before each prompt: those of the flags, the config and the files."""
+"""Parses the permission rules of flags and the config, and compiles rules for a workspace and its tools."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Copies a stored session with all that its records refer to, so the copy needs nothing of the first."""
+"""Reads, copies and erases a stored session, without opening it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,59 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from anvil.changes.store import ChangeStore
 from anvil.config.app_dirs import AppDirs
 from anvil.core.errors import StoreError, ToolError
-from anvil.core.records import ChangeProposed, Replied, StoredRecord
-from anvil.engine.history import open_changes, start_of_last_prompt
+from anvil.core.events import CallFinished, Event, PromptStarted
+from anvil.core.records import CallEnded, ChangeProposed, ModelRequested, Replied, StoredRecord
+from anvil.core.values import Usage
+from anvil.engine.history import open_changes, replay, start_of_last_prompt, usage_of
 from anvil.file_names import escape
 from anvil.sessions.runtime_services import RuntimeServices
+from anvil.store.info import SessionInfo
 from anvil.store.session_journal import StoredJournal
+from anvil.workspace.removal import remove
+
+if TYPE_CHECKING:
+    from anvil.store.store import Store
+
+
+class StoredSession(msgspec.Struct, frozen=True):
+    """A session as it is stored now. ``usage`` covers every request, and ``models`` names their models.
+
+    ``events`` are those of ``Session.history``, with a ``PromptFinished`` for each prompt that has ended. If
+    the session ``is_open``, a call with no ``CallFinished`` is still to end.
+    """
+
+    info: SessionInfo
+    is_open: bool
+    models: tuple[str, ...]
+    usage: Usage
+    events: tuple[Event, ...]
+
+
+def read_session(store: Store, session_id: str, *, lanes: bool) -> StoredSession:
+    info, is_open = store.query(lambda index: index.look_up(session_id))
+    stored = StoredJournal(store, session_id).load(info)
+    events = list(replay(session_id, (each for each in stored if lanes or each.lane is None), endings=True))
+    if is_open:  # A replay takes a call with no result for one that a kill interrupted.
+        ended = {each.record.card_id for each in stored if isinstance(each.record, CallEnded)}
+        last = max(
+            (n for n, event in enumerate(events) if isinstance(event, PromptStarted) and not event.lane),
+            default=0,
+        )
+        events[last:] = [e for e in events[last:] if not isinstance(e, CallFinished) or e.call_id in ended]
+    requests = [each.record for each in stored if isinstance(each.record, ModelRequested)]
+    models = tuple(dict.fromkeys(request.model for request in requests if request.model))
+    return StoredSession(info, is_open, models, usage_of(stored), tuple(events))
 
 
 def copy_session(runtime: RuntimeServices, source: str, fork: str) -> None:
-    """Fill the new and empty session ``fork``. The source may be open, here or in another process."""
+    """Fill the new and empty session ``fork``, so that it needs nothing of the source, which may be open."""
     store, dirs = runtime.store(), runtime.dirs
     info, is_open = store.query(lambda index: index.look_up(source))
     stored = StoredJournal(store, source).load(info)
@@ -44,6 +81,8 @@ def copy_session(runtime: RuntimeServices, source: str, fork: str) -> None:
 
 def _copy_changes(source: Path, target: Path, environ: Mapping[str, str]) -> None:
     """Copy the changes that have not landed. A commit's id depends only on the change, so it stays."""
+    from anvil.changes.store import ChangeStore
+
     old, new = (ChangeStore(folder, Path("/"), environ) for folder in (source, target))
     for commit in (source / "refs/changes").glob("*"):
         new.create()
@@ -78,3 +117,20 @@ def _moved(stored: Sequence[StoredRecord], source: str, fork: str, dirs: AppDirs
         return replace(each, lane=each.lane and fork + each.lane.removeprefix(source), record=record)
 
     return list(map(move, stored))
+
+
+def erase_session(runtime: RuntimeServices, session_id: str) -> None:
+    dirs = runtime.dirs
+    if runtime.has_store:
+        from anvil.store.store import make_room_to_delete
+
+        make_room_to_delete(dirs.database, session_id)
+        runtime.store().query(lambda index: index.delete(session_id))
+        shutil.rmtree(dirs.snapshots(session_id), ignore_errors=True)
+    remove(dirs.changes(session_id))
+    for path in list(dirs.patches(session_id).glob("*")):
+        if not path.name.startswith("blocked-"):  # Release 0.1 moved files of the user's there.
+            remove(path)
+    with contextlib.suppress(OSError):
+        dirs.patches(session_id).rmdir()
+    shutil.rmtree(dirs.outputs(session_id), ignore_errors=True)
