@@ -27,9 +27,8 @@ from anvil.batch.notes import BranchNotes
 from anvil.batch.remotes import Remote, without_secrets
 from anvil.batch.results import Results
 from anvil.batch.sources import Sources, link_objects
-from anvil.changes.merge import Conflict, Merged
+from anvil.changes.merge import OPENING, Conflict, Merged, count_lines
 from anvil.changes.store import Edit
-from anvil.changes.text_merge import OPENING, count_lines
 from anvil.config.settings import Settings
 from anvil.engine.delegation import Clash
 from anvil.engine.merge_queue import Key, MergeQueue

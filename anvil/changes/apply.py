@@ -144,6 +144,7 @@ def write_layer(layer: Path, top: Path, edits: Sequence[Edit]) -> None:
 
 
 def _outdated(workspace: Workspace, edits: Sequence[Edit]) -> Path | None:
+    """Find the first file that is not as its edit expects."""
     leaving = {edit.path for edit in edits if edit.new is None}
     return next((edit.path for edit in edits if content_under(workspace, edit, leaving) != edit.old), None)
 

@@ -36,7 +36,6 @@ LARGE_FILE_BYTES = 16 << 20  # Git reads such a file itself.
 PERMISSIONS = 0o777
 
 _RULE_FILES = (".gitignore", ".gitattributes")
-_UNREACHABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
 _unsettled = itertools.count(1)
 
 Stamps = Mapping[str, int]  # By name.
@@ -59,14 +58,13 @@ class Snapshot(Value, frozen=True):
     tree: str
     stamps: Stamps
     tops: Sequence[Path]
-    hollow: Sequence[str]  # The folders of submodules that are not filled.
+    empty_submodules: Sequence[str]
 
 
 class Snapshotter:
     """Takes snapshots of the files in ``cwd`` that Git tracks or does not ignore. Any thread may use it.
 
-    ``leaves_out`` gives a test for the absolute paths that must not enter the store, or None if there are
-    none.
+    ``leaves_out`` returns a test for the absolute paths that must not enter the store, if there are any.
     """
 
     def __init__(
@@ -98,9 +96,10 @@ class Snapshotter:
         return sum(hash((name, stamp_of(status))) for name, status in files)
 
     def _files(
-        self, tops: list[Path], hollow: list[str], token: CancelToken
+        self, tops: list[Path], empty_submodules: list[str], token: CancelToken
     ) -> Iterator[tuple[str, os.stat_result]]:
-        root = self._store.root
+        """Yield the files of a snapshot, and add the repositories that are found to the two lists."""
+        root, is_left_out = self._store.root, self._leaves_out(token)
         above = [folder for folder in self._cwd.parents if folder.is_relative_to(root)]
         rule_files = (self._store.name_of(folder / name) for folder in above for name in _RULE_FILES)
 
@@ -116,26 +115,28 @@ class Snapshotter:
                     tops.append(inner)
                     yield from listed(inner)
                 elif os.path.isdir(inner):
-                    hollow.append(name)
+                    empty_submodules.append(name)
 
         names: Iterable[str] = itertools.chain(listed(self._cwd), rule_files)
-        if is_left_out := self._leaves_out(token):
+        if is_left_out:
             names = (name for name in names if not is_left_out(f"{root}/{name}"))
         return statuses(root, names, token)
 
     def _take(self, token: CancelToken) -> Snapshot:
-        root, tops, hollow, now = self._store.root, [self._store.root], list[str](), time.time_ns()
-        known, stamps, changed, size = self._last.stamps if self._last else {}, dict[str, int](), [], 0
-        for name, status in self._files(tops, hollow, token):
-            stamps[name], size = stamp_of(status), size + status.st_size
+        root, last, now = self._store.root, self._last, time.time_ns()
+        tops, empty_submodules = [root], list[str]()
+        known = last.stamps if last else {}
+        stamps, changed, size = dict[str, int](), [], 0
+        for name, status in self._files(tops, empty_submodules, token):
+            stamps[name] = stamp_of(status)
+            size += status.st_size
             if stamps[name] != known.get(name):
                 changed.append(name)
-                if not has_settled(status, now):
+                if not has_settled(status, now):  # Give it a stamp that no later one can equal.
                     stamps[name] = -next(_unsettled) << 9 | status.st_mode & PERMISSIONS
         if size > self._most_bytes:
-            raise ToolError(
-                f"the files that Git does not ignore hold more than {self._most_bytes / 2**30:g} GiB"
-            )
+            limit = self._most_bytes / 2**30
+            raise ToolError(f"the files that Git does not ignore hold more than {limit:g} GiB")
 
         def files() -> Iterator[tuple[str, Content | Path | None]]:
             yield from ((name, None) for name in known.keys() - stamps.keys())
@@ -144,9 +145,8 @@ class Snapshotter:
                     stamps.pop(name, None)
                 yield name, content
 
-        return Snapshot(
-            self._store.tree(self._last.tree if self._last else None, files(), token), stamps, tops, hollow
-        )
+        tree = self._store.tree(last.tree if last else None, files(), token)
+        return Snapshot(tree, stamps, tops, empty_submodules)
 
     def _names(self, folder: Path, token: CancelToken) -> Iterator[tuple[str, bool]]:
         """Yield the names that Git lists, and whether each is a repository."""
@@ -174,18 +174,21 @@ def statuses(root: Path, names: Iterable[str], token: CancelToken) -> Iterator[t
             if shortage(error):
                 raise
             continue
-        if (
-            status.st_mode & stat.S_IFREG
-            and not stat.S_ISSOCK(status.st_mode)
-            and is_real(name.rpartition("/")[0])
-        ):
+        mode = status.st_mode
+        if (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and is_real(name.rpartition("/")[0]):
             yield name, status
 
 
+def stamps_in(root: Path, names: Iterable[str]) -> dict[str, int]:
+    """Return the stamps of the files and symlinks among these."""
+    return {name: stamp_of(status) for name, status in statuses(root, names, CancelToken())}
+
+
 def _content(path: str) -> Content | Path | None:
+    """Read a file for ``ChangeStore.tree``. It takes fewer system calls than ``content_at``."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except _UNREACHABLE:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
     except OSError as error:
         if error.errno != errno.ELOOP:
@@ -195,11 +198,8 @@ def _content(path: str) -> Content | Path | None:
         status = os.fstat(descriptor)
         if status.st_size > LARGE_FILE_BYTES:
             return Path(path)
-        return (
-            Content(os.read(descriptor, status.st_size), status.st_mode)
-            if stat.S_ISREG(status.st_mode)
-            else None
-        )
+        mode = status.st_mode
+        return Content(os.read(descriptor, status.st_size), mode) if stat.S_ISREG(mode) else None
     finally:
         os.close(descriptor)
 
@@ -224,20 +224,20 @@ class Copy:
         """
         wanted = {**more, **snapshot.stamps} if more else snapshot.stamps
         self.forget([name for name, stamp in self.sources.items() if wanted.get(name) != stamp])
-        self._set_folders({name.rpartition("/")[0] for name in wanted} | {*snapshot.hollow})
+        self._set_folders({name.rpartition("/")[0] for name in wanted} | {*snapshot.empty_submodules})
         here, there, raced = f"{self.folder}/", f"{twin.folder if twin else self._store.root}/", []
         for name, stamp in wanted.items():
             if name not in self.sources:
                 token.raise_if_cancelled()
                 if not (twin and _link(there + name, here + name)):
                     copied, self.stamps[name] = _copy(there + name, here + name, token)
-                    raced += [name] * (copied != stamp and name in snapshot.stamps and not twin)
+                    if copied != stamp and name in snapshot.stamps and not twin:
+                        raced.append(name)
                 self.sources[name] = stamp
         for name, content in zip(raced, self._store.read(snapshot.tree, raced), strict=True):
             path = self.folder / name
-            content = content and replace(
-                content, mode=None if content.is_link else wanted[name] & PERMISSIONS
-            )
+            if content and not content.is_link:
+                content = replace(content, mode=wanted[name] & PERMISSIONS)
             if content != content_at(path):  # The original has changed since the snapshot.
                 write_edits(self.folder, self.folder, [Edit(path, None, content)])
                 self.stamps[name] = stamp_of(path.lstat())
@@ -248,9 +248,9 @@ class Copy:
         for name in sorted(names):
             remove(self.folder / name)
             with contextlib.suppress(OSError):  # A file may need the place of a folder that the lane made.
-                for parent in itertools.takewhile(
-                    lambda f: str(f) not in self._folders, Path(name).parents[:-1]
-                ):
+                for parent in Path(name).parents[:-1]:
+                    if str(parent) in self._folders:
+                        break
                     (self.folder / parent).rmdir()
             self.sources.pop(name, None)
             self.stamps.pop(name, None)
@@ -260,19 +260,19 @@ class Copy:
         changed, made, unseen, folders = set[str](), set[str](), set(self.stamps), [""]
         while folders:
             folder = folders.pop()
-            if folder[:-1] not in self._folders and not os.access(
-                f"{self.folder}/{folder}", os.R_OK | os.X_OK
-            ):
+            place = f"{self.folder}/{folder}"
+            if folder[:-1] not in self._folders and not os.access(place, os.R_OK | os.X_OK):
                 changed.add(folder[:-1])
                 continue
-            with os.scandir(f"{self.folder}/{folder}") as entries:
+            with os.scandir(place) as entries:
                 for entry in entries:
                     name = folder + entry.name
                     if entry.name == ".git":
                         made.add(name)
                     elif entry.is_dir(follow_symlinks=False):
                         folders.append(f"{name}/")
-                        made.update([name] * (name not in self._folders))
+                        if name not in self._folders:
+                            made.add(name)
                     else:
                         unseen.discard(name)
                         if stamp_of(entry.stat(follow_symlinks=False)) != self.stamps.get(name):
@@ -280,6 +280,7 @@ class Copy:
         return changed | unseen, made
 
     def _set_folders(self, holding: set[str]) -> None:
+        """Make these folders and those above them, and remove the ones that are no longer needed."""
         needed = {""}
         for name in holding:
             while name not in needed:
@@ -301,7 +302,7 @@ def _link(source: str, target: str) -> bool:
 
 
 def _copy(source: str, target: str, token: CancelToken) -> tuple[int | None, int]:
-    """Return the stamps of the original and the copy. The time is kept, so the lane's Git sees no change."""
+    """Copy a file with its time, so that Git sees no change. Returns the stamps of original and copy."""
     try:
         old = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:

@@ -25,7 +25,9 @@ from anvil.workspace.git import NO_SETTINGS, Git
 from anvil.workspace.removal import remove
 
 TIMEOUT_SECS = 600
-BATCH_BYTES = 16 << 20  # Content is sent to Git in batches, so memory does not grow with the folder.
+# Content is sent to Git in batches. Each costs a process and is held in memory, so they start small and grow.
+FIRST_BATCH_BYTES = 3 << 20
+MAX_BATCH_BYTES = 16 << 20
 
 _LINK = b"120000"
 _BRANCH = b"refs/anvil/work"
@@ -72,30 +74,30 @@ class ChangeStore:
 
         Deletions must come first, since a file and a folder may be changing places.
         """
-        batch = bytearray()
-        for name, content in files:
-            if isinstance(content, Path):
-                blob = self._run("hash-object", "-w", "--no-filters", "--", str(content), token=token).strip()
-                batch += b"M %b %b %b\n" % (
-                    _git_mode(Content(b"", content.stat().st_mode)),
-                    blob,
-                    _quoted(name),
-                )
-            else:
-                batch += _command(name, content)
-            if len(batch) > BATCH_BYTES:
-                base, batch = self._import(base, batch, token), bytearray()
-        return self._import(base, batch, token) if batch or base is None else base
+        commands = (
+            self._store_large(name, content, token) if isinstance(content, Path) else _command(name, content)
+            for name, content in files
+        )
+        limit = FIRST_BATCH_BYTES
+        while True:
+            batch = io.BytesIO()  # Unlike a bytearray, it becomes bytes without being copied.
+            empty = batch.write(_commit(b"") + (b'M 040000 %b ""\n' % base.encode() if base else b""))
+            for command in commands:
+                batch.write(command)
+                if batch.tell() > limit:
+                    break
+            if base and batch.tell() == empty:
+                return base
+            batch.write(b'ls ""\n')
+            base = self._import(batch, token).split()[2]
+            limit = min(limit * 5 // 4, MAX_BATCH_BYTES)
 
     def with_edits(self, base: str, edits: Sequence[Edit], token: CancelToken) -> str:
         ordered = sorted(edits, key=lambda edit: edit.new is not None)
         return self.tree(base, ((self.name_of(edit.path), edit.new) for edit in ordered), token)
 
     def read(self, tree: str, names: Sequence[str]) -> list[Content | None]:
-        """Return what a tree holds at each name.
-
-        Of a file's mode, Git knows only whether it is executable.
-        """
+        """Return what a tree holds at each name. Of a mode, Git knows only whether it is executable."""
         if not names:
             return []
         asked = b"".join(b"ls %b %b\n" % (tree.encode(), _quoted(name)) for name in names)
@@ -119,31 +121,25 @@ class ChangeStore:
 
     def save(self, edits: Sequence[Edit]) -> str:
         """Keep a change until it is released, and return its commit. The message has the exact modes."""
-        modes = {
-            self.name_of(edit.path): [side and side.mode for side in (edit.old, edit.new)] for edit in edits
-        }
-        stream = bytearray(_commit(b""))
-        for edit in edits:
-            stream += _command(self.name_of(edit.path), edit.old) if edit.old else b""
-        stream += _commit(json.dumps(modes).encode()) + b"deleteall\n"
-        for edit in edits:
-            stream += _command(self.name_of(edit.path), edit.new) if edit.new else b""
-        stream += b"\nget-mark :1\nreset %b\n" % _BRANCH
-        commit = self._run("fast-import", "--quiet", "--depth=0", stdin=bytes(stream)).decode().strip()
+        named = {self.name_of(edit.path): edit for edit in edits}
+        modes = {name: [side and side.mode for side in (edit.old, edit.new)] for name, edit in named.items()}
+        stream = io.BytesIO()
+        stream.write(_commit(b""))
+        stream.writelines(_command(name, edit.old) for name, edit in named.items() if edit.old)
+        stream.write(_commit(json.dumps(modes).encode()) + b"deleteall\n")
+        stream.writelines(_command(name, edit.new) for name, edit in named.items() if edit.new)
+        stream.write(b"\nget-mark :1")
+        commit = self._import(stream)
         (self.folder / "refs/changes" / commit).write_text(f"{commit}\n")
         return commit
 
     def load(self, commit: str) -> list[Edit]:
         header, _, message = self._run("cat-file", "commit", commit).decode().partition("\n\n")
         parent, modes = header.split()[3], json.loads(message)
-        sides = zip(modes, self.read(parent, list(modes)), self.read(commit, list(modes)), strict=True)
+        olds, news = self.read(parent, list(modes)), self.read(commit, list(modes))
         return [
-            Edit(
-                self.root / name,
-                old and replace(old, mode=modes[name][0]),
-                new and replace(new, mode=modes[name][1]),
-            )
-            for name, old, new in sides
+            Edit(self.root / name, old and replace(old, mode=old_mode), new and replace(new, mode=new_mode))
+            for (name, (old_mode, new_mode)), old, new in zip(modes.items(), olds, news, strict=True)
         ]
 
     def patch(self, commit: str) -> bytes:
@@ -164,16 +160,21 @@ class ChangeStore:
     def name_of(self, path: Path) -> str:
         return str(path.relative_to(self.root))
 
-    def _import(self, base: str | None, commands: bytearray, token: CancelToken) -> str:
-        start = b'M 040000 %b ""\n' % base.encode() if base else b""
-        stream = b"".join((_commit(b""), start, commands, b'ls ""\n\nreset %b\n' % _BRANCH))
-        return self._run("fast-import", "--quiet", "--depth=0", stdin=stream, token=token).split()[2].decode()
+    def _store_large(self, name: str, file: Path, token: CancelToken) -> bytes:
+        """Have Git read a file itself, and return the command that puts it in a tree."""
+        blob = self._run("hash-object", "-w", "--no-filters", "--", str(file), token=token).strip()
+        return b"M %b %b %b\n" % (_git_mode(Content(b"", file.stat().st_mode)), blob, _quoted(name))
+
+    def _import(self, stream: io.BytesIO, token: CancelToken | None = None) -> str:
+        """Run commands of ``fast-import``, leave no branch behind, and return what they print."""
+        stream.write(b"\nreset %b\n" % _BRANCH)
+        printed = self._run("fast-import", "--quiet", "--depth=0", stdin=stream.getvalue(), token=token)
+        return printed.decode().strip()
 
     def _run(self, *arguments: str, stdin: bytes = b"", token: CancelToken | None = None) -> bytes:
         env = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": str(self.folder), **NO_SETTINGS}
-        git = Git(
-            self.folder, self._runner, token or CancelToken(), env, timeout=TIMEOUT_SECS, may_filter=False
-        )
+        token = token or CancelToken()
+        git = Git(self.folder, self._runner, token, env, timeout=TIMEOUT_SECS, may_filter=False)
         return git.run(*arguments, stdin=stdin)
 
 
@@ -184,16 +185,14 @@ def _commit(message: bytes) -> bytes:
 def _command(name: str, content: Content | None) -> bytes:
     if content is None:
         return b"D %b\n" % _quoted(name)
-    return b"M %b inline %b\ndata %d\n%b\n" % (
-        _git_mode(content),
-        _quoted(name),
-        len(content.data),
-        content.data,
-    )
+    data = content.data
+    return b"M %b inline %b\ndata %d\n%b\n" % (_git_mode(content), _quoted(name), len(data), data)
 
 
 def _git_mode(content: Content) -> bytes:
-    return _LINK if content.is_link else b"100755" if (content.mode or 0) & 0o100 else b"100644"
+    if content.is_link:
+        return _LINK
+    return b"100755" if (content.mode or 0) & 0o100 else b"100644"
 
 
 def _quoted(name: str) -> bytes:

@@ -6,9 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from anvil.changes.merge import Conflict
+from anvil.changes.merge import CLOSING, DIVIDER, OPENING, Conflict, count_lines
 from anvil.changes.store import Edit
-from anvil.changes.text_merge import CLOSING, DIVIDER, OPENING, count_lines
 from anvil.core.results import clip, listed
 from anvil.core.values import CheckResult
 from anvil.engine.delegation import Clash

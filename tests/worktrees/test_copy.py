@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -149,3 +150,18 @@ def test_it_says_why_no_copy_can_be_made_and_leaves_nothing(repo, monkeypatch):
         with pytest.raises(ToolError, match=cause):
             repo.lane()
         assert eventually(repo.is_tidy)
+
+
+def test_a_snapshot_holds_little_of_the_workspace_in_memory(repo):
+    contents = {f"data/{number}": os.urandom(100_000) for number in range(200)}
+    (repo.folder / "data").mkdir()
+    for name, data in contents.items():
+        (repo.folder / name).write_bytes(data)
+    tracemalloc.start()
+    try:
+        tree = repo.changes.snapshot(repo.source.token).tree
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 << 20
+    assert [each.data for each in repo.changes.store.read(tree, list(contents))] == list(contents.values())
