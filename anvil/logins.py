@@ -10,7 +10,7 @@ from anvil.config.app_dirs import AppDirs
 from anvil.config.credentials import CredentialFile
 from anvil.config.settings import McpServer, Settings
 from anvil.core.errors import UsageError
-from anvil.providers.presets import Provider, find_providers, is_http, key_slot
+from anvil.providers.presets import Provider, find_providers, is_http
 
 
 class Logins:
@@ -23,13 +23,10 @@ class Logins:
         self._file = CredentialFile(AppDirs.find(self._environ).data)
 
     def providers(self) -> dict[str, Provider]:
-        """Those that take a key, with the keys of the environment alone."""
-        found = find_providers(self._settings.providers, self._environ)
-        return {
-            name: each
-            for name, each in found.items()
-            if each.key_variable or name in self._settings.providers
-        }
+        """The providers that take a key, with the keys of the environment alone."""
+        own = self._settings.providers
+        found = find_providers(own, self._environ)
+        return {name: each for name, each in found.items() if each.key_variable or name in own}
 
     def provider(self, name: str) -> Provider:
         providers, name = self.providers(), name.strip().partition(":")[0]
@@ -44,7 +41,7 @@ class Logins:
         return {
             name: f"From {each.key_variable or 'the config'}" if each.key else "Saved by anvil login"
             for name, each in self.providers().items()
-            if each.key or key_slot(each) in saved
+            if each.key or each.key_slot in saved
         }
 
     def save_key(self, provider: Provider, key: str) -> None:
@@ -55,18 +52,18 @@ class Logins:
                 "The key holds a space, a line break or a character outside ASCII. Give it alone."
             )
         with self._file.changing() as saved:
-            saved.keys[key_slot(provider)] = key
+            saved.keys[provider.key_slot] = key
 
     def remove_key(self, provider: Provider) -> bool:
-        """Returns whether there was one."""
-        if key_slot(provider) not in self._file.read().keys:
+        """Remove the provider's saved key. Returns whether there was one."""
+        if provider.key_slot not in self._file.read().keys:
             return False
         with self._file.changing() as saved:
-            saved.keys.pop(key_slot(provider), None)
+            saved.keys.pop(provider.key_slot, None)
         return True
 
     def server(self, name: str) -> McpServer:
-        """One that is known here, else one that a session brought and that asked for a login, else a URL."""
+        """Find a server: one known here, else one for which a session asked for a login, else a URL."""
         remembered = (url for url, login in self._file.read().servers.items() if name and login.name == name)
         url = name if name.startswith(("http://", "https://")) else next(remembered, None)
         at_url = (each for each in self._servers.values() if each.url == url)  # It may have an ``oauth``.

@@ -17,8 +17,7 @@ from anvil.core.errors import AnvilError, BusyError, ClosedError, LimitError, Un
 from anvil.core.redaction import Redactor
 from anvil.core.results import storable
 from anvil.providers.back_off import RequestMeter
-from anvil.providers.model_selection import ModelSource
-from anvil.providers.registry import ModelListing
+from anvil.providers.registry import ModelListing, ModelSource
 from anvil.session import Session
 from anvil.sessions.opening import open_session
 from anvil.sessions.options import SessionOptions

@@ -18,7 +18,7 @@ from anvil.core import model, values
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import UsageError, explain
 from anvil.core.results import storable
-from anvil.providers.model_selection import ModelSource
+from anvil.providers.registry import ModelSource
 
 __all__ = ["Call", "Request", "ScriptedModel"]
 

@@ -13,7 +13,7 @@ import pytest
 import anvil
 import anvil.testing
 from anvil.cli import flags
-from anvil.config.loading import load_settings
+from anvil.config.settings import load_settings
 from tests.simulation.verdict import RULES
 from tests.support.model_server import Refusal, calls, says
 from tests.support.scripts import in_turn, shell, task, write

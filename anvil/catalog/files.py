@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from anvil.config.json_syntax import load_json
+from anvil.config.parsing import load_json
 from anvil.core.values import Value
 
 MAX_FILE_BYTES = 256 * 1024

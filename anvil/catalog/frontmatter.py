@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from anvil.catalog.files import encodable
-from anvil.config.yaml_file import YamlError, YamlLimitError, load_yaml
+from anvil.config.parsing import YamlError, YamlLimitError, load_yaml
 
 MAX_KEYS = 200
 

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from anvil.catalog.files import parse_object
 from anvil.catalog.frontmatter import canonical
-from anvil.config.loading import tidy_server
-from anvil.config.settings import McpServer, OAuthSettings, Seconds
+from anvil.config.settings import McpServer, OAuthSettings, Seconds, tidy_server
 from anvil.core.errors import UsageError
 from anvil.core.results import storable
 from anvil.core.tool import RULE_EFFECTS, PermissionMode, RuleEffect

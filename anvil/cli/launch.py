@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import anvil
 from anvil.config.app_dirs import AppDirs
-from anvil.config.loading import load_settings
-from anvil.config.settings import RUNTIME_OPTIONS, Settings
+from anvil.config.settings import RUNTIME_OPTIONS, Settings, load_settings
 
 MAX_MATCHES = 20
 R = TypeVar("R", bound=anvil.Runtime)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import anvil
-from anvil.config.json_syntax import load_json
+from anvil.config.parsing import load_json
 
 MAX_FILE_CHARACTERS = 64 * 1024 * 1024
 

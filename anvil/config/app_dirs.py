@@ -78,7 +78,7 @@ class AppDirs(msgspec.Struct, frozen=True):
 
 
 def home_folder() -> Path | None:
-    """None for a user who has none, as in some containers."""
+    """The user's home folder, or None if there is none, as in some containers."""
     try:
         return Path.home()
     except RuntimeError:

@@ -10,20 +10,24 @@ import msgspec
 from anvil.core.model import ModelRequest, ToolSpec
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
 from anvil.engine.tool_index import FIND_TOOLS, found_in, without_definitions
-from anvil.providers.api import Api, Block, Json, Reader, Show, Target, arguments_text, lay_out, layout_of
+from anvil.providers.api import (
+    Api,
+    Block,
+    CacheTokens,
+    Json,
+    Reader,
+    Show,
+    Target,
+    arguments_text,
+    lay_out,
+    layout_of,
+)
 from anvil.providers.failures import reported
 
 _VERTEX_VERSION = "2026-10-21"
 # The first deferred tool adds to the server's own prompt, so one that Claude never sees is always there.
 _RESERVED = ToolSpec("anvil_reserved", "Not in use.", {"type": "object", "properties": {}})
-_THINKING_BUDGETS = {
-    "minimal": 1024,
-    "low": 2048,
-    "medium": 8192,
-    "high": 16384,
-    "xhigh": 32768,
-    "max": 32768,
-}
+_THINKING_KIBITOKENS = {"minimal": 1, "low": 2, "medium": 8, "high": 16, "xhigh": 32, "max": 32}
 _USUAL_MAX_OUTPUT = 32_000
 
 
@@ -108,9 +112,8 @@ class MessagesReader(Reader):
     def _tally(self, usage: _Usage | None) -> None:
         """Counts are running totals, and an event leaves out those that have not changed."""
         self._tokens |= {name: n for name, n in msgspec.structs.asdict(usage or _Usage()).items() if n}
-        read = sum(n for name, n in self._tokens.items() if name.endswith("input_tokens"))
-        others = ("output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        self._count(read, *(self._tokens.get(name, 0) for name in others))
+        uncached, stored, cached, written = (self._tokens.get(name, 0) for name in _Usage.__struct_fields__)
+        self._count(uncached + stored + cached, written, CacheTokens(cached, stored))
 
     def _end(self, delta: _Delta) -> None:
         reason, details = delta.stop_reason, delta.stop_details or {}
@@ -167,7 +170,7 @@ class Messages(Api):
         if profile.adaptive:
             fields["thinking"] = {"type": "adaptive", "display": "summarized"}
             output = {"effort": effort} if effort and effort not in ("none", "minimal") else {}
-        elif effort and (budget := _THINKING_BUDGETS.get(effort)):
+        elif effort and (budget := 1024 * _THINKING_KIBITOKENS.get(effort, 0)):
             fields["thinking"] = {"type": "enabled", "budget_tokens": min(budget, max_output // 2)}
         if request.schema:
             output["format"] = {"type": "json_schema", "schema": request.schema.schema}
@@ -175,11 +178,13 @@ class Messages(Api):
             fields["output_config"] = output
         if request.tools:
             eager = {"eager_input_streaming": True} if profile.streams_calls else {}
-            reserves = profile.defers_tools and any(tool.name == FIND_TOOLS for tool in request.tools)
+            tools = list(request.tools)
+            if profile.defers_tools and any(tool.name == FIND_TOOLS for tool in tools):
+                tools.append(_RESERVED)
             fields["tools"] = [
                 {"name": tool.name, "description": tool.description, "input_schema": tool.parameters, **eager}
                 | ({"defer_loading": True} if tool is _RESERVED or tool.name in self.deferred else {})
-                for tool in (*request.tools, *[_RESERVED] * reserves)
+                for tool in tools
             ]
             if not request.allow_calls:
                 fields["tool_choice"] = {"type": "none"}

@@ -7,22 +7,39 @@ only a layout: the order of the blocks, and the fields of each that nobody but t
 from __future__ import annotations
 
 import abc
+import hashlib
 import json
+import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import msgspec
+from msgspec.json import encode
+from msgspec.structs import replace
 
 from anvil.core.errors import printable_line
 from anvil.core.model import ModelRequest, TextArrived, ThoughtArrived, ToolSpec, legal_name
 from anvil.core.records import OutputSchema
-from anvil.core.values import Image, ModelReply, ToolCall, Turn, Usage, UserMessage, Value
+from anvil.core.values import Entry, Image, ModelReply, Part, ToolCall, Turn, Usage, UserMessage, Value
 from anvil.providers.failures import RequestError
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import ModelProfile, nearest_effort
 
-_OPEN, _CLOSE = "<think>", "</think>"
 MAX_REPLY_CHARACTERS = 16 * 1024 * 1024
+_OPEN, _CLOSE = "<think>", "</think>"
+_PIECE = 1 << 16
+
+# In a reply's provider data: it was made without the provider data of any turn before it.
+_STARTS_AFRESH = "starts_afresh"
+
+# What goes between two messages, by their roles, for a server that wants roles to alternate.
+_ACKNOWLEDGEMENT = {"role": "assistant", "content": "Understood."}
+_BETWEEN = {
+    ("user", "user"): _ACKNOWLEDGEMENT,
+    ("tool", "user"): _ACKNOWLEDGEMENT,
+    ("assistant", "assistant"): {"role": "user", "content": "Go on."},
+}
 
 Json = dict[str, Any]
 Delta = type[TextArrived] | type[ThoughtArrived]
@@ -39,6 +56,13 @@ class Target(Value, frozen=True):
     wanted_effort: str | None = None
 
 
+class CacheTokens(Value, frozen=True):
+    """How many tokens of input came from the cache, and went into it, as OpenAI's APIs report that."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
 class Reader(abc.ABC):
     """Builds one reply from the events of a stream."""
 
@@ -47,16 +71,14 @@ class Reader(abc.ABC):
         self.complete = False  # The reply stands, even if nothing more comes.
         self.ended = False  # Nothing more will come.
         self.stop: Literal["end_turn", "max_tokens", "refusal"] = "end_turn"
-        self._malformed = False
-        self._may_be_unfinished = False
+        self.usage = Usage()
+        self._malformed = self._may_be_unfinished = False
         self._explanation = ""
-        self._target = target
-        self._show = show
+        self._target, self._show = target, show
         self._size = 0
         self._text: list[str] = []
         self._thoughts: list[str] = []
         self._tags = ThinkTags()
-        self.usage = Usage()
         self._has_surrogates = False
 
     @abc.abstractmethod
@@ -125,20 +147,24 @@ class Reader(abc.ABC):
             self._text.append(answer)
             self._show(TextArrived, answer)
 
-    def _count(self, read: int, written: int, cached: int = 0, stored: int = 0) -> None:
-        """``read`` includes the tokens that were taken from the cache, and those stored in it."""
-        read, written, cached, stored = (min(max(n, 0), 1 << 40) for n in (read, written, cached, stored))
+    def _count(self, read: int | None, written: int | None, cache: CacheTokens | None = None) -> None:
+        """Set the usage. ``read`` includes the tokens that were taken from the cache or stored in it."""
+        counts = read, written, *msgspec.structs.astuple(cache or CacheTokens())
+        read, written, cached, stored = (min(max(n or 0, 0), 1 << 40) for n in counts)
         if read or written:
             # A first count comes before the model has begun, so only a growing one shows progress.
             self.progress += bool(self.usage.output_tokens) and written > self.usage.output_tokens
             price = self._target.profile.price
-            self.usage = Usage(
-                read, cached, written, price.of(read, written, cached, stored) if price else None
-            )
+            cost = price.of(read, written, cached, stored) if price else None
+            self.usage = Usage(read, cached, written, cost)
 
 
 class Api(abc.ABC):
-    """Writes requests. Each entry's items depend on that entry alone, so they are written only once."""
+    """Writes the requests of one conversation, each of which extends the one before byte for byte.
+
+    An entry's items depend on that entry alone and are encoded once, so a late step costs little more than an
+    early one.
+    """
 
     path: str
     conversation_key: str
@@ -151,6 +177,8 @@ class Api(abc.ABC):
         self.headers: dict[str, str] = {}
         self.deferred: dict[str, ToolSpec] = {}  # The tools that join the conversation where they were found.
         self.cache_mark = {"type": "ephemeral"} | ({"ttl": "1h"} if target.profile.caches_for_an_hour else {})
+        self._stripped = 0  # So many entries go without their provider data.
+        self._forget()
 
     @abc.abstractmethod
     def fields(self, request: ModelRequest) -> Json:
@@ -162,13 +190,78 @@ class Api(abc.ABC):
     @abc.abstractmethod
     def turn_items(self, turn: Turn) -> list[Json]: ...
 
+    def write(self, request: ModelRequest) -> bytes:
+        entries, profile, before = request.entries, self.target.profile, self.deferred
+        if profile.defers_tools:
+            self.deferred = {tool.name: tool for tool in request.tools if tool.name in request.found}
+        if (
+            len(entries) < len(self._entries)
+            or not all(map(operator.is_, entries, self._entries))
+            or any(self.deferred.get(name) != tool for name, tool in before.items())
+        ):
+            self._forget()
+            self._stripped = 0
+        if not self._entries:
+            marked = (index for index, entry in enumerate(entries) if _starts_afresh(entry))
+            self._stripped = max(self._stripped, *marked, request.rewritten if profile.binds_reasoning else 0)
+        for entry in entries[len(self._entries) :]:
+            self._add(entry)
+        fields, key = self.fields(request), self.conversation_key
+        items = [*map(encode, fields.pop(key, ())), *self._encoded]
+        return b'%b,"%b":[%b]}' % (encode(fields)[:-1], key.encode(), b",".join(items))
+
+    def drop_provider_data(self) -> bool:
+        """Leave out the provider data of the last request's turns from now on. False if that is no change."""
+        changed = any(isinstance(entry, Turn) for entry in self._entries[self._stripped :])
+        self._stripped = len(self._entries)
+        self._forget()
+        return changed
+
+    def mark(self, reply: ModelReply) -> ModelReply:
+        """Note in the reply to the last request what that left out, so that a later process does the same."""
+        if self._stripped and not any(map(_starts_afresh, self._entries[self._stripped :])):
+            return replace(reply, provider_data=(reply.provider_data or {}) | {_STARTS_AFRESH: True})
+        return reply
+
+    def _forget(self) -> None:
+        self._entries: list[Entry] = []
+        self._encoded: list[bytes] = []
+        self._last_role = ""
+        self.fewest_tokens = 0  # No tokenizer makes fewer of the last request's entries.
+
+    def _add(self, entry: Entry) -> None:
+        if isinstance(entry, UserMessage):
+            items, texts = self.user_items(entry), texts_of(entry.parts)
+        else:
+            is_own = entry.reply.provider == self.target.provider.name
+            items = self.turn_items(_acceptable(entry, is_own and len(self._entries) >= self._stripped))
+            texts = [entry.reply.text, *(result.text for result in entry.results)]
+        if self.target.profile.alternates_roles:
+            items = list(self._alternating(items))
+        if items:
+            self._encoded.append(encode(items)[1:-1])
+        self._entries.append(entry)
+        self.fewest_tokens += sum(map(_fewest_tokens, texts))
+
+    def _alternating(self, items: list[Json]) -> Iterator[Json]:
+        for item in items:
+            role = item.get("role", "")
+            if between := _BETWEEN.get((self._last_role, role)):
+                yield between
+            self._last_role = role
+            yield item
+
+
+def texts_of(parts: Iterable[Part]) -> list[str]:
+    return [part.text for part in parts if not isinstance(part, Image)]
+
 
 def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.data}"
 
 
 def named_schema(output: OutputSchema) -> Json:
-    """Not strict, since OpenAI's strict mode refuses most schemas that were not written for it."""
+    """A schema as OpenAI takes it. Its strict mode would refuse most that were not written for it."""
     return {"name": legal_name(output.name), "schema": output.schema, "strict": False}
 
 
@@ -219,7 +312,7 @@ class Block(msgspec.Struct):
 
     kind: Literal["text", "call", "provider_data"]
     fields: Json
-    pieces: list[str] = msgspec.field(default_factory=list)
+    pieces: list[str] = []
 
     @property
     def content(self) -> str:
@@ -250,3 +343,34 @@ def lay_out(reply: ModelReply, key: str) -> Iterator[tuple[str | ToolCall | None
         yield text, {}
     for call in calls:
         yield call, {}
+
+
+def _starts_afresh(entry: Entry) -> bool:
+    return isinstance(entry, Turn) and _STARTS_AFRESH in (entry.reply.provider_data or ())
+
+
+def _fewest_tokens(text: str) -> int:
+    """A lower bound. Words are counted piece by piece, since a list of all takes twenty times the memory."""
+    starts = range(0, len(text), _PIECE)
+    words = sum(len(text[start : start + _PIECE].split()) for start in starts) - max(len(starts) - 1, 0)
+    return max(words, len(text) // 12)
+
+
+def _acceptable(turn: Turn, is_own: bool) -> Turn:
+    """The turn without another provider's private data, and without what an API would refuse for ever."""
+    reply, results = turn.reply, turn.results
+    calls = tuple(replace(call, name=legal_name(call.name)) for call in reply.calls)
+    if not calls and not reply.text.strip():
+        reply = replace(reply, text="(no answer)", provider_data=None)
+    if not is_own:
+        reply = replace(reply, reasoning="", provider_data=None)
+        calls = tuple(replace(call, id=_legal_id(call.id), provider_data=None) for call in calls)
+        results = tuple(replace(each, provider_call_id=_legal_id(each.provider_call_id)) for each in results)
+    return Turn(replace(reply, calls=calls), results)
+
+
+def _legal_id(call_id: str) -> str:
+    """Messages limits the characters of an id, and Chat Completions its length."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
+        return call_id
+    return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]

@@ -8,28 +8,131 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from anvil.core.model import ModelRequest
 from anvil.core.values import Image, ModelReply, Part, Text, ToolCall, Turn, UserMessage, Value
-from anvil.providers.api import Api, Json, Reader, Show, Target, data_url, named_schema
-from anvil.providers.chat_calls import CallAssembler, Piece
+from anvil.providers.api import (
+    Api,
+    CacheTokens,
+    Json,
+    Reader,
+    Show,
+    Target,
+    arguments_text,
+    data_url,
+    named_schema,
+    texts_of,
+)
 from anvil.providers.failures import RequestError, reported
 
 # Gemini refuses a call without a signature, and takes this one for calls that another model made.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 # Finish reasons. Gemini puts its own after a colon, as in ``content_filter: PROHIBITED_CONTENT``.
-_FINISHED = re.compile(
-    r"(?i)stop(_sequence)?|(tool|function)_(calls?|use)|end_turn|eos(_token)?|complete|null"
-)
-_GAVE_UP = re.compile(r"(?i)(\w+_)?error|abort(ed)?|cancell?ed|insufficient_system_resource")
-_CUT = re.compile(r"(?i)length|max_tokens|model_length|model_context_window_exceeded")
-_MALFORMED = re.compile(r"(?i)function_call_filter|malformed|unexpected_tool_call|too_many_tool_calls")
+_FINISHED = re.compile(r"stop(_sequence)?|(tool|function)_(calls?|use)|end_turn|eos(_token)?|complete|null")
+_GAVE_UP = re.compile(r"(\w+_)?error|abort(ed)?|cancell?ed|insufficient_system_resource")
+_CUT = re.compile(r"length|max_tokens|model_length|model_context_window_exceeded")
+_MALFORMED = re.compile(r"function_call_filter|malformed|unexpected_tool_call|too_many_tool_calls")
 _FILTERED = re.compile(
-    r"(?i)content_filter|refusal|safety|recitation|prohibited|blocklist|spii|sensitive|guardrail|toxic"
+    r"content_filter|refusal|safety|recitation|prohibited|blocklist|spii|sensitive|guardrail|toxic"
     r"|^(other|language|escalation)$"
 )
+
+
+class Function(Value, frozen=True):
+    name: str | None = None
+    arguments: Any = None
+
+
+class Piece(Value, frozen=True):
+    index: int | None = None
+    id: str | int | None = None
+    function: Function | None = None
+    extra_content: Any = None  # Gemini's thought signature.
+
+
+class _Call(msgspec.Struct):
+    id: str = ""
+    name: str = ""
+    fragments: list[str] = []
+    extra_content: Any = None
+    follows: _Call | None = None  # The call that had its index before.
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.fragments)
+
+    @property
+    def is_whole(self) -> bool:
+        if not self.fragments or self.fragments[-1].rstrip()[-1:] not in ("}", ""):
+            return False
+        try:
+            json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    @property
+    def is_echo(self) -> bool:
+        """Some servers end a call by repeating its head, or all of it."""
+        before = self.follows
+        if before is None or self.name != before.name or self.id not in ("", before.id):
+            return not self.name and not self.fragments
+        return not self.fragments or (bool(self.id) and self.arguments == before.arguments)
+
+    def is_continued_by(self, call_id: str, name: str, fragment: str) -> bool:
+        if call_id and self.id and call_id != self.id:
+            return not name and not self.is_whole
+        if not name or not self.name:
+            return True
+        if name != self.name:  # The rest of a name, or the next call.
+            return not self.fragments and bool(self.id) and not call_id
+        return not (fragment.lstrip()[:1] in ("{", "") and self.is_whole)
+
+
+class CallAssembler:
+    """Puts the tool calls of a stream back together.
+
+    OpenAI numbers the pieces of each call. Other servers leave the number out, always send 0, or send ids
+    that are missing, late, shared or new for each piece. So no one field says where a piece belongs.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._by_index: dict[int | None, _Call] = {}
+        self._by_id: dict[tuple[int | None, str], _Call] = {}
+
+    def add(self, piece: Piece) -> int:
+        """Returns about how many characters the piece added, its arguments among them."""
+        function, index, call_id = piece.function or Function(), piece.index, str(piece.id or "")
+        name, fragment = function.name or "", arguments_text(function.arguments)
+        size = len(fragment)
+        call = self._by_id.get((index, call_id)) or self._by_index.get(index)
+        if call is None or not call.is_continued_by(call_id, name, fragment):
+            call = _Call(follows=call)
+            self._calls.append(call)
+            size += 1000  # So that the limit on a reply also bounds the number of its calls.
+        self._by_index[index] = self._by_index[None] = call
+        if call_id and not call.id:
+            call.id = call_id
+            self._by_id[index, call_id] = self._by_id[None, call_id] = call
+            size += len(call_id)
+        if name and name != call.name:
+            call.name += name
+            size += len(name)
+        if call.fragments == ["{}"] and fragment.strip():  # A placeholder for the arguments that follow.
+            call.fragments.clear()
+        if fragment:
+            call.fragments.append(fragment)
+        if piece.extra_content:
+            call.extra_content = piece.extra_content
+            size += len(str(piece.extra_content))
+        return size
+
+    def calls(self) -> list[ToolCall]:
+        return [ToolCall(c.id, c.name, c.arguments, c.extra_content) for c in self._calls if not c.is_echo]
 
 
 class _ContentPart(Value, frozen=True):
@@ -53,16 +156,11 @@ class _Choice(Value, frozen=True):
     error: Any = None
 
 
-class _TokenDetails(Value, frozen=True):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(Value, frozen=True):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _TokenDetails | None = None
+    prompt_tokens_details: CacheTokens | None = None
     prompt_cache_hit_tokens: int | None = None  # DeepSeek
     cost: Any = None  # OpenRouter, as are the next two.
     is_byok: Any = None
@@ -102,11 +200,11 @@ class ChatReader(Reader):
                 self._end(choice.finish_reason)
 
     def _tally(self, usage: _Usage) -> None:
-        details, read = usage.prompt_tokens_details or _TokenDetails(), usage.prompt_tokens or 0
+        details, read = usage.prompt_tokens_details or CacheTokens(), usage.prompt_tokens or 0
         # Gemini counts its thinking in the total alone.
         written = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - read if read else 0)
         cached = details.cached_tokens or usage.prompt_cache_hit_tokens
-        self._count(read, written, cached or 0, details.cache_write_tokens or 0)
+        self._count(read, written, CacheTokens(cached, details.cache_write_tokens))
         if self._target.profile.reports_cost and isinstance(usage.cost, int | float):
             # With the user's own key, the model's maker sends a bill too.
             upstream = (usage.cost_details or {}).get("upstream_inference_cost") if usage.is_byok else 0
@@ -114,9 +212,8 @@ class ChatReader(Reader):
 
     def _take(self, delta: _Delta) -> None:
         if thought := delta.reasoning_content or delta.reasoning:
-            self._provider_data["reasoning_field"] = (
-                "reasoning_content" if delta.reasoning_content else "reasoning"
-            )
+            field = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._provider_data["reasoning_field"] = field
             self._think(thought)
         for detail in delta.reasoning_details or ():
             self._weigh(len(str(detail)))
@@ -140,17 +237,18 @@ class ChatReader(Reader):
             (self._grow if has_arguments else self._weigh)(self._calls.add(piece))
 
     def _end(self, reason: str) -> None:
-        if _GAVE_UP.fullmatch(reason):
+        word = reason.lower()
+        if _GAVE_UP.fullmatch(word):
             raise RequestError("the server gave up on the reply", reason, transient=True)
         self.complete = True
-        self._may_be_unfinished = reason.lower().startswith(("tool_", "function_"))
-        if _CUT.fullmatch(reason):
+        self._may_be_unfinished = word.startswith(("tool_", "function_"))
+        if _CUT.fullmatch(word):
             self.stop = "max_tokens"
-        elif _MALFORMED.search(reason):
+        elif _MALFORMED.search(word):
             self._malformed, self._explanation = True, reason
-        elif _FILTERED.search(reason):
+        elif _FILTERED.search(word):
             self.stop, self._explanation = "refusal", reason
-        elif not _FINISHED.fullmatch(reason):
+        elif not _FINISHED.fullmatch(word):
             self._explanation = reason
 
     def _finish(self) -> tuple[list[ToolCall], Json]:
@@ -191,10 +289,10 @@ class ChatCompletions(Api):
             fields["temperature"] = profile.temperature
         if profile.caches_on_request:
             fields["cache_control"] = self.cache_mark
-        if effort:
-            fields |= (
-                {"reasoning": {"effort": effort}} if profile.nests_effort else {"reasoning_effort": effort}
-            )
+        if effort and profile.nests_effort:
+            fields["reasoning"] = {"effort": effort}
+        elif effort:
+            fields["reasoning_effort"] = effort
         if request.tools:
             fields["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
             if not request.allow_calls:
@@ -223,13 +321,11 @@ class ChatCompletions(Api):
         return items + (self.user_items(UserMessage(tuple(pictured))) if pictured else [])
 
     def _assistant(self, reply: ModelReply, calls: list[ToolCall]) -> Json:
-        provider_data = reply.provider_data or {}
+        data = reply.provider_data or {}
         message: Json = {"role": "assistant", "content": reply.text or None}
-        message |= {
-            key: provider_data[key] for key in ("reasoning_details", "extra_content") if key in provider_data
-        }
-        if "reasoning_field" in provider_data:
-            message[provider_data["reasoning_field"]] = reply.reasoning
+        message |= {key: data[key] for key in ("reasoning_details", "extra_content") if key in data}
+        if "reasoning_field" in data:
+            message[data["reasoning_field"]] = reply.reasoning
         if calls:
             message["tool_calls"] = [_call(call) for call in calls]
             if self.target.profile.needs_signed_calls and not any(call.provider_data for call in calls):
@@ -245,7 +341,7 @@ def _call(call: ToolCall) -> Json:
 
 
 def _content(parts: Sequence[Part]) -> str | list[Json]:
-    texts = [part.text for part in parts if not isinstance(part, Image)]
+    texts = texts_of(parts)
     if len(texts) == len(parts):  # Every server takes a string, and not every one a list.
         return "\n\n".join(texts)
     return [

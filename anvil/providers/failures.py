@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
 import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from anvil.core.errors import printable_line
 from anvil.core.model import FailureKind
-from anvil.providers.http_messages import Response, TransportError, Url
+from anvil.providers.http import Response, TransportError, Url
 from anvil.providers.presets import PRESETS, Provider
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -34,9 +35,8 @@ _OVERFLOW = (
     r"|maximum context limit|exceeds the maximum number of tokens|range of input length"  # Also Qwen
 )
 
-_NO_IMAGES = (  # llama.cpp says so with a 500, and OpenRouter with a 404.
-    r"image input is not supported|no endpoints found that support image"
-)
+# llama.cpp says so with a 500, and OpenRouter with a 404.
+_NO_IMAGES = r"image input is not supported|no endpoints found that support image"
 
 # These come as a 429 or a 400, and no wait helps.
 _EMPTY_ACCOUNT = (
@@ -91,26 +91,23 @@ _ADVICE: dict[Advice | None, str] = {
 }
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class RequestError(Exception):
     """One try failed. ``quoted`` is the server's own wording, which may hold anything."""
 
-    def __init__(
-        self,
-        cause: str,
-        quoted: str = "",
-        *,
-        kind: FailureKind = "other",
-        advice: Advice | None = None,
-        transient: bool = False,
-    ) -> None:
-        super().__init__(cause)
-        self.cause, self.quoted, self.kind = cause, quoted, kind
-        self.advice, self.transient = advice, transient
-        self.status = 0
-        self.request_id = ""
-        self.retry_after: float | None = None
-        self.blamed: list[str] = []  # Places in the request, as in ``messages.2.content.0``.
-        self.images: tuple[str, ...] = ()
+    cause: str
+    quoted: str = ""
+    kind: FailureKind = "other"
+    advice: Advice | None = None
+    transient: bool = False
+    status: int = 0
+    request_id: str = ""
+    retry_after: float | None = None
+    blamed: Sequence[str] = ()  # Places in the request, as in ``messages.2.content.0``.
+    images: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.cause
 
     def find_images(self, body: bytes) -> None:
         """Look up the images at the places that the provider blamed."""
@@ -123,7 +120,7 @@ class RequestError(Exception):
                 self.images += (found["source"]["data"],)
 
     def describe(self, provider: Provider, redact: Callable[[str], str]) -> str:
-        """One printable line. Keys go before the cut, which could otherwise leave half of one."""
+        """The error as one printable line. Keys are redacted first, or the cut could leave half of one."""
         quoted = printable_line(redact(self.quoted))
         if len(quoted) > _MAX_QUOTED:
             quoted = quoted[:_MAX_QUOTED] + "…"
@@ -164,10 +161,6 @@ class StaleConnectionError(RequestError):
 class RateLimitError(RequestError):
     """The account has asked for too much too quickly, or the service is overloaded. It passes."""
 
-    @property
-    def is_overload(self) -> bool:
-        return self.status >= 500
-
 
 class RefusedProviderDataError(RequestError):
     """The provider disowns reasoning that it signed, as it may after a summary or a change of key."""
@@ -198,11 +191,11 @@ def request_id(response: Response) -> str:
 
 def reported(text: str) -> RequestError:
     """The error that a server sent after it had answered 200."""
-    return _classify("the server reported an error", text[:MAX_ERROR_BYTES], None)
+    return _classify("the server reported an error", text[:MAX_ERROR_BYTES])
 
 
 def not_a_stream(start: bytes) -> RequestError:
-    error = _classify("the answer is not an event stream", start.decode(errors="replace"), None)
+    error = _classify("the answer is not an event stream", start.decode(errors="replace"))
     error.advice = error.advice or "address"
     return error
 
@@ -218,22 +211,20 @@ def unreachable(error: TransportError, url: Url) -> RequestError:
         return RequestError(f"the certificate of {host} is not trusted (see SSL_CERT_FILE)", detail)
     if error.kind == "proxy":
         detail = str(error.__cause__ or "") if detail == str(error) else detail
-        cause, is_refusal = (
-            f"cannot connect to {host} through the proxy {error}",
-            re.match(r"40[137]", detail),
-        )
+        cause = f"cannot connect to {host} through the proxy {error}"
+        is_refusal = re.match(r"40[137]", detail)
         return RequestError(cause, detail or "timed out", advice="proxy", transient=not is_refusal)
     if error.kind == "connect":
-        return RequestError(
-            f"cannot connect to {host}", detail or "timed out", advice="address", transient=True
-        )
+        cause = f"cannot connect to {host}"
+        return RequestError(cause, detail or "timed out", advice="address", transient=True)
     return RequestError(f"the connection to {host} was lost", detail, transient=True)
 
 
-def _classify(cause: str, text: str, status: int | None) -> RequestError:
+def _classify(cause: str, text: str, status: int = 0) -> RequestError:
     message, named_status = _read_error(text)
-    error = _error_for(cause, message, text, status or named_status or 0)
-    error.status = status or named_status or 0
+    status = status or named_status
+    error = _error_for(cause, message, text, status)
+    error.status = status
     error.blamed = re.findall(r'"(messages\.\d{1,9}(?:\.content\.\d{1,9})+)"', text)
     # Gemini, also inside OpenRouter's.
     if delay := re.search(r'retryDelay\\?":\s*\\?"(\d{1,9}(\.\d+)?)s', text):
@@ -272,21 +263,19 @@ def _error_for(cause: str, message: str, text: str, status: int) -> RequestError
     if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):
         return RequestError(cause, message, advice="model")
     if status in (400, 415, 422):
-        return RequestError(
-            cause, message, kind="rejected", advice="api" if "/v1/responses" in text else None
-        )
+        return RequestError(cause, message, "rejected", advice="api" if "/v1/responses" in text else None)
     return RequestError(cause, message, advice="address" if 300 <= status < 400 or status == 405 else None)
 
 
-def _read_error(text: str) -> tuple[str, int | None]:
-    """The message in an error body of any of the usual shapes, and the status that it implies."""
+def _read_error(text: str) -> tuple[str, int]:
+    """The message in an error body of any of the usual shapes, and the status that it implies, or 0."""
     try:
         error: Any = json.loads(text)
     except (ValueError, RecursionError):
         if not text.lstrip().startswith("<"):
-            return text, None
+            return text, 0
         title = re.search(r"(?i)<title>([^<]*)", text)
-        return "an HTML page" + (f" ({title[1].strip()})" if title else ""), None
+        return "an HTML page" + (f" ({title[1].strip()})" if title else ""), 0
     if isinstance(error, list) and error:  # Gemini
         error = error[0]
     while isinstance(error, dict) and (inner := error.get("error") or error.get("response")):
@@ -294,7 +283,7 @@ def _read_error(text: str) -> tuple[str, int | None]:
             break
         error = inner
     if not isinstance(error, dict):
-        return str(error), None
+        return str(error), 0
     message = str(error.get("message") or error.get("detail") or text)
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter
         message += f": {metadata['raw']}"
@@ -303,7 +292,7 @@ def _read_error(text: str) -> tuple[str, int | None]:
         return message, int(code)
     if "image" in code.split("_"):
         return f"{message} ({code})", 400
-    return message, _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(error.get("type")))
+    return message, _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(error.get("type")), 0)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

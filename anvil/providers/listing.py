@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from anvil.core.cancel_token import CancelToken
+from anvil.core.errors import ConfigError
 from anvil.core.values import Value
 from anvil.providers import failures
 from anvil.providers.failures import RequestError
-from anvil.providers.http_messages import Transport, TransportError
-from anvil.providers.network import Network, request_to, url_of
+from anvil.providers.http import Transport, TransportError
+from anvil.providers.network import Network, request_to
 from anvil.providers.presets import Provider
 from anvil.providers.profiles import VERY_SMALL, ModelProfile
 
@@ -24,6 +28,9 @@ T = TypeVar("T")
 OLLAMA_WINDOW = 65_536  # What Ollama advises for agents. Its own default may be 4,096.
 USABLE_WINDOW = 16_384
 
+_SECONDS = 5
+_SECONDS_FOR_OLLAMA = 15
+_SECONDS_FOR_LIMITS = 2  # They are only nice to know.
 _MOST_OUTPUT = 64_000
 _MAX_BYTES = 16 * 1024 * 1024
 _CANNOT_CHAT = re.compile(
@@ -43,9 +50,9 @@ class ServedModel(Value, frozen=True):
     parameters: float = 0
     is_remote: bool = False
 
-    @property
-    def calls_tools(self) -> bool:
-        return self.capabilities is None or "tools" in self.capabilities
+    def can_be_agent(self, name: str) -> bool:
+        calls_tools = self.capabilities is None or "tools" in self.capabilities
+        return calls_tools and name.isprintable() and not _CANNOT_CHAT.search(name)
 
     def applied_to(
         self, profile: ModelProfile, window: int | None, environ: Mapping[str, str]
@@ -53,21 +60,17 @@ class ServedModel(Value, frozen=True):
         """The profile with what the server knows better. ``window`` is the user's setting."""
         if self.capabilities is None:
             output = self.max_output and min(self.max_output, profile.max_output or _MOST_OUTPUT)
-            return replace(
-                profile,
-                context_window=window or self.context_window or profile.context_window,
-                max_output=output or profile.max_output,
-            )
+            window = window or self.context_window or profile.context_window
+            return replace(profile, context_window=window, max_output=output or profile.max_output)
         variable = environ.get("OLLAMA_CONTEXT_LENGTH", "").strip()
         chosen = self.chosen_window or 0, int(variable) if variable.isdecimal() else 0, OLLAMA_WINDOW
         window = window or next(size for size in chosen if size >= USABLE_WINDOW)
         is_very_small = self.parameters < VERY_SMALL if self.parameters else profile.traits.is_very_small
+        has_vision = "vision" in self.capabilities
         return replace(
             profile,
             api="ollama",
-            traits=replace(
-                profile.traits, is_very_small=is_very_small, accepts_images="vision" in self.capabilities
-            ),
+            traits=replace(profile.traits, is_very_small=is_very_small, accepts_images=has_vision),
             context_window=min(window, self.context_window or window),
             efforts=profile.efforts if "thinking" in self.capabilities else (),
             price=None if self.is_remote else profile.price,
@@ -110,43 +113,26 @@ class NoAnswerError(RequestError):
     """The server could not be reached, or did not answer in time."""
 
 
-async def served_by(provider: Provider, network: Network, seconds: float, only: str | None = None) -> Served:
-    """Raises ``RequestError``. Ollama describes one model at a time, so ``only`` spares it the others."""
-    provider = await network.with_key(provider)
-    transport = network.connect(provider)
-    inquiry = _Inquiry(provider, transport)
-    try:
-        async with asyncio.timeout(seconds):
-            return await (inquiry.of_ollama(only) if provider.name == "ollama" else inquiry.of_any_server())
-    except TimeoutError:
-        raise NoAnswerError(f"no list of models came in {seconds:g} s", advice="address") from None
-    except RequestError as error:
-        error.advice = "address" if error.advice == "model" else error.advice
-        raise
-    finally:
-        await network.disconnect(transport)
-
-
-def can_chat(name: str, model: ServedModel) -> bool:
-    return name.isprintable() and model.calls_tools and not _CANNOT_CHAT.search(name)
-
-
 class _Inquiry:
+    """Asks one provider for its models. Raises ``RequestError``."""
+
     def __init__(self, provider: Provider, transport: Transport) -> None:
         self._provider, self._transport = provider, transport
 
     async def of_any_server(self) -> Served:
         is_messages = self._provider.api == "anthropic"
         prefix = "models/" if self._provider.name == "gemini" else ""
+        page = await self._fetch("models?limit=1000" if is_messages else "models", _Page)
         return {
             model.id.removeprefix(prefix): ServedModel(
                 _size(model.context_length or model.max_input_tokens or model.max_model_len),
                 _size(model.max_tokens) if is_messages else None,
             )
-            for model in (await self._fetch("models", _Page, limit=is_messages)).data or ()
+            for model in page.data or ()
         }
 
     async def of_ollama(self, only: str | None) -> Served:
+        """Ollama describes one model at a time, so ``only`` spares it the others."""
         try:
             tags = await self._fetch("/api/tags", _OllamaPage)
         except NoAnswerError:
@@ -157,14 +143,16 @@ class _Inquiry:
             return await self.of_any_server()  # A proxy may pass on only Chat Completions.
         loaded = await self._details("/api/ps", _OllamaPage(None))
         windows = {model.name: model.context_length for model in loaded.models or ()}
+        tagged = {tag.name: tag for tag in tags.models or ()}
+        if only:  # If it is not there, it may be a name that only Ollama can resolve, or be pulled later.
+            matches = [
+                tag for tag in tagged.values() if tag.name.lower() in (only.lower(), f"{only.lower()}:latest")
+            ]
+            tagged = {only: matches[-1] if matches else _OllamaModel(only)}
         served = {}
-        for tag in tags.models or ():
-            if only is None or tag.name.lower() in (only.lower(), f"{only.lower()}:latest"):
-                shown = await self._details("/api/show", tag, {"model": tag.name})
-                served[only or tag.name] = _described(tag, shown, windows.get(tag.name))
-        if only and not served:  # It may be a name that only Ollama can resolve, or one that is pulled later.
-            tag = _OllamaModel(only)
-            served[only] = _described(tag, await self._details("/api/show", tag, {"model": only}), None)
+        for name, tag in tagged.items():
+            shown = await self._details("/api/show", tag, {"model": tag.name})
+            served[name] = _described(tag, shown, windows.get(tag.name))
         return served
 
     async def _details(self, path: str, otherwise: T, body: object = None) -> T:
@@ -173,17 +161,15 @@ class _Inquiry:
         except RequestError:  # One damaged model must not hide the others.
             return otherwise
 
-    async def _fetch(self, path: str, shape: type[T], body: object = None, *, limit: bool = False) -> T:
-        url = url_of(self._provider, path)
-        url = msgspec.structs.replace(url, query=f"{url.query}&limit=1000".lstrip("&")) if limit else url
-        request = request_to(self._provider, url, msgspec.json.encode(body) if body else None)
+    async def _fetch(self, path: str, shape: type[T], body: object = None) -> T:
+        request = request_to(self._provider, path, msgspec.json.encode(body) if body else b"")
         try:
             async with contextlib.aclosing(await self._transport.send(request)) as response:
                 if not response.is_success:
                     raise await failures.refusal(response)
                 return msgspec.json.decode(await response.read_up_to(_MAX_BYTES), type=shape, strict=False)
         except TransportError as error:
-            failure = failures.unreachable(error, url)
+            failure = failures.unreachable(error, request.url)
             raise NoAnswerError(failure.cause, failure.quoted, advice=failure.advice) from None
         except (ValueError, RecursionError):
             raise RequestError("the answer is not a list of models", advice="address") from None
@@ -203,3 +189,101 @@ def _described(tag: _OllamaModel, shown: _OllamaModel, loaded_window: int | None
 
 def _size(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
+
+
+class ServedModels:
+    """What the providers of one runtime serve, for threads that may wait. It remembers what it looked up."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._lock = threading.Lock()
+        self._looked_up: dict[tuple[str, str | None], Future[Served]] = {}
+
+    def list(
+        self, providers: list[Provider], token: CancelToken
+    ) -> tuple[dict[Provider, Served], dict[Provider, str]]:
+        """Return the models that can be agents, and one line on each provider that could not be asked."""
+        asked, served, problems = {}, {}, {}
+        for provider in providers:
+            try:
+                provider.check()
+                self.network.prepare(provider)
+                asked[provider] = self._ask(provider, _SECONDS, None, token)
+            except ConfigError as error:
+                problems[provider] = str(error)
+        for provider, answer in asked.items():
+            try:
+                served[provider] = {
+                    name: each for name, each in answer.result().items() if each.can_be_agent(name)
+                }
+            except RequestError as error:
+                problems[provider] = error.describe(provider, self.network.redact)
+        return served, problems
+
+    def correct(
+        self, profile: ModelProfile, provider: Provider, model: str
+    ) -> tuple[ModelProfile, Future[int | None] | None]:
+        """Return the profile as the server and the settings correct it, and a window that is yet to come."""
+        self.network.prepare(provider)
+        own_window, served, window = self.network.settings.context_window, None, None
+        is_known = own_window or (profile.context_window and not provider.has_own_url)
+        may_ask = not (is_known or provider.is_cloud or provider.name == "local")
+        if provider.name == "ollama" or (may_ask and provider.api == "anthropic"):
+            served = self._describe(provider, model)  # Their requests must state the model's limits.
+        elif may_ask:
+            window = self._window(provider, model)
+        return (served or ServedModel()).applied_to(profile, own_window, self.network.environ), window
+
+    def _describe(self, provider: Provider, model: str) -> ServedModel | None:
+        """Raises ``ConfigError`` for an Ollama that does not answer, since it could not be asked safely."""
+        future = self._look_up(provider, model)
+        # A remembered error is not raised again: its traceback would keep every session that asked.
+        if not isinstance(error := future.exception(), RequestError):
+            return future.result().get(model)
+        if provider.name == "ollama" and isinstance(error, NoAnswerError):
+            self._looked_up.pop((provider.name, model), None)  # The user may yet start it.
+            raise ConfigError(error.describe(provider, self.network.redact))
+        return None
+
+    def _window(self, provider: Provider, model: str) -> Future[int | None]:
+        """The listed window, without waiting for it. The future neither fails nor can be cancelled."""
+        window: Future[int | None] = Future()
+        window.set_running_or_notify_cancel()
+
+        def take(answer: Future[Served]) -> None:
+            served = None if answer.exception() else answer.result().get(model)
+            window.set_result(served.context_window if served else None)
+
+        self._look_up(provider, model).add_done_callback(take)
+        return window
+
+    def _look_up(self, provider: Provider, model: str) -> Future[Served]:
+        only, seconds = (
+            (model, _SECONDS_FOR_OLLAMA) if provider.name == "ollama" else (None, _SECONDS_FOR_LIMITS)
+        )
+        with self._lock:
+            if (future := self._looked_up.get((provider.name, only))) is None:
+                future = self._looked_up[provider.name, only] = self._ask(provider, seconds, only)
+            return future
+
+    def _ask(
+        self, provider: Provider, seconds: float, only: str | None, token: CancelToken | None = None
+    ) -> Future[Served]:
+        async def ask() -> Served:
+            with_key = await self.network.keys.with_key(provider)
+            transport = self.network.connect(provider)
+            inquiry = _Inquiry(with_key, transport)
+            try:
+                async with asyncio.timeout(seconds):
+                    return await (
+                        inquiry.of_ollama(only) if provider.name == "ollama" else inquiry.of_any_server()
+                    )
+            except TimeoutError:
+                raise NoAnswerError(f"no list of models came in {seconds:g} s", advice="address") from None
+            except RequestError as error:
+                error.advice = "address" if error.advice == "model" else error.advice
+                raise
+            finally:
+                await self.network.disconnect(transport)
+
+        return self.network.event_loop.spawn(ask, token, uses_anyio=False)

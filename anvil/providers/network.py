@@ -1,4 +1,4 @@
-"""The HTTP connections of one runtime, with the certificates and proxies that they share.
+"""How one runtime reaches its providers: certificates, proxies, keys from commands, and each request's head.
 
 Requests go straight to a transport, with no client in between. A client would add redirects, which could take
 a key elsewhere, and cookies and authentication flows, which are not needed and cost time on every request.
@@ -6,6 +6,7 @@ a key elsewhere, and cookies and authentication flows, which are not needed and 
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import encodings.idna  # noqa: F401  (Or the first request would import it, on the event loop.)
@@ -14,44 +15,60 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import re
 import ssl
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from anvil.core.errors import CancelledError, ConfigError
+from anvil.config.app_dirs import AppDirs
+from anvil.config.settings import Settings
+from anvil.core.cancel_token import CancelSource
+from anvil.core.errors import CancelledError, ConfigError, explain
 from anvil.core.redaction import Redactor
+from anvil.core.values import Value
 from anvil.event_loop import EventLoopThread
-from anvil.providers.http_messages import Request, Transport, Url
-from anvil.providers.http_pool import ConnectionPool
+from anvil.providers.failures import RequestError
+from anvil.providers.http import ConnectionPool, Request, Transport, Url
 from anvil.providers.presets import BEARER, Provider
+from anvil.providers.profiles import ModelProfile
 from anvil.version import VERSION
 
 if TYPE_CHECKING:
-    from anvil.providers.key_command import KeyCommands
-    from anvil.providers.proxy import Proxy
+    from anvil.providers.local.servers import LocalServers
 
 logger = logging.getLogger("anvil")
 
+KEY_COMMAND_SECS = 120
+_SHOWN_BYTES = 450  # Of the end of a key command's stderr, where a program names its error.
 _HEADERS = {"user-agent": f"anvil/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 
 
 class Network:
-    """The connections and the key commands of one runtime. Relative paths start from ``folder``."""
+    """What all conversations of one runtime share: connections, key commands and embedded servers."""
+
+    local: LocalServers | None = None  # Once the provider ``local`` has been prepared.
 
     def __init__(
-        self, environ: Mapping[str, str], event_loop: EventLoopThread, redact: Redactor, folder: Path
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        dirs: AppDirs,
+        event_loop: EventLoopThread,
+        redact: Redactor,
     ) -> None:
-        self.event_loop, self.redact = event_loop, redact
-        self._environ, self._folder = environ, folder
+        self.settings, self.environ, self.event_loop, self.redact = settings, environ, event_loop, redact
+        self.keys = KeyCommands(environ, dirs.config, redact)
+        self.workarounds: dict[tuple[str, str | None], ModelProfile] = {}  # By model and effort.
+        self._dirs = dirs
         self._lock = threading.Lock()
-        self._routes: dict[tuple[str, str], tuple[ssl.SSLContext | None, Proxy | None]] = {}
-        self._trusting: ssl.SSLContext | None = None
-        self._keys: KeyCommands | None = None
+        self._routes: dict[tuple[str, str], Callable[[], Transport]] = {}
         self._transports: set[Transport] = set()
         self._pool = ConnectionPool()
 
@@ -60,21 +77,10 @@ class Network:
         with self._lock:
             if _route_key(provider) not in self._routes:
                 self._routes[_route_key(provider)] = self._route(provider)
-            if provider.key_command and not self._keys:
-                from anvil.providers.key_command import KeyCommands
-
-                self._keys = KeyCommands(self._environ, self._folder, self.redact)
-
-    async def with_key(self, provider: Provider, refused: str | None = None) -> Provider:
-        """Return a prepared provider with the current key of its command, if it has one."""
-        if not (provider.key_command and self._keys):
-            return provider
-        return replace(provider, key=await self._keys.key(provider, refused))
 
     def connect(self, provider: Provider) -> Transport:
         """The way to a prepared provider, for one conversation. For the event loop."""
-        tls, proxy = self._routes[_route_key(provider)]
-        transport = (proxy or self._pool).attach(tls)
+        transport = self._routes[_route_key(provider)]()
         self._transports.add(transport)
         return transport
 
@@ -90,23 +96,38 @@ class Network:
 
         with contextlib.suppress(CancelledError):
             self.event_loop.call(disconnect_all, uses_anyio=False)
-        if self._keys:
-            self._keys.close()
+        self.keys.close()
+        if self.local:
+            self.local.close()
 
-    def _route(self, provider: Provider) -> tuple[ssl.SSLContext | None, Proxy | None]:
+    def _route(self, provider: Provider) -> Callable[[], Transport]:
+        """Return what makes a transport to the provider."""
         if provider.name == "local":  # It is on loopback, and has no address until it is started.
-            return None, None
+            from anvil.providers.local.servers import LocalServers
+
+            self.local = LocalServers(self._dirs, self.environ, self.event_loop, self.settings.context_window)
+            return functools.partial(self._pool.attach, None)
         try:
             url = Url.parse(provider.base_url)
         except ValueError:
             raise ConfigError(f"{provider.name}: {provider.url_setting} is not a valid URL.") from None
-        proxy = self._proxy(url)
-        if url.scheme != "https":
-            return None, proxy
+        tls = self._tls(provider) if url.scheme == "https" else None
+        variable = next((name for name in (f"{url.scheme}_proxy", "all_proxy") if self._read(name)), None)
+        if not variable or _is_loopback(url.host) or _is_exempt(url, self._read("no_proxy")):
+            return functools.partial(self._pool.attach, tls)
+        address = self._read(variable)
+        if address.startswith("socks") and not importlib.util.find_spec("socksio"):
+            raise ConfigError(f"{variable.upper()} names a SOCKS proxy, which needs: pip install socksio")
+        from anvil.providers.proxy import ProxyTransport, proxy_at
+
+        proxy_tls = self._certificates if address.lower().startswith("https://") else None
+        return functools.partial(ProxyTransport, proxy_at(address, proxy_tls, variable.upper()), tls)
+
+    def _tls(self, provider: Provider) -> ssl.SSLContext:
         if not provider.client_cert:
-            return self._certificates(), proxy
-        tls = _trusted(self._environ)
-        certificate, key = (name and self._folder / os.path.expanduser(name) for name in provider.client_cert)
+            return self._certificates
+        tls, folder = _trusted(self.environ), self._dirs.config
+        certificate, key = (name and folder / os.path.expanduser(name) for name in provider.client_cert)
         try:  # Without a password, OpenSSL would ask for one on the terminal.
             tls.load_cert_chain(certificate or "", key, password="")
         except OSError as error:
@@ -114,29 +135,14 @@ class Network:
                 f"providers.{provider.name}.client_cert cannot be loaded ({error.strerror}). It needs a "
                 "certificate and an unencrypted private key, in PEM."
             ) from None
-        return tls, proxy
+        return tls
 
+    @functools.cached_property
     def _certificates(self) -> ssl.SSLContext:
-        self._trusting = self._trusting or _trusted(self._environ)
-        return self._trusting
-
-    def _proxy(self, url: Url) -> Proxy | None:
-        variable = next((name for name in (f"{url.scheme}_proxy", "all_proxy") if self._read(name)), None)
-        if not variable or _is_loopback(url.host) or _is_exempt(url, self._read("no_proxy")):
-            return None
-        address = self._read(variable)
-        if address.startswith("socks") and not importlib.util.find_spec("socksio"):
-            raise ConfigError(f"{variable.upper()} names a SOCKS proxy, which needs: pip install socksio")
-        from anvil.providers.proxy import Proxy
-
-        tls = self._certificates() if address.lower().startswith("https://") else None
-        try:
-            return Proxy(address if "://" in address else f"http://{address}", tls)
-        except ValueError:
-            raise ConfigError(f"{variable.upper()} is not the URL of a proxy.") from None
+        return _trusted(self.environ)
 
     def _read(self, variable: str) -> str:
-        return self._environ.get(variable, self._environ.get(variable.upper(), "")).strip()
+        return self.environ.get(variable, self.environ.get(variable.upper(), "")).strip()
 
 
 def _route_key(provider: Provider) -> tuple[str, str]:
@@ -173,31 +179,23 @@ def _system_store() -> ssl.SSLContext:
     return tls
 
 
-def url_of(provider: Provider, path: str) -> Url:
-    """The address of an endpoint. A query in the base URL, such as Azure's ``api-version``, is kept.
-
-    A path that starts with a slash lies beside ``/v1``, not under it.
-    """
-    return _endpoint(
-        provider.base_url, provider.api == "anthropic" and not provider.names_model_in_path, path
-    )
-
-
 @functools.lru_cache  # Each lane asks anew, and parsing is slow.
-def _endpoint(base_url: str, adds_version: bool, path: str) -> Url:
-    base = Url.parse(base_url)
+def _endpoint(base_url: str, adds_version: bool, target: str) -> Url:
+    """The address of an endpoint. A query in the base URL, such as Azure's ``api-version``, is kept."""
+    base, (path, _, query) = Url.parse(base_url), target.partition("?")
     prefix = base.path.rstrip("/")
-    if path.startswith("/"):
-        return replace(base, path=prefix.removesuffix("/v1") + path)
-    if adds_version:
-        prefix = prefix.removesuffix("/v1") + "/v1"
-    return replace(base, path=f"{prefix}/{path}")
+    if path.startswith("/"):  # It lies beside ``/v1``, not under it.
+        path = prefix.removesuffix("/v1") + path
+    else:
+        path = f"{prefix.removesuffix('/v1')}/v1/{path}" if adds_version else f"{prefix}/{path}"
+    return replace(base, path=path, query="&".join(filter(None, (base.query, query))))
 
 
 def request_to(
-    provider: Provider, url: Url, body: bytes | None = None, more: Mapping[str, str] | None = None
+    provider: Provider, path: str, body: bytes = b"", more: Mapping[str, str] | None = None
 ) -> Request:
-    """A GET or, with a JSON body, a POST."""
+    """A GET or, with a JSON body, a POST. ``more`` are further headers."""
+    url = _endpoint(provider.base_url, provider.api == "anthropic" and not provider.names_model_in_path, path)
     headers = {"host": url.netloc, **_HEADERS}
     if body:
         headers |= {"content-type": "application/json", "content-length": str(len(body))}
@@ -210,7 +208,7 @@ def request_to(
         headers["authorization"] = f"Basic {base64.b64encode(url.login.encode()).decode()}"
     headers.update(more or ())
     headers.update(provider.headers.values)
-    return Request("POST" if body else "GET", url, headers, body or b"")
+    return Request("POST" if body else "GET", url, headers, body)
 
 
 def _is_exempt(url: Url, no_proxy: str) -> bool:
@@ -235,3 +233,74 @@ def _is_loopback(host: str) -> bool:
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
     return address.is_loopback or address.is_unspecified
+
+
+class _Run(Value, frozen=True):
+    """One run of a command: its key, or else what went wrong and what it printed on stderr."""
+
+    ended_at: float
+    key: str = ""
+    problem: str = ""
+    stderr: str = ""
+
+
+class KeyCommands:
+    """Gets keys from the user's ``api_key_command``s, and remembers the latest run of each."""
+
+    def __init__(self, environ: Mapping[str, str], folder: Path, redact: Redactor) -> None:
+        self._environ, self._folder, self._redact = environ, folder, redact
+        self._runs: dict[str, Future[_Run]] = {}
+        self._closing = CancelSource()
+
+    async def with_key(self, provider: Provider, refused: str | None = None) -> Provider:
+        """Return the provider with a current key. Lanes that had the same key ``refused`` share a new run."""
+        if not (command := provider.key_command):
+            return provider
+        future = self._runs.get(command)
+        if future is None or (future.done() and _is_spent(future.result(), provider.key_ttl, refused)):
+            future = Future()
+            future.set_running_or_notify_cancel()  # One session's cancel must not reach the others.
+            threading.Thread(
+                target=lambda: future.set_result(self._run(command)), name="anvil-key", daemon=True
+            ).start()
+            self._runs[command] = future
+        run = future.result() if future.done() else await asyncio.wrap_future(future)
+        if run.problem:
+            raise RequestError(f"api_key_command {run.problem}", run.stderr)
+        return replace(provider, key=run.key)
+
+    def close(self) -> None:
+        self._closing.cancel()
+        wait(list(self._runs.values()), timeout=1)
+
+    def _run(self, command: str) -> _Run:
+        try:
+            from anvil.processes.runner import ProcessRunner, shell_argv
+
+            # It never runs in a workspace, whose files could then stand in for the user's program.
+            finished = ProcessRunner(self._environ).run(
+                shell_argv(command, self._environ),
+                cwd=self._folder if self._folder.is_dir() else Path("/"),
+                token=self._closing.token,
+                timeout=KEY_COMMAND_SECS,
+            )
+        except Exception as error:
+            return _Run(0, problem=f"could not run: {explain(error)}")
+        key = finished.stdout.decode("utf-8-sig", "replace").strip()
+        if is_a_key := re.fullmatch(r"[!-~]+", key):
+            self._redact.learn([key])
+        if finished.code is None:
+            problem = f"did not end in {KEY_COMMAND_SECS} s"
+        elif finished.code:
+            problem = f"failed with exit code {finished.code}"
+        elif not is_a_key:
+            problem = "must print the key alone, on one line" if key else "printed no key"
+        else:
+            return _Run(time.time(), key)
+        stderr = self._redact.data(finished.stderr).strip()[-_SHOWN_BYTES:]
+        return _Run(0, problem=problem, stderr=stderr.decode(errors="replace"))
+
+
+def _is_spent(run: _Run, ttl: float, refused: str | None) -> bool:
+    """Ages go by the wall clock, since a key also expires while a laptop sleeps."""
+    return not run.key or run.key == refused or 0 < ttl <= time.time() - run.ended_at

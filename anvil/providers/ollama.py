@@ -9,8 +9,8 @@ import msgspec
 
 from anvil.core.model import ModelRequest
 from anvil.core.values import Image, Part, Text, ToolCall, Turn, UserMessage, Value
-from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text
-from anvil.providers.chat_calls import Piece
+from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text, texts_of
+from anvil.providers.chat import Piece
 from anvil.providers.failures import RequestError, reported
 
 _LONGEST_MARKER = 8  # In tokens. Ollama also holds back what only ends a message or a thought.
@@ -116,6 +116,6 @@ class OllamaChat(Api):
 
 
 def _content(parts: Sequence[Part]) -> Json:
-    text = "\n\n".join(part.text for part in parts if not isinstance(part, Image))
+    text = "\n\n".join(texts_of(parts))
     images = [part.data for part in parts if isinstance(part, Image)]
     return {"content": text, "images": images} if images else {"content": text}

@@ -1,17 +1,20 @@
-"""The providers that Anvil knows by name, and the user's own: where each is and which key it takes."""
+"""The providers that Anvil knows by name, and the user's own: where each is and which key it takes.
+
+A cloud (Bedrock, Vertex or Azure) has one endpoint for Claude and one for other models.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from msgspec.structs import replace
 
 from anvil.config.settings import Api, ProviderSettings
 from anvil.core.errors import ConfigError
 from anvil.core.values import Value
-from anvil.providers.local.names import STARTER
+from anvil.providers.local import STARTER
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 
@@ -22,11 +25,12 @@ _PUBLIC = re.compile(
 )
 AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"  # For a gateway that wants a bearer token.
 BEARER = ("authorization",)
+_REGIONAL = 1.1  # What a cloud's endpoint that is tied to a region costs, as a multiple of the list price.
 _OTHER_KEYS = (AUTH_TOKEN, "OLLAMA_API_KEY", "AZURE_OPENAI_AD_TOKEN", "ANTHROPIC_FOUNDRY_API_KEY")
 
 
 class Headers(Value, frozen=True):
-    """``problem`` is raised only when the provider is used, since its variables may be set only then."""
+    """A provider's own headers. ``problem`` is raised only on use, as only then must variables be set."""
 
     values: tuple[tuple[str, str], ...] = ()
     variables: tuple[str, ...] = ()
@@ -50,7 +54,7 @@ class Provider(Value, frozen=True):
     models: tuple[tuple[str, str], ...] = ()  # Each deployment, and the model that it is.
     client_cert: tuple[str, str | None] | None = None  # Its file, and that of its private key.
     needs_naming: bool = False  # Its key may be there for another program, so it makes no default.
-    is_cloud: bool = False  # ``clouds.py`` fills in its API, its address and the fields below.
+    is_cloud: bool = False  # ``endpoint_for`` fills in its API, its address and the fields below.
     names_model_in_path: bool = False
     model_prefix: str = ""
     price_factor: float = 1
@@ -65,6 +69,19 @@ class Provider(Value, frozen=True):
     @property
     def configured(self) -> bool:
         return (self.has_key and not self.needs_naming) or self.has_own_url
+
+    @property
+    def key_slot(self) -> str:
+        """The name under which its key is saved. ``responses`` is a second way to reach ``openai``."""
+        return "openai" if self.name == "responses" else self.name
+
+    def with_saved_key(self, keys: Mapping[str, str]) -> Provider:
+        """Add its saved key. One from the environment wins, unless that may be there for another program."""
+        if not (saved := keys.get(self.key_slot)):
+            return self
+        if self.name == "gemini" and self.needs_naming:
+            return replace(self, key=saved, needs_naming=False)
+        return replace(self, key=self.key or saved)
 
     def real_name(self, model: str) -> str:
         """Return the model behind a deployment's name, or else that name."""
@@ -89,30 +106,20 @@ class Provider(Value, frozen=True):
 
 
 _OPENAI = ("OPENAI_API_KEY", "OPENAI_BASE_URL")
+_ANTHROPIC = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+_GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
 
+# The API, the address and the default model of each, and the variables of its key and of its address.
 PRESETS: dict[str, tuple[Api, str, str, str | None, str | None]] = {
     "openai": ("openai", "https://api.openai.com/v1", "gpt-5.5", *_OPENAI),
-    "anthropic": (
-        "anthropic",
-        "https://api.anthropic.com",
-        "claude-sonnet-5-6",
-        "ANTHROPIC_API_KEY",
-        "ANTHROPIC_BASE_URL",
-    ),
+    "anthropic": ("anthropic", "https://api.anthropic.com", "claude-sonnet-5-6", *_ANTHROPIC),
     "responses": ("responses", "https://api.openai.com/v1", "gpt-6.2-sol", *_OPENAI),
     "ollama": ("openai", "http://127.0.0.1:11434/v1", "qwen3", None, "OLLAMA_HOST"),
     "openrouter": ("openai", "https://openrouter.ai/api/v1", "openrouter/auto", "OPENROUTER_API_KEY", None),
     "deepseek": ("openai", "https://api.deepseek.com", "deepseek-flash", "DEEPSEEK_API_KEY", None),
-    "gemini": (
-        "openai",
-        "https://generativelanguage.googleapis.com/v1beta/openai",
-        "gemini-flash-latest",
-        "GEMINI_API_KEY",
-        None,
-    ),
+    "gemini": ("openai", _GEMINI_URL, "gemini-flash-latest", "GEMINI_API_KEY", None),
     "local": ("openai", "", STARTER, None, None),
 }
-
 
 # The default model and the key's variable of each cloud. Azure's models have the names of their deployments.
 CLOUDS = {
@@ -128,7 +135,7 @@ def find_providers(own: Mapping[str, ProviderSettings], environ: Mapping[str, st
     for name, (model, variable) in CLOUDS.items():
         key = _read(environ, variable)
         providers[name] = Provider(
-            name, "openai", "", model, variable, key=key, needs_naming=True, is_cloud=True
+            name, default_model=model, key_variable=variable, key=key, needs_naming=True, is_cloud=True
         )
     for name, entry in own.items():
         if entry.base_url is not None:
@@ -157,11 +164,11 @@ def _preset(name: str, environ: Mapping[str, str]) -> Provider:
         provider = replace(provider, key_variable=shared, key=key, needs_naming=True)
     if key_variable == AUTH_TOKEN:
         provider = replace(provider, key_headers=BEARER)
-    return with_sdk_headers(provider, key_slot(provider), environ)
+    return with_sdk_headers(provider, provider.key_slot, environ)
 
 
 def _own(name: str, entry: ProviderSettings) -> Provider:
-    """One that has a cloud's name takes that cloud's place."""
+    """A provider of the user's own. One that has a cloud's name takes that cloud's place."""
     if name.lower() in PRESETS:
         raise ConfigError(
             f"providers.{name}: that is a built-in provider. Give yours another name, or leave out base_url."
@@ -292,19 +299,90 @@ def read_headers(setting: str, written: Mapping[str, str], environ: Mapping[str,
     return Headers(tuple(values.items()), tuple(variables), (*tokens, *variables.values()), problem)
 
 
-def key_slot(provider: Provider) -> str:
-    """``responses`` is a second way to reach ``openai``, with the same key."""
-    return "openai" if provider.name == "responses" else provider.name
+def endpoint_for(cloud: Provider, model: str, family: str, environ: Mapping[str, str]) -> Provider:
+    """Return the cloud as a provider of this model. Raises ``ConfigError`` if a variable is missing."""
+    route = {"bedrock": _bedrock, "vertex": _vertex, "azure": _azure}[cloud.name]
+    found = route(cloud, model, family, environ)
+    return with_sdk_headers(found, "anthropic", environ) if family == "claude" else found
 
 
-def with_saved_keys(providers: Mapping[str, Provider], keys: Mapping[str, str]) -> dict[str, Provider]:
-    """A key from the environment wins, unless it may be there for another program."""
+def _bedrock(cloud: Provider, model: str, family: str, environ: Mapping[str, str]) -> Provider:
+    is_claude = family == "claude"
+    setting = "ANTHROPIC_BEDROCK_MANTLE_BASE_URL" if is_claude else "AWS_BEDROCK_BASE_URL"
+    if not (url := first_set(environ, setting)[1]):
+        setting, region = _label(cloud, environ, "AWS_REGION", "AWS_DEFAULT_REGION")
+        url = f"https://bedrock-mantle.{region}.api.aws/{'anthropic' if is_claude else 'openai/v1'}"
+    return replace(
+        cloud,
+        api="anthropic" if is_claude else "responses" if family == "gpt" else "openai",
+        base_url=url,
+        url_setting=setting,
+        key_headers=BEARER,
+        price_factor=1 if model.startswith("global.") else 1.2 if "us-gov" in url else _REGIONAL,
+    )
 
-    def with_key(provider: Provider) -> Provider:
-        if not (saved := keys.get(key_slot(provider))):
-            return provider
-        if provider.name == "gemini" and provider.needs_naming:
-            return replace(provider, key=saved, needs_naming=False)
-        return replace(provider, key=provider.key or saved)
 
-    return {name: with_key(each) for name, each in providers.items()}
+def _vertex(cloud: Provider, model: str, family: str, environ: Mapping[str, str]) -> Provider:
+    order = 1 if family == "claude" else -1  # The variables of the model's own SDK come first.
+    projects = ("ANTHROPIC_VERTEX_PROJECT_ID", "GOOGLE_CLOUD_PROJECT")[::order]
+    if not (project := first_set(environ, *projects)[1]):
+        raise ConfigError(f"vertex: no project. Set {projects[0]}.")
+    regions = ("CLOUD_ML_REGION", "GOOGLE_CLOUD_LOCATION")[::order]
+    setting, region = _label(cloud, environ, *regions, default="global")
+    host = {"global": "aiplatform", "us": "aiplatform.us.rep", "eu": "aiplatform.eu.rep"}.get(region)
+    url = f"https://{host or f'{region}-aiplatform'}.googleapis.com/v1"
+    if (own := first_set(environ, "ANTHROPIC_VERTEX_BASE_URL"))[1]:
+        setting, url = own
+    url = f"{url.rstrip('/')}/projects/{quote(project, safe=':')}/locations/{region}"
+    command = cloud.key_command or ("" if cloud.key else "gcloud auth print-access-token")
+    cloud = replace(cloud, url_setting=setting, key_command=command, key_headers=BEARER)
+    if family == "claude":
+        return replace(
+            cloud,
+            api="anthropic",
+            base_url=f"{url}/publishers/anthropic/models",
+            names_model_in_path=True,
+            price_factor=1 if region == "global" else _REGIONAL,
+        )
+    if family == "gpt" and "/" not in model:
+        return replace(cloud, api="responses", base_url=f"{url}/publishers/openai/v1")
+    prefix = "" if "/" in model else "google/"
+    return replace(cloud, api="openai", base_url=f"{url}/endpoints/openapi", model_prefix=prefix)
+
+
+def _azure(cloud: Provider, model: str, family: str, environ: Mapping[str, str]) -> Provider:
+    keys: tuple[str, ...] = ("AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY")
+    if family == "claude":
+        setting, url = first_set(environ, "ANTHROPIC_FOUNDRY_BASE_URL")
+        if not url:
+            setting, resource = _label(cloud, environ, "ANTHROPIC_FOUNDRY_RESOURCE")
+            url = f"https://{resource}.services.ai.azure.com/anthropic"
+        cloud = replace(cloud, api="anthropic", key_headers=("x-api-key", "api-key"))
+        keys = ("ANTHROPIC_FOUNDRY_API_KEY", *keys)
+    else:
+        setting, url = first_set(environ, "AZURE_OPENAI_ENDPOINT")
+        if not url:
+            raise ConfigError(
+                f"azure: no endpoint. Set {setting}. If {model} is a deployment of Claude, say so in "
+                "providers.azure.models."
+            )
+        url = re.sub(r"(/openai(/v1)?)?/*$", "", url, count=1) + "/openai/v1"
+        api = "responses" if family in ("gpt", "other") else "openai"
+        cloud = replace(cloud, api=api, key_headers=("api-key",))
+    if cloud.key_variable == keys[-1]:  # Else the config names a variable of its own.
+        variable, key = first_set(environ, *keys)
+        fallback = keys[0] if family == "claude" else keys[-1]
+        cloud = replace(cloud, key_variable=variable if key else fallback, key=key or cloud.key)
+    if cloud.key_command or cloud.key_variable == "AZURE_OPENAI_AD_TOKEN":
+        cloud = replace(cloud, key_headers=BEARER)
+    return replace(cloud, base_url=url, url_setting=setting)
+
+
+def _label(cloud: Provider, environ: Mapping[str, str], *names: str, default: str = "") -> tuple[str, str]:
+    """Return a variable and its value, checked because it becomes part of a host's name."""
+    variable, value = first_set(environ, *names)
+    if not (value := value.lower() or default):
+        raise ConfigError(f"{cloud.name}: set {variable}.")
+    if not re.fullmatch(r"[a-z0-9-]+", value):
+        raise ConfigError(f"{cloud.name}: {variable} may hold only letters, digits and '-'.")
+    return variable, value

@@ -12,30 +12,24 @@ from collections.abc import Iterator
 import httpcore2  # noqa: F401  (Or the first request would import it, on the event loop.)
 import httpx2
 
-from anvil.providers.http_connection import KEEP_ALIVE
-from anvil.providers.http_messages import Request, Response, TransportError
-from anvil.providers.http_pool import CONNECT_SECS, IDLE_SECS
+from anvil.core.errors import ConfigError
+from anvil.providers.http import CONNECT_SECS, IDLE_SECS, KEEP_ALIVE, Request, Response, TransportError
 
 _EXTENSIONS = {"timeout": {"connect": CONNECT_SECS}}  # Once connected, the idle and stall clocks take over.
 
 
-class Proxy:
-    def __init__(self, address: str, tls: ssl.SSLContext | None) -> None:
-        """Raises ``ValueError`` for an address that is no proxy's."""
-        try:
-            self._proxy = httpx2.Proxy(address, ssl_context=tls)
-        except httpx2.InvalidURL:
-            raise ValueError("it is not a URL") from None
-
-    def attach(self, tls: ssl.SSLContext | None) -> ProxyTransport:
-        """For plain HTTP, a context that trusts nobody spares loading the certificates."""
-        return ProxyTransport(self._proxy, tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+def proxy_at(address: str, tls: ssl.SSLContext | None, variable: str) -> httpx2.Proxy:
+    try:
+        return httpx2.Proxy(address if "://" in address else f"http://{address}", ssl_context=tls)
+    except (httpx2.InvalidURL, ValueError):
+        raise ConfigError(f"{variable} is not the URL of a proxy.") from None
 
 
 class ProxyTransport:
     """Implements ``Transport``. Each failure to get past the proxy names it."""
 
-    def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext) -> None:
+    def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext | None) -> None:
+        tls = tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Plain HTTP need not load the certificates.
         limits = httpx2.Limits(keepalive_expiry=IDLE_SECS)
         self._inner = httpx2.AsyncHTTPTransport(tls, proxy=proxy, limits=limits, socket_options=KEEP_ALIVE)
         self._name = proxy.url.netloc.decode()

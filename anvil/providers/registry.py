@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -19,19 +19,19 @@ from anvil.core.errors import ConfigError
 from anvil.core.model import Model
 from anvil.core.redaction import Redactor, secrets_in
 from anvil.core.values import Value
-from anvil.providers.back_off import SessionMemory
-from anvil.providers.local import names as local_names
-from anvil.providers.presets import Provider, find_providers, key_variables, with_saved_keys
-from anvil.providers.prices import Price, own_prices
-from anvil.providers.profiles import ModelProfile, checked_effort, profile_of, with_hour_cache
+from anvil.providers.back_off import RequestMeter, SessionMemory
+from anvil.providers.local import installed
+from anvil.providers.presets import Provider, endpoint_for, find_providers, key_variables
+from anvil.providers.profiles import (
+    checked_effort,
+    own_prices,
+    profile_of,
+    with_hour_cache,
+)
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
-    from anvil.providers.back_off import RequestMeter
-    from anvil.providers.listing import Served, ServedModel
-    from anvil.providers.local.servers import LocalServers
-    from anvil.providers.network import Network
-    from anvil.providers.served_models import ServedModels
+    from anvil.providers.listing import Served, ServedModels
 
 logger = logging.getLogger("anvil")
 
@@ -63,30 +63,26 @@ class Providers:
         self._settings, self._environ, self._dirs, self._event_loop = settings, environ, dirs, event_loop
         self._found = find_providers(settings.providers, environ)
         self.saved_keys: Callable[[], Mapping[str, str]] = dict
-        self._key_variables = key_variables(self._providers.values())
+        self._key_variables = key_variables(self._found.values())
         keys = [environ.get(name, "").strip() for name in self._key_variables]
-        keys += [
-            key for provider in self._providers.values() for key in (provider.key, *provider.headers.secrets)
-        ]
+        keys += [key for each in self._found.values() for key in (each.key, *each.headers.secrets)]
         self._keys = set(keys)  # No command gets these. Commands do get the user's other secrets.
         others = (each for each in secrets_in(environ) if not (each[:1] == "/" and os.path.exists(each)))
         self.redact = Redactor([*keys, *others])
         self.meter: RequestMeter | None = None
-        self._prices = own_prices(settings.prices, self._providers)
-        self._window = settings.context_window
+        self._prices = own_prices(settings.prices, self._found)
         self._lock = threading.Lock()
-        self._network: Network | None = None
-        self._local: LocalServers | None = None
         self._chosen: str | None = None
-        self._catalog: ServedModels | None = None
+        self._served: ServedModels | None = None
         self._listed: tuple[str, ...] = ()
-        self._profiles: dict[tuple[str, str, str | None], ModelProfile] = {}  # Those with a workaround.
 
     @property
     def _providers(self) -> dict[str, Provider]:
-        """A key that ``anvil login`` saves or removes counts at once."""
+        """Every provider by name. A key that ``anvil login`` saves or removes counts at once."""
         keys = self.saved_keys()
-        return with_saved_keys(self._found, keys) if keys else self._found
+        return (
+            {name: each.with_saved_key(keys) for name, each in self._found.items()} if keys else self._found
+        )
 
     def learn_keys(self, keys: Iterable[str]) -> None:
         """Redact these from now on, and keep them from the environment that commands get."""
@@ -94,7 +90,7 @@ class Providers:
         self.redact.learn(keys)
 
     def environ_without_keys(self) -> dict[str, str]:
-        """For commands and MCP servers. A key may also have been copied into a variable of another name."""
+        """The environment of commands and MCP servers. It also lacks a key's copies under other names."""
         return {
             name: value
             for name, value in self._environ.items()
@@ -126,7 +122,7 @@ class Providers:
         names = [p.name for p in self._providers.values() if (p.configured or p.has_key) and p.default_model]
         names += (f"{p.name}::{name}" for p in self._providers.values() for name, _ in p.models)
         names += self._settings.model_aliases.values()
-        if local_names.installed():
+        if installed():
             names.append("local")
         choices = []
         for name in (*names, *self._listed):
@@ -156,66 +152,48 @@ class Providers:
     def open(self, model: str, effort: str | None, session: SessionMemory | None = None) -> Model:
         """A line to the model for one conversation. The first may ask the server about the model."""
         from anvil.providers.api import Target
-        from anvil.providers.client import ClientServices, LocalModel, ModelClient
+        from anvil.providers.client import ModelClient
 
         provider, name = self._reach(model)
-        network, key = self._open_network(), (provider.name, name, checked_effort(effort))
-        network.prepare(provider)
-        by_name, catalog = profile_of(provider, name, effort), self._open_catalog()
+        profile, served = profile_of(provider, name, checked_effort(effort)), self._served_models()
         if self._settings.cache_ttl == "1h":
-            by_name = with_hour_cache(by_name)
-        is_known = (
-            provider.name == "local"
-            or provider.is_cloud
-            or self._window
-            or (by_name.context_window and not provider.has_own_url)
-        )
-        served = window = None
-        if provider.name == "ollama" or (provider.api == "anthropic" and not is_known):
-            served = catalog.describe(provider, name)  # Their requests must state the model's limits.
-        elif not is_known:
-            window = catalog.window(provider, name)
-        profile = self._profiles.get(key) or self._corrected(by_name, served, self._prices.get(key[:2]))
+            profile = with_hour_cache(profile)
+        profile, window = served.correct(profile, provider, name)
+        if price := self._prices.get(f"{provider.name}::{name}"):
+            profile = replace(profile, price=price, reports_cost=False)
         target = Target(provider, name, profile, effort)
-        remember = functools.partial(self._profiles.__setitem__, key)
-        services = ClientServices(self._settings, network, session or SessionMemory(), remember, self.meter)
-        if provider.name == "local":
-            return LocalModel(target, services, self._local_servers())
-        return ModelClient(target, services, window)
+        return ModelClient(target, served.network, session or SessionMemory(), self.meter, window)
 
     def listing(self) -> ModelListing:
         """Ask every configured provider, and Ollama, what it serves."""
         asked = [p for p in self._providers.values() if p.configured or p.name == "ollama"]
-        models, problems = [], []
-        for provider, answer in zip(asked, self._list(asked, CancelToken()), strict=True):
-            if isinstance(answer, dict):
-                for name, served in answer.items():
-                    profile = served.applied_to(profile_of(provider, name), self._window, self._environ)
-                    models.append(ModelInfo(f"{provider.name}::{name}", profile.context_window))
-            elif provider.configured:
-                problems.append(answer)
+        served, problems = self._list(asked, CancelToken())
+        models, own_window = [], self._settings.context_window
+        for provider, its_models in served.items():
+            for name, model in its_models.items():
+                profile = model.applied_to(profile_of(provider, name), own_window, self._environ)
+                models.append(ModelInfo(f"{provider.name}::{name}", profile.context_window))
         for cloud in (p for p in self._providers.values() if p.is_cloud):  # They have no list to ask for.
             for name in filter(None, (cloud.default_model if cloud.has_key else None, *dict(cloud.models))):
-                window = self._window or profile_of(cloud, name).context_window
+                window = own_window or profile_of(cloud, name).context_window
                 models.append(ModelInfo(f"{cloud.name}::{name}", window))
-        if local_names.installed():
-            models.append(ModelInfo(self.qualify("local"), self._window))
-        return ModelListing(tuple(models), tuple(problems))
+        if installed():
+            models.append(ModelInfo(self.qualify("local"), own_window))
+        return ModelListing(
+            tuple(models), tuple(problems[p] for p in asked if p.configured and p in problems)
+        )
 
     def close(self) -> None:
         """End every connection and embedded server, while the event loop still runs."""
         with self._lock:
-            parts, self._network, self._local = (self._network, self._local), None, None
-        for part in parts:
-            if part is not None:
-                part.close()
+            served, self._served = self._served, None
+        if served:
+            served.network.close()
 
     def _reach(self, model: str) -> tuple[Provider, str]:
         """Resolve a name to an endpoint. Raises ``ConfigError`` if no request to it could be made."""
         provider, name = self._resolve(model)
         if provider.is_cloud:
-            from anvil.providers.clouds import endpoint_for
-
             provider = endpoint_for(provider, name, profile_of(provider, name).traits.family, self._environ)
         provider.check()
         return provider, name
@@ -246,18 +224,9 @@ class Providers:
         cause = "several providers are" if configured else "no provider is"
         raise ConfigError(f"The model {model!r} names no provider, and {cause} configured. Write {options}.")
 
-    def _corrected(
-        self, by_name: ModelProfile, served: ServedModel | None, price: Price | None
-    ) -> ModelProfile:
-        """What is known by its name, corrected by its server and then by the config."""
-        from anvil.providers.listing import ServedModel
-
-        profile = (served or ServedModel()).applied_to(by_name, self._window, self._environ)
-        return replace(profile, price=price, reports_cost=False) if price else profile
-
     def _ollama_model(self, token: CancelToken) -> str:
-        (answer,) = self._list([self._providers["ollama"]], token)
-        served = answer if isinstance(answer, dict) else {}
+        ollama = self._providers["ollama"]
+        served = self._list([ollama], token)[0].get(ollama, {})
         if name := next((name for name, model in served.items() if not model.is_remote), None):
             return f"ollama::{name}"
         raise ConfigError(
@@ -266,40 +235,91 @@ class Providers:
             "With the `local` extra, --model local needs no key."
         )
 
-    def _list(self, providers: list[Provider], token: CancelToken) -> list[Served | str]:
-        answers = self._open_catalog().list(providers, token)
-        names = [
-            f"{provider.name}::{name}"
-            for provider, answer in zip(providers, answers, strict=True)
-            if isinstance(answer, dict)
-            for name in answer
-        ]
+    def _list(
+        self, providers: list[Provider], token: CancelToken
+    ) -> tuple[dict[Provider, Served], dict[Provider, str]]:
+        served, problems = self._served_models().list(providers, token)
+        names = [f"{provider.name}::{name}" for provider, models in served.items() for name in models]
         with self._lock:
             self._listed = tuple(dict.fromkeys([*self._listed, *names]))
-        return answers
+        return served, problems
 
-    def _open_catalog(self) -> ServedModels:
-        from anvil.providers.served_models import ServedModels
-
-        network = self._open_network()
-        with self._lock:
-            self._catalog = self._catalog or ServedModels(network)
-            return self._catalog
-
-    def _open_network(self) -> Network:
+    def _served_models(self) -> ServedModels:
+        from anvil.providers.listing import ServedModels
         from anvil.providers.network import Network
 
         event_loop = self._event_loop()
         with self._lock:
-            self._network = self._network or Network(
-                self._environ, event_loop, self.redact, self._dirs.config
-            )
-            return self._network
+            if self._served is None:
+                network = Network(self._settings, self._environ, self._dirs, event_loop, self.redact)
+                self._served = ServedModels(network)
+            return self._served
 
-    def _local_servers(self) -> LocalServers:
-        from anvil.providers.local.servers import LocalServers
 
-        event_loop, window = self._event_loop(), self._window
-        with self._lock:
-            self._local = self._local or LocalServers(self._dirs, self._environ, event_loop, window)
-            return self._local
+class ModelSource(abc.ABC):
+    """A model that no provider serves, such as a scripted one."""
+
+    name: str
+
+    @abc.abstractmethod
+    def open(self, agent: str | None) -> Model:
+        """A line for one conversation: the root's, or that of a lane of this agent."""
+
+
+class ModelChoice(Value, frozen=True):
+    """The model and effort that one prompt runs with."""
+
+    model: str | ModelSource
+    effort: str | None
+
+
+class ModelSelection:
+    """The model and effort of one session. A change takes effect at the next prompt."""
+
+    def __init__(
+        self,
+        providers: Providers,
+        aliases: Mapping[str, str],
+        model: str | ModelSource | None,
+        effort: str | None,
+    ) -> None:
+        self.model, self.effort = model, effort
+        self._providers = providers
+        self._aliases = {alias.casefold(): target for alias, target in aliases.items()}
+        self._memory = SessionMemory()
+        self._root: tuple[ModelChoice, Model] | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.model.name if isinstance(self.model, ModelSource) else self.model
+
+    @property
+    def choices(self) -> list[str]:
+        return list(dict.fromkeys([*filter(None, [self.name]), *self._providers.choices()]))
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return self._providers.efforts(self.model) if isinstance(self.model, str) else ()
+
+    def choose(self, token: CancelToken) -> ModelChoice:
+        """Settle on a model for one prompt. With none set, this may look for a running Ollama."""
+        if not isinstance(self.model, ModelSource):
+            default = self._providers.choose(token) if self.model in (None, self._providers.default()) else ""
+            self.model = self.model or default
+        return ModelChoice(self.model, self.effort)
+
+    def for_root(self, choice: ModelChoice) -> Model:
+        if self._root is None or self._root[0] != choice:
+            self._root = choice, self._open(choice, None)
+        return self._root[1]
+
+    def for_lane(self, choice: ModelChoice, agent: str | None, alias: str | None) -> Model:
+        """Open a lane's model. A lane that attempts the whole prompt has no ``agent``."""
+        if isinstance(choice.model, str) and (target := self._aliases.get((alias or "").casefold())):
+            choice = ModelChoice(self._providers.qualify(target), None)
+        return self._open(choice, agent)
+
+    def _open(self, choice: ModelChoice, agent: str | None) -> Model:
+        if isinstance(choice.model, ModelSource):
+            return choice.model.open(agent)
+        return self._providers.open(choice.model, choice.effort, self._memory)

@@ -14,6 +14,7 @@ from anvil.engine.tool_index import found_in
 from anvil.providers.api import (
     Api,
     Block,
+    CacheTokens,
     Json,
     Reader,
     Show,
@@ -23,19 +24,15 @@ from anvil.providers.api import (
     lay_out,
     layout_of,
     named_schema,
+    texts_of,
 )
 from anvil.providers.failures import reported
-
-
-class _TokenDetails(Value, frozen=True):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
 
 
 class _Usage(Value, frozen=True):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _TokenDetails | None = None
+    input_tokens_details: CacheTokens | None = None
 
 
 class _Response(Value, frozen=True):
@@ -71,14 +68,7 @@ class ResponsesReader(Reader):
     def feed(self, data: str) -> None:
         event = self._decode(data, _Event)
         if usage := event.response.usage:
-            details = usage.input_tokens_details or _TokenDetails()
-            counts = (
-                usage.input_tokens,
-                usage.output_tokens,
-                details.cached_tokens,
-                details.cache_write_tokens,
-            )
-            self._count(*(count or 0 for count in counts))
+            self._count(usage.input_tokens, usage.output_tokens, usage.input_tokens_details)
         if event.error or event.response.error or event.type in ("error", "response.failed"):
             raise reported(data)
         match event.type.removeprefix("response."):
@@ -155,12 +145,9 @@ class Responses(Api):
             fields["reasoning"] = {"summary": "auto"} if profile.summarizes_reasoning else {}
             fields["reasoning"] |= {"effort": effort} if effort else {}
         if request.system and profile.has_developer_role:  # GPT-6.2 puts ``instructions`` last, uncached.
-            marked = {
-                "type": "input_text",
-                "text": request.system,
-                "prompt_cache_breakpoint": {"mode": "explicit"},
-            }
-            content = [marked] if profile.takes_breakpoints else request.system
+            text = {"type": "input_text", "text": request.system}
+            marked = [text | {"prompt_cache_breakpoint": {"mode": "explicit"}}]
+            content = marked if profile.takes_breakpoints else request.system
             fields["input"] = [{"type": "message", "role": "developer", "content": content}]
         elif request.system:
             fields["instructions"] = request.system
@@ -192,13 +179,11 @@ def _tool(tool: ToolSpec) -> Json:
 
 
 def _cache_key(request: ModelRequest) -> str:
-    """The same for all requests of a conversation, so that they reach the machine that has its cache."""
+    """A key that all requests of a conversation share, so that they reach the machine that has its cache."""
     first = request.entries[0] if request.entries else None
-    parts = first.parts if isinstance(first, UserMessage) else ()
-    opening = "".join(part.text[:1000] for part in parts if not isinstance(part, Image))
-    return hashlib.sha256(
-        (request.cache_key or request.system + opening).encode(errors="replace")
-    ).hexdigest()[:32]
+    texts = texts_of(first.parts) if isinstance(first, UserMessage) else ()
+    key = request.cache_key or request.system + "".join(text[:1000] for text in texts)
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
 
 
 def _item(part: str | ToolCall | None, fields: Json) -> Json:

@@ -1,18 +1,19 @@
-"""One streamed request, under the idle and stall clocks."""
+"""One try of a streamed request, under the idle and stall clocks: from the server's bytes to events."""
 
 from __future__ import annotations
 
 import asyncio
 import codecs
+from collections.abc import Iterator
 
 from anvil.config.settings import Settings
 from anvil.core.model import Stream, TextArrived, UsageSoFar
-from anvil.core.values import ModelReply, Usage
+from anvil.core.values import ModelReply
 from anvil.event_loop import wait_for
 from anvil.providers import failures
 from anvil.providers.api import Api, Delta
 from anvil.providers.failures import RequestError, StaleConnectionError
-from anvil.providers.http_messages import EventParser, Request, Response, Transport, TransportError
+from anvil.providers.http import Request, Response, Transport, TransportError
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 
@@ -22,45 +23,36 @@ _WAIT_FOR_CLOSE = 0.1  # Only a response that was read to its end leaves a conne
 
 
 class TimedStream:
+    """Sends one request, and feeds the events of its answer to the API's reader."""
+
     def __init__(self, api: Api, settings: Settings, stream: Stream) -> None:
         self._api, self._settings, self._stream = api, settings, stream
         self.relay = Relay(stream)
-        self._reader = api.reader(api.target, self.relay.add)
+        self.reader = api.reader(api.target, self.relay.add)
         self._clock = asyncio.timeout(None)
         self._deadline = 0.0  # The clock is set to it once for each read, not for each event.
         self._start = b""  # Of the body, in case it turns out to be no stream.
         self._event_bytes = 0
         self._has_events = False
         self._at_end = False
-        self._request_id = ""
-
-    @property
-    def usage(self) -> Usage:
-        return self._reader.usage
+        self.request_id = ""
 
     async def run(self, transport: Transport, request: Request) -> ModelReply:
         """Raises ``RequestError``."""
-        try:
-            return await self._exchange(transport, request)
-        except RequestError as error:
-            error.request_id = self._request_id
-            raise
-
-    async def _exchange(self, transport: Transport, request: Request) -> ModelReply:
         response = None
         try:
             async with self._clock:
                 self._allow(self._settings.llm_idle_timeout_secs)
                 self._clock.reschedule(self._deadline)
                 response = await transport.send(request)
-                self._request_id = failures.request_id(response)
+                self.request_id = failures.request_id(response)
                 if not response.is_success:
                     raise await failures.refusal(response)
                 await self._read(response)
         except TimeoutError:
             pass
         except TransportError as error:
-            if not self._reader.complete:
+            if not self.reader.complete:
                 failure = failures.unreachable(error, request.url)
                 if response is None and error.kind == "hang_up":
                     raise StaleConnectionError(failure.cause, failure.quoted, transient=True) from None
@@ -69,9 +61,9 @@ class TimedStream:
             self.relay.flush()
             if response is not None:
                 await response.aclose()
-        if not self._reader.complete:
+        if not self.reader.complete:
             raise self._why_unfinished()
-        reply = self._reader.reply()
+        reply = self.reader.reply()
         self.relay.flush()  # The reader may have held back what looked like the start of a tag.
         return reply
 
@@ -87,7 +79,7 @@ class TimedStream:
             if self._event_bytes > MAX_EVENT_BYTES:
                 raise RequestError(f"an event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB")
             self._parse(parser, data.replace(b"\n", b"\n\ndata:") if has_lines else data)
-            if not self._stream.unpaused.is_set() and not self._reader.ended:
+            if not self._stream.unpaused.is_set() and not self.reader.ended:
                 await self._wait_until_unpaused()
             self._clock.reschedule(self._deadline)
         self._at_end = True
@@ -96,11 +88,11 @@ class TimedStream:
     def _parse(self, parser: EventParser, piece: bytes) -> None:
         for name, data in parser.feed(piece):
             self._event_bytes = 0
-            if not self._reader.ended:
+            if not self.reader.ended:
                 self._take(name, data.strip())
 
     def _take(self, name: bytes, data: str) -> None:
-        reader = self._reader
+        reader = self.reader
         if name == b"error":
             raise failures.reported(data)
         if data[:1] in ("", ":") or name == b"ping":  # Some proxies wrap comments as data.
@@ -130,7 +122,7 @@ class TimedStream:
         self._allow(left)
 
     def _why_unfinished(self) -> RequestError:
-        if self._clock.expired() and self._reader.progress:
+        if self._clock.expired() and self.reader.progress:
             seconds = self._settings.llm_stall_timeout_secs
             return RequestError(
                 f"timed out: the reply stalled for {seconds:g} s", advice="stall", transient=True
@@ -167,3 +159,34 @@ class Relay:
         if text:
             self.has_text = self.has_text or self._kind is TextArrived
             self._deliver(self._kind(text))
+
+
+class EventParser:
+    """Finds the server-sent events in a body that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._unended = bytearray()
+        self._after_return = False
+        self._name = b""
+        self._data: list[bytes] = []
+
+    def feed(self, piece: bytes) -> Iterator[tuple[bytes, str]]:
+        """Yield the name and the data of each event that this piece completes."""
+        rest = piece.removeprefix(b"\n") if self._after_return else piece  # A CRLF was cut in two.
+        self._after_return = piece.endswith(b"\r")
+        lines = rest.splitlines()
+        unended = lines.pop() if lines and not rest.endswith((b"\n", b"\r")) else b""
+        if lines:
+            lines[0] = (bytes(self._unended) + lines[0]).removeprefix(codecs.BOM_UTF8)
+            self._unended.clear()
+        self._unended += unended
+        for line in lines:
+            field, _, value = line.partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                self._name = value.strip()
+            elif not line and (self._data or self._name):
+                event = self._name, b"\n".join(self._data).decode(errors="replace")
+                self._name, self._data = b"", []
+                yield event

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict, get_args
 from msgspec.structs import replace
 
 from anvil.arguments import check_keywords, checked_directory, checked_list, checked_mode
-from anvil.config.loading import load_settings
-from anvil.config.settings import McpServer, Settings, StrPath
+from anvil.config.settings import McpServer, Settings, StrPath, load_settings
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import UsageError
 from anvil.core.events import Event
 from anvil.core.redaction import secrets_in
 from anvil.core.results import storable
 from anvil.core.tool import PermissionMode
-from anvil.providers.model_selection import ModelSource
 from anvil.providers.profiles import checked_effort
+from anvil.providers.registry import ModelSource
 from anvil.sessions.runtime_services import RuntimeServices
 
 if TYPE_CHECKING:

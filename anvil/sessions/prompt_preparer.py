@@ -39,7 +39,7 @@ from anvil.prompts import slash_commands
 from anvil.prompts.environment import root_prompt, start_describing, today
 from anvil.prompts.news import changes_since, kept_briefing, mode_line, news
 from anvil.prompts.tool_descriptions import reviser_for, specs_for, with_bifrost_index, with_tools_on_demand
-from anvil.providers.model_selection import ModelChoice
+from anvil.providers.registry import ModelChoice
 from anvil.sessions.resources import SessionResources
 from anvil.sessions.team import SessionTeam
 from anvil.tools.base import ToolContext

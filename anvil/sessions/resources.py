@@ -13,7 +13,7 @@ from anvil.actors.messages import Consult
 from anvil.actors.system import Address
 from anvil.arguments import checked_directory
 from anvil.catalog.team_file import TeamFile, check_bypass
-from anvil.config.loading import load_settings
+from anvil.config.settings import load_settings
 from anvil.core.cancel_token import CancelToken, Flag
 from anvil.core.errors import ConfigError, UsageError
 from anvil.core.records import StoredRecord
@@ -21,7 +21,7 @@ from anvil.core.results import storable
 from anvil.core.tool import READ_ONLY_MODES, Label, PermissionMode
 from anvil.engine.history import History, open_changes, restore
 from anvil.permissions.remembered import SessionPermissions
-from anvil.providers.model_selection import ModelSelection
+from anvil.providers.registry import ModelSelection
 from anvil.sessions.options import (
     SessionOptions,
     checked_options,

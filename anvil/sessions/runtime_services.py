@@ -23,15 +23,13 @@ from anvil.catalog.files import Diagnostic
 from anvil.catalog.team_file import TeamFile
 from anvil.config.app_dirs import AppDirs, git_root, home_folder
 from anvil.config.credentials import CredentialFile
-from anvil.config.loading import load_settings
-from anvil.config.settings import McpServer
+from anvil.config.settings import McpServer, load_settings
 from anvil.core.errors import ClosedError, ConfigError, ToolError, UsageError
 from anvil.core.redaction import Redactor
 from anvil.core.tool import Confirm
 from anvil.mcp.hub import McpHub
 from anvil.permissions.remembered import RememberedApprovals
-from anvil.providers.model_selection import ModelSource
-from anvil.providers.registry import Providers
+from anvil.providers.registry import ModelSource, Providers
 from anvil.sessions.rules import configured_rules
 from anvil.store.session_journal import NO_STORE
 from anvil.workspace.workspace import Workspace

@@ -1,6 +1,6 @@
 import pytest
 
-from anvil.config.yaml_file import YamlError, load_yaml
+from anvil.config.parsing import YamlError, load_yaml
 
 
 def test_ordinary_anchors_and_merges_work():

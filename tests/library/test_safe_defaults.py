@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import anvil
-from anvil.providers.prices import list_price
+from anvil.providers.profiles import list_price
 from anvil.testing import Call, ScriptedModel
 from tests.support.model_server import Refusal, calls, delta, ending, says
 

@@ -9,8 +9,7 @@ import webbrowser
 import pytest
 
 import anvil
-from anvil.config.loading import load_settings
-from anvil.config.settings import McpServer
+from anvil.config.settings import McpServer, load_settings
 from anvil.core.errors import AnvilError, ToolError
 from anvil.logins import Logins
 from anvil.testing import Call, ScriptedModel

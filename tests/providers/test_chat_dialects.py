@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anvil.core.model import TextArrived, ThoughtArrived
 from anvil.core.values import Usage
-from anvil.providers.chat_calls import CallAssembler, Function, Piece
+from anvil.providers.chat import CallAssembler, Function, Piece
 from tests.providers.asking import Asked
 from tests.support.model_server import CUT, HOLD, Pause, delta, ending, says, sse
 

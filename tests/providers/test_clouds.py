@@ -7,8 +7,7 @@ from openai.providers import bedrock, vertex
 
 from anvil.config.settings import ProviderSettings
 from anvil.core.errors import ConfigError
-from anvil.providers.clouds import endpoint_for
-from anvil.providers.presets import find_providers
+from anvil.providers.presets import endpoint_for, find_providers
 from tests.providers.asking import Asked
 from tests.providers.streams import message_item, messages_stream, responses_stream, text_block
 from tests.support.model_server import says

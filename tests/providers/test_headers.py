@@ -2,7 +2,8 @@
 
 import pytest
 
-from anvil.config.settings import ProviderSettings
+from anvil.config.app_dirs import AppDirs
+from anvil.config.settings import ProviderSettings, Settings
 from anvil.core.errors import ConfigError
 from anvil.core.redaction import Redactor
 from anvil.providers.network import Network
@@ -76,9 +77,7 @@ def test_a_range_in_no_proxy_is_honoured(event_loop, dead_url, home, host, is_di
         "HTTP_PROXY": dead_url,
         "NO_PROXY": ".corp, 192.0.2.0/25,2001:db8::/64,http://*.lan,https://a.tls",
     }
-    network, provider = (
-        Network(environ, event_loop, Redactor(), home),
-        Provider("mine", base_url=f"http://{host}"),
-    )
+    network = Network(Settings(), environ, AppDirs(home, home, home), event_loop, Redactor())
+    provider = Provider("mine", base_url=f"http://{host}")
     network.prepare(provider)
     assert (type(network.connect(provider)).__name__ == "PooledTransport") is is_direct  # Nothing is dialled.

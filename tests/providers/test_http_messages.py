@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil.providers.http_messages import EventParser, Response, TransportError, Url
+from anvil.providers.http import Response, TransportError, Url
+from anvil.providers.timed_stream import EventParser
 
 
 @pytest.mark.parametrize(

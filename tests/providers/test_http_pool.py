@@ -5,9 +5,8 @@ import contextlib
 
 import pytest
 
-from anvil.providers import http_pool
-from anvil.providers.http_connection import MAX_HEAD_BYTES
-from anvil.providers.http_messages import Request, TransportError, Url
+from anvil.providers import http
+from anvil.providers.http import MAX_HEAD_BYTES, Request, TransportError, Url
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -31,7 +30,7 @@ async def serving(answer, *, hang_up=False):
         async with contextlib.aclosing(response):
             return await response.read_up_to(1 << 30)
 
-    pool = http_pool.ConnectionPool()
+    pool = http.ConnectionPool()
     async with await asyncio.start_server(handle, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
         try:
@@ -57,15 +56,15 @@ def test_conversations_share_a_connection():
 
 
 def test_requests_past_the_limit_on_open_files_wait_their_turn(monkeypatch):
-    monkeypatch.setattr(http_pool.resource, "getrlimit", lambda _: (16, 16))  # Room for two.
+    monkeypatch.setattr(http.resource, "getrlimit", lambda _: (16, 16))  # Room for two.
     open_at_once = []
-    dial = http_pool.ConnectionPool._dial
+    dial = http.ConnectionPool._dial
 
     def counting(pool, *arguments):
         open_at_once.append(len(pool._open) + 1)
         return dial(pool, *arguments)
 
-    monkeypatch.setattr(http_pool.ConnectionPool, "_dial", counting)
+    monkeypatch.setattr(http.ConnectionPool, "_dial", counting)
 
     async def run():
         async with serving(OK) as (fetch, _):

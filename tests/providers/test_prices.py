@@ -11,8 +11,7 @@ from anvil.core.values import Usage
 from anvil.providers.api import Target
 from anvil.providers.chat import ChatReader
 from anvil.providers.presets import Provider
-from anvil.providers.prices import list_price
-from anvil.providers.profiles import profile_of
+from anvil.providers.profiles import list_price, profile_of
 from tests.providers.asking import Asked
 from tests.providers.streams import messages_stream, text_block
 from tests.support.model_server import delta, says, sse

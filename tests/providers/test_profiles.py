@@ -8,7 +8,7 @@ from anvil.config.settings import ProviderSettings
 from anvil.core.cancel_token import CancelToken
 from anvil.core.model import Remark, TextArrived
 from anvil.core.values import ModelReply
-from anvil.providers import served_models
+from anvil.providers import listing
 from anvil.providers.back_off import SessionMemory
 from anvil.providers.presets import find_providers
 from anvil.providers.profiles import nearest_effort, profile_of
@@ -146,7 +146,7 @@ def test_a_listed_window_is_used_without_listing_first_and_is_asked_for_once(ser
 def test_the_first_request_does_not_wait_for_the_window_but_its_ending_does(
     server, providers, monkeypatch, listed, window
 ):
-    monkeypatch.setattr(served_models, "_SECONDS_FOR_LIMITS", PATIENCE)
+    monkeypatch.setattr(listing, "_SECONDS_FOR_LIMITS", PATIENCE)
     answer, page = threading.Event(), Refusal(200, {"data": [{"id": "deepseek-v4", **listed}]})
     server.pages["/v1/models"] = lambda: answer.wait(PATIENCE) and page
     registry = providers()

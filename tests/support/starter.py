@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from anvil.config.app_dirs import AppDirs
-from anvil.providers.local.names import STARTER, installed
+from anvil.providers.local import STARTER, installed
 
 OBTAIN = """
 import pathlib, sys
-from anvil.providers.local.library import Library
+from anvil.providers.local.child import Library
 Library(pathlib.Path(sys.argv[1]), print).obtain(sys.argv[2])
 """
 

@@ -15,7 +15,7 @@ import numpy as np
 from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
-from anvil.providers.local.names import STARTER
+from anvil.providers.local import STARTER
 
 Config = dict[str, Any]
 Bits = NDArray[np.uint16]  # NumPy has no bfloat16.

@@ -14,46 +14,39 @@ from anvil.core.errors import ConfigError
 QUIET_BELOW_BYTES = 10_000_000
 
 
-class HubFile:
-    def __init__(self, repo: str, file: str, revision: str) -> None:
-        self._repo, self._file, self._revision = repo, file, revision
-        self._name = f"{repo}/{file}"
-        with self._explained():  # Without a network this fails at once, where a download keeps retrying.
-            self.size = get_hf_file_metadata(hf_hub_url(repo, file, revision=revision)).size or 0
+def size_of(repo: str, file: str, revision: str) -> int:
+    with _explained(f"{repo}/{file}"):  # Without a network this fails at once, where a download keeps trying.
+        return get_hf_file_metadata(hf_hub_url(repo, file, revision=revision)).size or 0
 
-    def download(self, folder: Path, report: Callable[[str], None]) -> Path:
-        """Save the file under ``folder``, and leave no second copy in Hugging Face's own cache."""
-        title = f"Downloading {self._name} ({self.size / 1e6:,.0f} MB)"
-        bar = None
-        if self.size >= QUIET_BELOW_BYTES:
-            report(title)
-            bar = _by_tenths(self.size, lambda percent: report(f"{title}: {percent}%"))
-        with self._explained():
-            saved = hf_hub_download(
-                self._repo, self._file, revision=self._revision, local_dir=folder, tqdm_class=bar
-            )
-        return Path(saved)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # The library lets through those of its HTTP client and of Rust code.
-            cause = self._cause(error)
-            raise ConfigError(f"Cannot download {self._name} from {constants.ENDPOINT}: {cause}") from None
+def download(
+    repo: str, file: str, revision: str, size: int, folder: Path, report: Callable[[str], None]
+) -> Path:
+    """Save the file under ``folder``, and leave no second copy in Hugging Face's own cache."""
+    title, bar = f"Downloading {repo}/{file} ({size / 1e6:,.0f} MB)", None
+    if size >= QUIET_BELOW_BYTES:
+        report(title)
+        bar = _by_tenths(size, lambda percent: report(f"{title}: {percent}%"))
+    with _explained(f"{repo}/{file}"):
+        return Path(hf_hub_download(repo, file, revision=revision, local_dir=folder, tqdm_class=bar))
 
-    def _cause(self, error: Exception) -> str:
-        match error:
-            case errors.GatedRepoError():
-                return "it is gated. Accept its terms there, and set HF_TOKEN."
-            case errors.RepositoryNotFoundError() | errors.RemoteEntryNotFoundError():
-                return (
-                    "no such file, or it is private and needs HF_TOKEN. "
-                    f"For a file on this machine, write ./{self._name}"
-                )
-            case errors.HfHubHTTPError():
-                return f"HTTP {error.response.status_code} {error.response.reason_phrase}"
-        return f"{type(error).__name__}: {error}"
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except errors.GatedRepoError:
+        cause = "it is gated. Accept its terms there, and set HF_TOKEN."
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError):
+        cause = (
+            f"no such file, or it is private and needs HF_TOKEN. For a file on this machine, write ./{name}"
+        )
+    except errors.HfHubHTTPError as error:
+        cause = f"HTTP {error.response.status_code} {error.response.reason_phrase}"
+    except Exception as error:  # The library lets through those of its HTTP client and of Rust code.
+        cause = f"{type(error).__name__}: {error}"
+    raise ConfigError(f"Cannot download {name} from {constants.ENDPOINT}: {cause}") from None
 
 
 def _by_tenths(size: int, reached: Callable[[int], None]) -> type[tqdm]:

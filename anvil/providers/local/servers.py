@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +13,11 @@ from pathlib import Path
 import msgspec
 
 from anvil.config.app_dirs import AppDirs
-from anvil.core.cancel_token import CancelSource, CancelToken
+from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import ConfigError
 from anvil.event_loop import EventLoopThread
 from anvil.processes.async_child import AsyncChild
-from anvil.providers.local.names import Failed, LocalEndpoint, Message, Progress, installed
-
-__all__ = ["LocalEndpoint", "LocalServers"]
+from anvil.providers.local import Failed, LocalEndpoint, Message, Progress, installed
 
 logger = logging.getLogger("anvil")
 
@@ -28,25 +27,21 @@ QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 # milliseconds, and on a busy machine that takes the core from the very thread that it waits for.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 
-Report = Callable[[str], None]
+Report = Callable[[str], object]
 
 
 class LocalServers:
-    """One for each runtime."""
+    """The embedded servers of one runtime."""
 
     def __init__(
-        self,
-        dirs: AppDirs,
-        environ: Mapping[str, str],
-        event_loop: EventLoopThread,
-        context_window: int | None,
+        self, dirs: AppDirs, environ: Mapping[str, str], event_loop: EventLoopThread, window: int | None
     ) -> None:
         # -P keeps the working directory off the path, so that no module in a workspace can shadow ours.
-        self._command = [sys.executable, "-P", "-m", "anvil.providers.local.child"]
-        self._command += [str(dirs.cache / "models"), str(context_window or 0)]
-        self._environ = {**SHORT_SPIN, **environ, **QUIET}
-        self._event_loop = event_loop
-        self._closing = CancelSource()
+        self.command = [sys.executable, "-P", "-m", "anvil.providers.local.child"]
+        self.command += [str(dirs.cache / "models"), str(window or 0)]
+        self.environ = {**SHORT_SPIN, **environ, **QUIET}
+        self.event_loop = event_loop
+        self.closing = CancelSource()
         self._servers: dict[str, _Server] = {}
 
     async def endpoint(self, name: str, report: Report) -> LocalEndpoint:
@@ -58,33 +53,26 @@ class LocalServers:
                     "The embedded model needs the 'local' extra. "
                     "In Anvil's checkout, run: pip install '.[local]'"
                 )
-            server = _Server(name, self._command, self._environ, self._event_loop, self._closing.token)
-            self._servers[name] = server
+            server = self._servers[name] = _Server(name, self)
         return await server.ready(report)
 
     def close(self) -> None:
-        self._closing.cancel()
+        self.closing.cancel()
         concurrent.futures.wait([server.ended for server in list(self._servers.values())], CLOSE_SECS)
 
 
 class _Server:
     """One child, and the requests that wait for it. Its task is its own, so it outlives any one of them."""
 
-    def __init__(
-        self,
-        name: str,
-        command: Sequence[str],
-        environ: Mapping[str, str],
-        event_loop: EventLoopThread,
-        closing: CancelToken,
-    ) -> None:
+    def __init__(self, name: str, owner: LocalServers) -> None:
         self._name = name
         self._endpoint: LocalEndpoint | None = None
         self._failure = ""
         self._waiters: list[Report] = []
         self._settled = asyncio.Event()
-        self._stop = CancelSource(closing)
-        self.ended = event_loop.spawn(lambda: self._run([*command, name], environ), self._stop.token)
+        self._stop = CancelSource(owner.closing.token)
+        run = functools.partial(self._run, [*owner.command, name], owner.environ)
+        self.ended = owner.event_loop.spawn(run, self._stop.token)
         self.ended.add_done_callback(lambda _: self._settled.set())
 
     @property

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from anvil.config.app_dirs import AppDirs
-from anvil.providers.local.names import installed
+from anvil.providers.local import installed
 from anvil.providers.local.servers import LocalServers
 from tests.providers.local.hub import Hub, write_tiny_model
 

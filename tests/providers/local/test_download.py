@@ -2,7 +2,7 @@ import pytest
 
 from anvil.core.cancel_token import CancelSource
 from anvil.core.errors import CancelledError, ConfigError
-from anvil.providers.local.names import STARTER
+from anvil.providers.local import STARTER
 from tests.support.waiting import eventually
 
 

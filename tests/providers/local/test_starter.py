@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from anvil.providers.local.names import STARTER
+from anvil.providers.local import STARTER
 
 
 @pytest.mark.timeout(600, func_only=True)  # The first run's fixture downloads the model.

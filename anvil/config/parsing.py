@@ -1,14 +1,47 @@
-"""YAML from files that anyone may have written: safe types, bounded size, one-line errors."""
+"""Parses JSON and YAML that anyone may have written.
+
+An error is one line that names the place and, where it can, the usual cause. YAML is held to safe types and a
+bounded size.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 MAX_DEPTH = 32
 MAX_NODES = 10_000
 MAX_ALIASED = 100_000  # Nodes and characters that aliases may add to a document.
+
+
+def load_json(text: str, make_object: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
+    """Read one document. Raises ``ValueError``."""
+    import json
+
+    try:
+        return json.loads(text, object_pairs_hook=make_object)
+    except json.JSONDecodeError as error:
+        cause = _json_mistake(text[: error.pos].rstrip()[-1:], text[error.pos : error.pos + 1])
+        cause = cause or error.msg.removesuffix(" at").removesuffix(" starting").lower()
+        place = f"line {error.lineno}, column {error.colno}"
+        raise ValueError(f"it is not valid JSON at {place}: {cause}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _json_mistake(before: str, found: str) -> str | None:
+    if found in ("}", "]") and before == ",":
+        return f"a comma may not come before {found}"
+    if found in ("/", "#"):
+        return "JSON has no comments"
+    if found and found in "'\u2018\u2019\u201c\u201d":
+        return 'text goes in straight double quotes (")'
+    if found and not found.isascii():
+        import unicodedata
+
+        return f"it has a {unicodedata.name(found, ascii(found)).lower()} there"
+    return None
 
 
 class YamlError(ValueError):
