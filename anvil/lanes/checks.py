@@ -68,7 +68,7 @@ class Checks(Value, frozen=True):
         if code is None:
             notes.append(f"The check timed out after {seconds:g} s. See --check-timeout-secs.")
         elif code and shell.sandbox:
-            from anvil.sandbox.obstacles import obstacle
+            from anvil.sandbox.sandbox import obstacle
 
             notes += filter(None, [obstacle(output, may_leave=False)])
         output += "".join(f"\n[{note}]" for note in notes)

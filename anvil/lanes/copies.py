@@ -23,10 +23,10 @@ from anvil.core.errors import ToolError
 from anvil.core.held import is_held
 from anvil.lanes.lane_git import COMMON, GitFolders, LaneCommits
 from anvil.lanes.workspaces import ConfinedWorkspace, IsolatedWorkspace
-from anvil.sandbox.guards import Ban
-from anvil.sandbox.mounts import Mount, in_place, mount_points, work_folder
+from anvil.sandbox.bans import Ban
+from anvil.sandbox.mounts import Mount, in_place, mount_points, overlay_or_read, work_folder
 from anvil.sandbox.sandbox import Sandbox, SessionSandbox
-from anvil.sandbox.views import CopyMounts, overlay_or_read
+from anvil.sandbox.views import CopyMounts
 from anvil.workspace.atomic_write import content_at
 from anvil.workspace.git import Git, ignored_among, wholly_ignored
 from anvil.workspace.removal import remove

@@ -1,13 +1,20 @@
-"""What the commands of one session may not read or write, by the defaults, the settings and the rules."""
+"""Finds the paths that one session's commands may not read or write, by the defaults, settings and rules.
+
+A mount guards only what exists, and only until the host replaces it. So before and after each command, the
+folders whose entries have changed are listed again. That costs one ``lstat`` for each folder.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import os
 import re
+import stat
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,10 +23,10 @@ from anvil.config.app_dirs import home_folder
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.held import is_held, unheld
-from anvil.core.redaction import Redactor, looks_secret, secrets_in
+from anvil.core.redaction import secrets_in
+from anvil.core.values import Value
 from anvil.locks import acquired
 from anvil.permissions.rules import PathPatterns
-from anvil.sandbox.guards import Ban, GuardFinder, Guards, guard_at
 from anvil.workspace.git import Git, wholly_ignored
 from anvil.workspace.workspace import PATHS, Workspace, is_protected_name
 
@@ -45,134 +52,233 @@ _NAMING_A_FILE = """
     GOOGLE_APPLICATION_CREDENTIALS AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE KUBECONFIG
     GNUPGHOME DOCKER_CONFIG GH_CONFIG_DIR NETRC PGPASSFILE HF_TOKEN_PATH
 """
-
-# They lead to what the sandbox does not have: the desktop, the network, and the host's temporary folders.
-_USELESS = re.compile(
-    r"DISPLAY|WAYLAND_DISPLAY|DBUS_\w+|XDG_RUNTIME_DIR|TMP|TEMP|TMPDIR|(NPM_CONFIG_)?(HTTPS?_|ALL_|NO_?)?PROXY",
-    re.IGNORECASE,
-)
-_NONE, _BOTH = Ban(0), Ban.READ | Ban.WRITE
+_SETTING = r"""(?m)^\W*(?:export )?([\w.-]+)["']? *[=:] *["']?(.*?)["']?,?\s*$"""
+_CLOCK_TICK_NS = 20_000_000  # A folder could change again this soon, and keep its time.
+_NOT_FILES = ("/proc", "/sys", "/dev", "/run")
 
 
-class Bans:
-    """Any thread may use it. A path that a rule would ask about is banned too, since a mount cannot ask."""
+class Ban(enum.Flag):
+    """What a command may not do with a path."""
 
-    def __init__(self, workspace: Workspace, write: Sequence[Path], hide: Sequence[Path]) -> None:
-        self._workspace = workspace
-        self.redact = workspace.redact
-        self._write = write
-        secrets = [place for place in secret_places(workspace.environ) if place not in write]
-        self._always = {os.path.realpath(path) for path in (*secrets, *workspace.private, *hide)}
-        self._lock = threading.Lock()
-        self._finder: GuardFinder | None = None
-        self._reads = self._edits = PathPatterns()
-        self._fixed: dict[str, Ban] = {}
-        self._learned: Guards = {}
-
-    def current(self, token: CancelToken) -> Guards:
-        """Every banned path that exists. Raises ``CancelledError``."""
-        with acquired(self._lock, token):
-            found = self._finder_for_the_rules(token).refresh(token)
-            if self._reads:  # Git's history may still show such a file.
-                news = (path for path, guard in found.items() if self._learned.get(path) != guard)
-                learn_secrets(filter(self._reads.match, news), self.redact)
-                self._learned = found
-            # Hooks run them.
-            scripts = {os.path.realpath(path): Ban.WRITE for path in self._workspace.scripts}
-            bans = {path: ban for path, ban in scripts.items() if path not in found} | self._fixed
-            fixed = {path: guard for path, ban in bans.items() if (guard := guard_at(path, ban))}
-        guards = found | fixed
-        for path, guard in list(guards.items()):  # A mount goes on what a symlink leads to.
-            if guard.link is not None and (target := guard_at(real := os.path.realpath(path), guard.ban)):
-                guards.setdefault(real, replace(target, through=path))
-        return guards
-
-    def _ban_of(self, path: str, is_folder: bool) -> Ban:
-        if unheld(path) in self._always:
-            return _BOTH
-        if is_held(path):
-            return Ban.WRITE | self._ban_of(unheld(path), is_folder)
-        names = path.rsplit("/", 2)[-2:]
-        is_protected = is_protected_name(names) and (names[0] not in PATHS or is_protected_name(names[1:]))
-        ban = Ban.WRITE if is_protected else _NONE
-        spellings = (path, f"{path}/\x01") if is_folder else (path,)  # A rule may cover all that is in it.
-        if self._reads.match_any(spellings):
-            ban |= Ban.READ
-        return ban | Ban.WRITE if self._edits.match_any(spellings) else ban
-
-    def _finder_for_the_rules(self, token: CancelToken) -> GuardFinder:
-        workspace, rules = self._workspace, self._workspace.rules
-        reads = (*rules.deny.reads.patterns, *rules.ask.reads.patterns)
-        edits = (*rules.deny.edits.patterns, *rules.ask.edits.patterns)
-        if self._finder and (reads, edits) == (self._reads.patterns, self._edits.patterns):
-            return self._finder
-        self._finder, self._reads, self._edits = None, PathPatterns(reads), PathPatterns(edits)
-        deep = [str(folder) for folder in (workspace.cwd, *workspace.additional)]
-        shallow = list(map(str, self._write))
-        finder = GuardFinder(deep, shallow, self._ban_of, self._ignored, searches_ignored=bool(reads))
-        self._fixed = dict.fromkeys(map(str, workspace.protected_links()), Ban.WRITE)
-        self._fixed |= {folder: ban for folder in deep if (ban := self._ban_of_top(folder))}
-        for start, depth in self._starts():
-            if Ban.READ in (ban := self._ban_of(start, os.path.isdir(start) or depth > 0)):
-                self._fixed[start] = ban
-            elif depth and not any(Path(start).is_relative_to(folder) for folder in deep):
-                finder.search([start], token, depth)
-        self._fixed |= dict.fromkeys(self._always, _BOTH)
-        self._finder = finder
-        return finder
-
-    def _ban_of_top(self, folder: str) -> Ban:
-        is_banned = self._edits.match(f"{folder}/\x01") or self._workspace.is_protected(Path(folder))
-        return Ban.WRITE if is_banned else _NONE
-
-    def _starts(self) -> Iterator[tuple[str, float]]:
-        """For each rule about reading: its path up to the first wildcard, and how deep it reaches there."""
-        for pattern in self._reads.patterns:
-            names = pattern.glob.split("/") if pattern.glob else []
-            plain = next((n for n, name in enumerate(names) if re.search(r"[*?\[{\\]", name)), len(names))
-            depth = math.inf if "**" in pattern.glob else len(names) - plain
-            yield str(Path(pattern.folder, *names[:plain])), depth
-
-    def _ignored(self, folders: list[str], token: CancelToken) -> list[str]:
-        root = self._workspace.root
-        inside = [folder for folder in folders if folder.startswith(f"{root}/")]
-        if inside and os.path.lexists(root / ".git"):
-            with contextlib.suppress(ToolError):  # Without Git's help, every folder is watched.
-                return wholly_ignored(Git(root, self._workspace.runner, token), inside)
-        return []
+    NONE = 0
+    READ = enum.auto()
+    WRITE = enum.auto()
+    BOTH = READ | WRITE
 
 
-def learn_secrets(paths: Iterable[str], redact: Redactor) -> None:
-    """Redact the secret settings in these files, and each line that is one long word, as a key's are."""
-    for path in filter(os.path.isfile, paths):
-        with contextlib.suppress(OSError), open(path, errors="replace") as file:
-            text = file.read(MAX_LEARNED_BYTES)
-            settings = re.findall(
-                r"""(?m)^\W*(?:export )?([\w.-]+)["']? *[=:] *["']?(.*?)["']?,?\s*$""", text
-            )
-            redact.learn([*secrets_in(dict(settings)), *re.findall(r"(?m)^[\w+/-]{16,}=*$", text)])
+class Guard(Value, frozen=True):
+    """A file, folder or symlink that has a ban: its own, or that of the symlink ``through``."""
+
+    ban: Ban
+    inode: int
+    link: str | None = None
+    through: str | None = None
+    changed: int = 0  # The change time of a hidden file, since a second save may reuse the first one's inode.
 
 
-def xdg_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path:
-    return Path(environ.get(variable) or Path(environ.get("HOME") or home_folder() or "/", usual))
+Guards = dict[str, Guard]
+
+
+def mountable(guards: Guards, ban: Ban) -> set[str]:
+    """Return the paths that have this ban, except symlinks, which cannot be mounted on."""
+    return {path for path, guard in guards.items() if ban in guard.ban and guard.link is None}
+
+
+def home_in(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("HOME") or home_folder() or "/")
 
 
 def secret_places(environ: Mapping[str, str]) -> list[Path]:
-    """They need not exist."""
-    places = [Path(environ.get("HOME") or home_folder() or "/", name) for name in _IN_HOME.split()]
-    for folder, names in _IN_XDG_FOLDERS.items():
-        places += [xdg_folder(environ, *folder) / name for name in names.split()]
+    """Return the usual places of keys, whether or not they exist."""
+    home = home_in(environ)
+    places = [home / name for name in _IN_HOME.split()]
+    for (variable, usual), names in _IN_XDG_FOLDERS.items():
+        places += [Path(environ.get(variable) or home / usual, name) for name in names.split()]
     named = (name for variable in _NAMING_A_FILE.split() for name in environ.get(variable, "").split(":"))
     return places + [Path(name) for name in (*_OF_THE_SYSTEM.split(), *named) if name.startswith("/")]
 
 
-def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
-    kept = {
-        name: value
-        for name, value in environ.items()
-        if not (_USELESS.fullmatch(name) or looks_secret(name, value))
-    }
-    for name in environ.keys() - kept.keys():
-        if name.startswith("GIT_CONFIG_VALUE_"):  # Git fails on a gap in these.
-            kept[name] = ""
-    return kept
+class Bans:
+    """The bans of one session, for any thread. What a rule asks about is banned, since a mount cannot ask."""
+
+    def __init__(self, workspace: Workspace, write: Sequence[Path], hide: Sequence[Path]) -> None:
+        self.workspace, self._write = workspace, write
+        self.reads = self._edits = PathPatterns()
+        secrets = [place for place in secret_places(workspace.environ) if place not in write]
+        self._always = {os.path.realpath(path) for path in (*secrets, *workspace.private, *hide)}
+        self._lock = threading.Lock()
+        self._finder: _Finder | None = None
+        self._fixed: dict[str, Ban] = {}  # The bans on paths that are known without a search.
+        self._learned: Guards = {}
+
+    def current(self, token: CancelToken) -> Guards:
+        """Return every banned path that exists. Raises ``CancelledError``."""
+        with acquired(self._lock, token):
+            found = self._finder_for_the_rules(token).refresh(token)
+            if self.reads:  # Git's history may still show such a file.
+                news = (path for path, guard in found.items() if self._learned.get(path) != guard)
+                self._learn_secrets(filter(self.reads.match, news))
+                self._learned = found
+            scripts = map(os.path.realpath, self.workspace.scripts)  # Hooks run them.
+            guards = found | _guards({path: Ban.WRITE for path in scripts if path not in found} | self._fixed)
+        for path, guard in list(guards.items()):  # A mount goes on what a symlink leads to.
+            if guard.link is not None and (target := _guard_at(real := os.path.realpath(path), guard.ban)):
+                guards.setdefault(real, replace(target, through=path))
+        return guards
+
+    def exposed(self, before: Guards, after: Guards) -> list[str]:
+        """List the hidden paths that were open to commands. Their secrets are redacted from now on.
+
+        That keeps a copy, which a command may have made, from showing them to a model later.
+        """
+        paths = sorted(path for path in mountable(after, Ban.READ) if before.get(path) != after[path])
+        self._learn_secrets(paths)
+        return paths
+
+    def ban_of(self, path: str, is_folder: bool) -> Ban:
+        if unheld(path) in self._always:
+            return Ban.BOTH
+        if is_held(path):
+            return Ban.WRITE | self.ban_of(unheld(path), is_folder)
+        names = path.rsplit("/", 2)[-2:]
+        is_protected = is_protected_name(names) and (names[0] not in PATHS or is_protected_name(names[1:]))
+        spellings = (path, f"{path}/\x01") if is_folder else (path,)  # A rule may cover all that is in it.
+        ban = Ban.WRITE if is_protected or self._edits.match_any(spellings) else Ban.NONE
+        return ban | Ban.READ if self.reads.match_any(spellings) else ban
+
+    def _finder_for_the_rules(self, token: CancelToken) -> _Finder:
+        workspace, rules = self.workspace, self.workspace.rules
+        reads = (*rules.deny.reads.patterns, *rules.ask.reads.patterns)
+        edits = (*rules.deny.edits.patterns, *rules.ask.edits.patterns)
+        if self._finder and (reads, edits) == (self.reads.patterns, self._edits.patterns):
+            return self._finder
+        self._finder, self.reads, self._edits = None, PathPatterns(reads), PathPatterns(edits)
+        deep = [str(folder) for folder in (workspace.cwd, *workspace.additional)]
+        finder = _Finder(self, deep, set(map(str, self._write)))
+        self._fixed = dict.fromkeys(map(str, workspace.protected_links()), Ban.WRITE)
+        for folder in deep:
+            if self._edits.match(f"{folder}/\x01") or workspace.is_protected(Path(folder)):
+                self._fixed[folder] = Ban.WRITE
+        for pattern in reads:  # Each is searched from its first wildcard, as deep as it reaches.
+            names = pattern.glob.split("/") if pattern.glob else []
+            plain = next((n for n, name in enumerate(names) if re.search(r"[*?\[{\\]", name)), len(names))
+            start = str(Path(pattern.folder, *names[:plain]))
+            depth = math.inf if "**" in pattern.glob else len(names) - plain
+            if Ban.READ in (ban := self.ban_of(start, os.path.isdir(start) or depth > 0)):
+                self._fixed[start] = ban
+            elif depth and not any(Path(start).is_relative_to(folder) for folder in deep):
+                finder.search([start], token, depth)
+        self._fixed |= dict.fromkeys(self._always, Ban.BOTH)
+        self._finder = finder
+        return finder
+
+    def _learn_secrets(self, paths: Iterable[str]) -> None:
+        """Redact the secret settings in these files, and each line that is one long word, as a key's are."""
+        for path in filter(os.path.isfile, paths):
+            with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                text = file.read(MAX_LEARNED_BYTES)
+                secrets = secrets_in(dict(re.findall(_SETTING, text)))
+                self.workspace.redact.learn([*secrets, *re.findall(r"(?m)^[\w+/-]{16,}=*$", text)])
+
+
+class _Listing(Value, frozen=True):
+    version: tuple[int, int] | None
+    guards: Guards
+
+
+class _Finder:
+    """Watches the ``deep`` folders with all below them, and the entries of the ``shallow`` ones.
+
+    Of a folder that Git ignores, only the entries are watched too. If there are rules about reading, the
+    rest of it is searched once. One thread uses the finder at a time.
+    """
+
+    def __init__(self, bans: Bans, deep: Collection[str], shallow: set[str]) -> None:
+        self._bans, self._searches_ignored = bans, bool(bans.reads)
+        self._tops, self._shallow = {*deep, *shallow}, shallow - set(deep)
+        self._watched = dict.fromkeys(self._tops, _Listing(None, {}))  # Each comes after its parent.
+        self._new: list[str] = []
+        self._unwatched: dict[str, Ban] = {}
+
+    def refresh(self, token: CancelToken) -> Guards:
+        for folder, listing in list(self._watched.items()):
+            # Below a folder that has become a symlink, the same name is some other folder.
+            is_reached = folder in self._tops or folder.rpartition("/")[0] in self._watched
+            if is_reached and (version := _version(folder)):
+                if version != listing.version:
+                    token.raise_if_cancelled()
+                    self._watch(folder)
+            elif folder not in self._tops:
+                del self._watched[folder]
+                self._shallow.discard(folder)
+        while self._new:  # A level at a time, so that Git is asked once for each.
+            ignored = self._ignored(self._new, token)
+            self._shallow.update(ignored)
+            self.search(ignored if self._searches_ignored else (), token)
+            level, self._new = self._new, []
+            for folder in level:
+                self._watch(folder)
+        found = {path: guard for listing in self._watched.values() for path, guard in listing.guards.items()}
+        return _guards(self._unwatched) | found
+
+    def search(self, tops: Iterable[str], token: CancelToken, depth: float = math.inf) -> None:
+        """Look once for what may not be read."""
+        folders = [(top, depth) for top in tops]
+        while folders:
+            token.raise_if_cancelled()
+            folder, depth = folders.pop()
+            for path, ban, is_folder in self._entries(folder):
+                if Ban.READ in ban:
+                    self._unwatched[path] = ban
+                elif is_folder and depth > 1 and path not in _NOT_FILES:
+                    folders.append((path, depth - 1))
+
+    def _watch(self, folder: str) -> None:
+        version, guards = _version(folder), {}
+        for path, ban, is_folder in self._entries(folder):
+            if ban and (guard := _guard_at(path, ban)):
+                guards[path] = guard
+            if is_folder and not (path in self._watched or folder in self._shallow):
+                self._new.append(path)
+        is_settled = version and abs(time.time_ns() - version[1]) > _CLOCK_TICK_NS
+        self._watched[folder] = _Listing(version if is_settled else None, guards)
+
+    def _entries(self, folder: str) -> Iterator[tuple[str, Ban, bool]]:
+        """Yield each path in a folder, its ban, and whether it is a folder that may hold more to guard."""
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                ban = self._bans.ban_of(entry.path, is_folder)
+                may_hide = self._searches_ignored and ban == Ban.WRITE and entry.name != ".git"
+                yield entry.path, ban, is_folder and (may_hide or not ban)
+
+    def _ignored(self, folders: list[str], token: CancelToken) -> list[str]:
+        workspace = self._bans.workspace
+        inside = [folder for folder in folders if folder.startswith(f"{workspace.root}/")]
+        if inside and os.path.lexists(workspace.root / ".git"):
+            with contextlib.suppress(ToolError):  # Without Git's help, every folder is watched.
+                return wholly_ignored(Git(workspace.root, workspace.runner, token), inside)
+        return []
+
+
+def _guards(bans: Mapping[str, Ban]) -> Guards:
+    return {path: guard for path, ban in bans.items() if (guard := _guard_at(path, ban))}
+
+
+def _guard_at(path: str, ban: Ban) -> Guard | None:
+    try:
+        status = os.lstat(path)
+        link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+    except OSError:
+        return None
+    is_hidden_file = Ban.READ in ban and stat.S_ISREG(status.st_mode)
+    return Guard(ban, status.st_ino, link, changed=status.st_ctime_ns if is_hidden_file else 0)
+
+
+def _version(folder: str) -> tuple[int, int] | None:
+    """Return a folder's inode and change time, which no command can set back, or None if it is no folder."""
+    try:
+        status = os.lstat(folder)
+    except OSError:
+        return None
+    return (status.st_ino, status.st_ctime_ns) if stat.S_ISDIR(status.st_mode) else None

@@ -1,9 +1,10 @@
-"""Starts and ends one sandbox with bubblewrap, and says why if it cannot."""
+"""Starts and ends one sandbox with bubblewrap, and the jobs in it. ``spawner.py`` is the other end."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import marshal
 import os
 import re
 import select
@@ -15,15 +16,16 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import IO
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, printable_line
 from anvil.core.values import Value
 from anvil.processes.child import ProcessGroup
-from anvil.sandbox.job import START_SECS
-from anvil.sandbox.mounts import Mount, arguments, without_overlay
+from anvil.sandbox.mounts import Mount, arguments
 
 LANDLOCK_FOR_SOCKETS = 9  # The first version of Landlock that tells the sandbox's Unix sockets from others.
+START_SECS = 30
 STOP_SECS = 5
 
 # Not --die-with-parent, which fires when the thread that started it ends. The spawner does that job.
@@ -81,7 +83,7 @@ def cannot_start(cause: str, remedy: str = "") -> ToolError:
 
 
 def find_bwrap(environ: Mapping[str, str], writable: Sequence[Path]) -> str:
-    """On ``PATH``, but never where a command could have put it."""
+    """Find ``bwrap`` on ``PATH``, but never where a command could have put it."""
     if not sys.platform.startswith("linux"):
         raise cannot_start("it needs Linux", "Run without --sandbox, or in a Linux virtual machine.")
     for folder in filter(os.path.isabs, os.get_exec_path(environ)):
@@ -97,12 +99,10 @@ class Container:
 
     def __init__(self, bwrap: Bubblewrap, mounts: Sequence[Mount], token: CancelToken) -> None:
         """Raises ``ToolError`` or ``CancelledError``."""
-        self.on_close = contextlib.ExitStack()
         spawner = [os.path.realpath(sys.executable), "-I", "-S", "-c", _source("spawner.py")]
         spawner += [str(LANDLOCK_FOR_SOCKETS), str(bwrap.disables_userns), _source("connector.py")]
-        isolation = [*_ISOLATION.split(), *["--disable-userns"] * bwrap.disables_userns]
-        mounts = mounts if bwrap.has_overlays else list(map(without_overlay, mounts))
-        argv = [bwrap.path, *isolation, *arguments(mounts), "--", *spawner]
+        isolation = _ISOLATION.split() + (["--disable-userns"] if bwrap.disables_userns else [])
+        argv = [bwrap.path, *isolation, *arguments(mounts, bwrap.has_overlays), "--", *spawner]
         with contextlib.ExitStack() as undo:
             try:
                 self.control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -114,8 +114,11 @@ class Container:
             except OSError as error:
                 raise cannot_start(str(error)) from None
             undo.callback(self.close)
-            if not self._hears(START_SECS, token):
-                raise cannot_start(f"bwrap did not answer within {START_SECS} s")
+            deadline = time.monotonic() + START_SECS
+            while not _hears(self.control, 0.05):
+                token.raise_if_cancelled()
+                if time.monotonic() >= deadline:
+                    raise cannot_start(f"bwrap did not answer within {START_SECS} s")
             if not self.control.recv(16):
                 assert self._bwrap.leader.stdout
                 complaint = self._bwrap.leader.stdout.read(4000).decode(errors="replace")
@@ -125,37 +128,17 @@ class Container:
 
     @property
     def has_ended(self) -> bool:
-        return self._hears(0)
-
-    def new_socket(self, family: int) -> socket.socket:
-        """Return a TCP socket that belongs to the sandbox's network. Raises ``OSError``."""
-        if not (fds := self._request(b"%d" % family)[1]):
-            raise OSError("the sandbox gave no socket")
-        os.set_inheritable(fds[0], False)
-        return socket.socket(fileno=fds[0])
-
-    def listening(self) -> set[int]:
-        """Return the TCP ports on which something listens in the sandbox. Raises ``OSError``."""
-        return set(map(int, self._request(b"ports")[0].split()))
-
-    def _request(self, what: bytes) -> tuple[bytes, list[int]]:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours:
-            with theirs:
-                socket.send_fds(self.control, [what], [theirs.fileno()])
-            ours.settimeout(STOP_SECS)
-            return socket.recv_fds(ours, 1 << 16, 1)[:2]
+        return _hears(self.control, 0)
 
     def stop(self) -> None:
         """Once this returns, no command runs in it. May be called twice."""
-        self.on_close.close()
         with contextlib.suppress(OSError, ValueError):
             self.control.send(b"stop", socket.MSG_NOSIGNAL)
-            if not self._hears(STOP_SECS):
+            if not _hears(self.control, STOP_SECS):
                 self._bwrap.signal(signal.SIGKILL)
 
     def close(self) -> None:
-        """Also waits for it to be unmounted, which for an overlay on the disk can be slow."""
+        """Stop it and wait for it to be unmounted, which for an overlay on the disk can be slow."""
         self.stop()
         with contextlib.suppress(OSError):  # Closing alone would not do, had the host forked meanwhile.
             self.control.shutdown(socket.SHUT_RDWR)
@@ -163,19 +146,104 @@ class Container:
         self._bwrap.leader.wait()
         self._bwrap.close_pipes()
 
-    def _hears(self, seconds: float, token: CancelToken | None = None) -> bool:
-        """Whether the spawner has spoken, or hung up."""
-        ready, deadline = select.poll(), time.monotonic() + seconds
-        ready.register(self.control, select.POLLIN)
-        while not ready.poll(min(seconds * 1000, 50)):
-            if token:
-                token.raise_if_cancelled()
-            if time.monotonic() >= deadline:
-                return False
-        return True
+
+class Job:
+    """A program in a sandbox, for one thread at a time. It is a ``Group``, and its own ``leader``."""
+
+    def __init__(
+        self,
+        control: socket.socket,
+        argv: Sequence[str],
+        cwd: Path,
+        env: Mapping[str, str],
+        *,
+        has_input: bool,
+        merge_stderr: bool = False,
+    ) -> None:
+        """Raises ``OSError``."""
+        self.leader = self
+        self.stdin: IO[bytes] | None
+        self.stderr: IO[bytes] | None
+        self._code: int | None = None
+        self.has_company = True  # Whether any process was left in the sandbox when it exited.
+        self._is_over = False
+        self._heard = b""
+        request = marshal.dumps((list(argv), str(cwd), dict(env)))
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._channel, far_end = socket.socketpair()
+            ours.enter_context(self._channel)
+            theirs.enter_context(far_end)
+            nothing = theirs.enter_context(open(os.devnull, "rb"))
+            stdin, self.stdin = _pipe(theirs, ours) if has_input else (nothing, None)
+            self.stdout, stdout = _pipe(ours, theirs)
+            self.stderr, stderr = (None, stdout) if merge_stderr else _pipe(ours, theirs)
+            self._channel.settimeout(START_SECS)
+            ends = [far_end.fileno(), stdin.fileno(), stdout.fileno(), stderr.fileno()]
+            socket.send_fds(control, [b"%d" % len(request)], ends)
+            theirs.close()
+            self._channel.sendall(request)
+            while b"\n" not in self._heard:
+                self._heard += self._channel.recv(4096) or b"the sandbox has ended\n"
+            answer, _, self._heard = self._heard.partition(b"\n")
+            if answer != b"started":
+                raise OSError(answer.decode(errors="replace"))
+            self._cleanup = ours.pop_all()
+
+    def poll(self) -> int | None:
+        self._listen(0)
+        return self._code
+
+    def wait(self) -> int | None:
+        while self._code is None:
+            self._listen(1)
+        return self._code
+
+    def alive(self) -> bool:
+        self._listen(0)
+        return not self._is_over
+
+    running = alive  # The spawner reaps every process, so there are no zombies.
+
+    def signal(self, number: int) -> bool:
+        if self.alive():
+            with contextlib.suppress(OSError):
+                self._channel.send(bytes([number]))
+        return not self._is_over
+
+    def close_pipes(self) -> None:
+        """Close the pipes, which also kills whatever is left."""
+        self._is_over = True
+        self._cleanup.close()
+
+    def _listen(self, seconds: float) -> None:
+        while not self._is_over and _hears(self._channel, seconds):
+            try:
+                more = self._channel.recv(4096)
+            except ConnectionError:  # It ended with a signal unread.
+                more = b""
+            self._heard, self._is_over, seconds = self._heard + more, not more, 0
+        if self._heard.endswith(b"\n"):
+            self._code, others, anywhere = map(int, self._heard.split())
+            self.has_company = bool(anywhere)
+            self._heard, self._is_over = b"", self._is_over or not others
+        if self._is_over and self._code is None:  # The whole sandbox was ended.
+            self._code = -signal.SIGKILL
+
+
+def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    """Return the two ends of a new pipe, each of which its stack closes."""
+    out, into = os.pipe()
+    return reader.enter_context(os.fdopen(out, "rb", 0)), writer.enter_context(os.fdopen(into, "wb", 0))
+
+
+def _hears(channel: socket.socket, seconds: float) -> bool:
+    """Tell whether the spawner speaks, or hangs up, within this time."""
+    ready = select.poll()
+    ready.register(channel, select.POLLIN)
+    return bool(ready.poll(seconds * 1000))
 
 
 @functools.cache
 def _source(name: str) -> str:
-    """Read once, since a command may be able to write Anvil's own source."""
+    """Read a script only once, since a command may be able to write Anvil's own source."""
     return resources.files(__package__).joinpath(name).read_text()

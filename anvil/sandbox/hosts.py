@@ -1,12 +1,16 @@
-"""The hosts that confined commands may reach, and how a connection to one is made from outside."""
+"""The hosts that confined commands may reach, and the connections that carry their bytes there."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
+import fcntl
 import ipaddress
+import os
 import re
+import select
 import socket
+import threading
 from collections.abc import Iterable, Mapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -16,8 +20,7 @@ from anvil.core.values import Value
 from anvil.permissions.rules import fits_host, plain_host
 
 CONNECT_SECS = 20
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_BLOCK = 1 << 20
 
 
 class RefusedError(Exception):
@@ -52,6 +55,14 @@ class Host(Value, frozen=True):
         return f"{name}:{self.port}" if self.port else name
 
 
+class Route(Value, frozen=True):
+    """A connection to a host, or else to the user's proxy, which is sent the headers ``for_proxy``."""
+
+    host: Host
+    server: socket.socket
+    for_proxy: list[tuple[str, str]] | None = None
+
+
 class Hosts:
     """The allow list of one session, which its lanes share. Any thread may use it."""
 
@@ -72,38 +83,32 @@ class Hosts:
     def allows(self, host: Host) -> bool:
         return any(entry.covers(host) for entry in self.allowed)
 
-    def allow(self, host: Host) -> None:
-        self.allowed += (host,)
-
-    def connect(self, host: Host, scheme: str) -> tuple[socket.socket, list[tuple[str, str]] | None]:
-        """Connect to an allowed host, or else to the user's proxy, whose headers are then returned too.
-
-        It connects to an address that it has checked. Raises ``RefusedError`` and ``OSError``.
-        """
+    def connect(self, host: Host, scheme: str) -> Route:
+        """Connect to the very address that was checked. Raises ``RefusedError`` and ``OSError``."""
         proxy = self._proxy_for(host, scheme)
         try:
-            found = [
-                str(each[4][0]) for each in socket.getaddrinfo(host.name, host.port, type=socket.SOCK_STREAM)
-            ]
+            answers = socket.getaddrinfo(host.name, host.port, type=socket.SOCK_STREAM)
         except socket.gaierror:
             if not proxy:  # Behind a proxy, often only the proxy can look names up.
                 raise
-            found = []
-        usable = [
-            at for at in found if is_public(ipaddress.ip_address(at)) or self.allows(Host(at, host.port))
-        ]
+            answers = []
+        found = [Host(str(answer[4][0]), host.port) for answer in answers]
+        usable = [at.name for at in found if is_public(ipaddress.ip_address(at.name)) or self.allows(at)]
         if found and not usable:
-            private = Host(found[0], host.port)
             raise RefusedError(
                 f"The sandbox refused {host}, which leads to a private address. "
-                f"To allow that, the user can add --sandbox-host {private}."
+                f"To allow that, the user can add --sandbox-host {found[0]}."
             )
         if proxy:
-            return self._connect_to_proxy(proxy)
+            if proxy.scheme != "http" or not proxy.hostname:
+                raise OSError("the sandbox can use the user's proxy only if its URL starts with http://")
+            login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+            server = socket.create_connection((proxy.hostname, proxy.port or 80), CONNECT_SECS)
+            return Route(host, server, [("Proxy-Authorization", f"Basic {login}")] if proxy.username else [])
         for address in usable[:-1]:
             with contextlib.suppress(OSError):
-                return socket.create_connection((address, host.port), CONNECT_SECS / 4), None
-        return socket.create_connection((usable[-1], host.port), CONNECT_SECS), None
+                return Route(host, socket.create_connection((address, host.port), CONNECT_SECS / 4))
+        return Route(host, socket.create_connection((usable[-1], host.port), CONNECT_SECS))
 
     def _proxy_for(self, host: Host, scheme: str) -> SplitResult | None:
         import urllib.request
@@ -118,19 +123,45 @@ class Hosts:
                     return None
         return urlsplit(url if "://" in url else f"http://{url}")
 
-    def _connect_to_proxy(self, proxy: SplitResult) -> tuple[socket.socket, list[tuple[str, str]]]:
-        if proxy.scheme != "http" or not proxy.hostname:
-            raise OSError("the sandbox can use the user's proxy only if its URL starts with http://")
-        login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
-        headers = [("Proxy-Authorization", f"Basic {login}")] if proxy.username else []
-        return socket.create_connection((proxy.hostname, proxy.port or 80), CONNECT_SECS), headers
-
     def _read(self, variable: str) -> str:
         return (self._environ.get(variable) or self._environ.get(variable.upper(), "")).strip()
 
 
-def _address(name: str) -> Address | None:
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return None if "%" in name else ipaddress.ip_address(name)
     except ValueError:
         return None
+
+
+def join(one: socket.socket, other: socket.socket) -> None:
+    """Carry bytes both ways until both sides have finished."""
+    back = threading.Thread(target=carry, args=(other, one), name="anvil-proxy", daemon=True)
+    back.start()
+    carry(one, other)
+    back.join()
+
+
+def carry(source: socket.socket, sink: socket.socket) -> None:
+    """Copy through a pipe, so that the bytes never enter this process and no other thread waits for it."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        cleanup.callback(sink.shutdown, socket.SHUT_RDWR)
+        source.settimeout(None)
+        sink.settimeout(None)
+        out, into = os.pipe()
+        with open(out, "rb", 0), open(into, "wb", 0):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _BLOCK)
+            while has_data(source, sink) and (size := os.splice(source.fileno(), into, _BLOCK)):
+                while size:
+                    size -= os.splice(out, sink.fileno(), size)
+        sink.shutdown(socket.SHUT_WR)
+        cleanup.pop_all()
+
+
+def has_data(source: socket.socket, sink: socket.socket) -> bool:
+    """Wait until the source can be read. Returns false if the sink is shut down first."""
+    ready = select.poll()
+    ready.register(source, select.POLLIN)
+    ready.register(sink, 0)
+    return source.fileno() in dict(ready.poll())

@@ -34,16 +34,10 @@ def in_place(kind: Literal["read", "write", "overlay"], path: Path) -> Mount:
     return Mount(kind, path, (path,))
 
 
-def thrown_away(mount: Mount) -> Mount:
-    """The same content, where writes succeed and reach nothing."""
-    if mount.kind == "write" or mount.upper:
-        return Mount("overlay", mount.path, (*mount.sources, *filter(None, [mount.upper])))
-    return mount
-
-
-def without_overlay(mount: Mount) -> Mount:
-    """The same content where there are no overlays, and so writes fail."""
-    return Mount("read", mount.path, mount.sources[:1]) if mount.kind == "overlay" else mount
+def overlay_or_read(folder: Path, points: Sequence[Path], upper: Path | None = None) -> Mount:
+    if holds_a_mount(folder, points):
+        return in_place("read", folder)
+    return Mount("overlay", folder, (folder,), upper)
 
 
 def is_in(path: Path, folders: Sequence[Path]) -> bool:
@@ -51,7 +45,7 @@ def is_in(path: Path, folders: Sequence[Path]) -> bool:
 
 
 def holds_a_mount(folder: Path, points: Iterable[Path]) -> bool:
-    """The kernel refuses to overlay such a folder, since that would uncover what lies under the mount."""
+    """Tell whether a mount point lies below a folder. The kernel refuses to overlay such a folder."""
     return any(folder in point.parents for point in points)
 
 
@@ -62,8 +56,10 @@ def mount_points() -> list[Path]:
     return [unescaped(line.split()[4]) for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
 
 
-def arguments(mounts: Sequence[Mount]) -> list[str]:
+def arguments(mounts: Sequence[Mount], has_overlays: bool) -> list[str]:
     """A mount covers those above it, and of two at one path the later wins. All else is read-only."""
+    if not has_overlays:  # The content is the same, but writes fail.
+        mounts = [Mount("read", m.path, m.sources[:1]) if m.kind == "overlay" else m for m in mounts]
     placed = _placed(mounts)
     if len(placed) > MAX_MOUNTS:
         raise ToolError(
@@ -84,14 +80,13 @@ def arguments(mounts: Sequence[Mount]) -> list[str]:
 
 
 def _placed(mounts: Sequence[Mount]) -> dict[Path, Mount]:
-    """From the top down, without those that would hide what is not there, and so leave an empty file."""
+    """Order mounts from the top down. One that hides a missing path is dropped, as it would leave a file."""
     placed: dict[Path, Mount] = {}
     for mount in sorted(mounts, key=lambda mount: len(mount.path.parts)):
         above = _above(mount.path, placed)
         if mount.kind == "hidden":
-            cover = placed.get(mount.path, above)
-            sources = (cover.sources, cover.path) if cover else ((Path("/"),), Path("/"))
-            if not any(os.path.exists(source / mount.path.relative_to(sources[1])) for source in sources[0]):
+            cover = placed.get(mount.path, above) or in_place("read", Path("/"))
+            if not any(os.path.exists(top / mount.path.relative_to(cover.path)) for top in cover.sources):
                 continue
         elif above and above.path == _TMP and above.sources and mount.path.parent != _TMP:
             # Commands write /tmp, so they could put a symlink on the way to a later sandbox's mount.
@@ -106,7 +101,7 @@ def _above(path: Path, placed: dict[Path, Mount]) -> Mount | None:
 
 
 def _pinned(placed: dict[Path, Mount]) -> list[Path]:
-    """The folders on the way to a guarded path, which a rename would carry out of the next sandbox's reach.
+    """Find the folders on the way to a guarded path, which a rename would hide from the next sandbox.
 
     A mount point cannot be renamed, even while another mount covers it.
     """
@@ -140,14 +135,17 @@ def work_folder(upper: Path) -> Path:
 
 
 def discarding(mounts: Sequence[Mount], has_overlays: bool = True) -> list[Mount]:
-    """The view of a read-only command. It may write protected paths too, since nothing comes of it."""
-    if not has_overlays:  # Few programs run without a /tmp that they can write.
-        return [Mount("empty", _TMP) if mount.path == _TMP else thrown_away(mount) for mount in mounts]
-    points = mount_points()
+    """Return the same view for a read-only command, whose writes succeed and reach nothing."""
+    view, points = [], mount_points() if has_overlays else []
     for mount in mounts:
         if mount.kind == "write" and holds_a_mount(mount.sources[0], points):
             raise ToolError(
                 f"{escape(mount.path)} holds a mount point, so the sandbox cannot throw its writes away. "
                 "Run the command without read_only."
             )
-    return [thrown_away(mount) for mount in mounts]
+        if mount.path == _TMP and not has_overlays:  # Few programs run without a /tmp that they can write.
+            mount = Mount("empty", _TMP)
+        elif mount.kind == "write" or mount.upper:
+            mount = Mount("overlay", mount.path, (*mount.sources, *filter(None, [mount.upper])))
+        view.append(mount)
+    return view

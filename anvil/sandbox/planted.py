@@ -9,18 +9,15 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.held import held_name, is_held
-from anvil.core.redaction import Redactor
 from anvil.core.results import listed
 from anvil.core.tool import Confirm, Label
 from anvil.file_names import escape
-from anvil.sandbox.bans import Bans, learn_secrets
-from anvil.sandbox.guards import Ban, Guards
-from anvil.workspace.workspace import Workspace
+from anvil.sandbox.bans import Ban, Bans, Guards
 
 logger = logging.getLogger("anvil")
 
@@ -30,22 +27,21 @@ MAX_NAMED = 20
 class Watch:
     """Looks for new protected paths in ``places``: after a command, and later while its processes live on."""
 
-    def __init__(self, workspace: Workspace, bans: Bans, places: Sequence[Path], confirm: Confirm) -> None:
-        self._workspace, self._bans, self._places, self._confirm = workspace, bans, places, confirm
+    def __init__(self, bans: Bans, places: Sequence[Path], confirm: Confirm) -> None:
+        self._workspace, self._bans, self._places, self._confirm = bans.workspace, bans, places, confirm
         self._last: Guards | None = None  # As last judged, if processes were left running then.
         self._notes: list[str] = []
 
     def judge(self, before: Guards, after: Guards, token: CancelToken, *, goes_on: bool) -> Guards:
         """Hold what is new, unless the user vouches for it. Returns the guards as they are then."""
-
-        def is_the_users(paths: list[Path]) -> bool:
-            names = listed([self._workspace.show(path) for path in paths], MAX_NAMED)
-            title = (
-                f"Keep {names}, which is protected and appeared during a command? Allow it if it is yours."
-            )
-            return self._confirm(Label(title, "edit", tuple(map(escape, paths))), token)
-
-        notes = hold_planted(before, after, self._places, is_the_users)
+        planted = self._planted(before, after)
+        paths = tuple(map(escape, planted))
+        names = listed([self._workspace.show(path) for path in planted], MAX_NAMED)
+        title = f"Keep {names}, which is protected and appeared during a command? Allow it if it is yours."
+        if planted and self._confirm(Label(title, "edit", paths), token):
+            notes = [f"The user kept {listed(paths, MAX_NAMED)}, which commands cannot change."]
+        else:
+            notes = [note for path, link in planted.items() for note in _hold(path, link)]
         for note in notes:
             logger.warning("%s", note)
         after = self._bans.current(CancelToken()) if notes else after
@@ -65,7 +61,7 @@ class Watch:
         return self.judge(last | innocent, now, token, goes_on=True)
 
     def catch_up(self, token: CancelToken) -> None:
-        """As ``settle``, at no cost where no process was left running."""
+        """Judge what has appeared, but only if a process was left running."""
         if self._last is not None:
             self.settle(token)
 
@@ -89,45 +85,23 @@ class Watch:
         notes, self._notes = self._notes, []
         return notes
 
-
-def exposed(before: Guards, after: Guards, redact: Redactor) -> list[str]:
-    """List the hidden paths that were open to commands. Their secrets are redacted from now on.
-
-    That keeps a copy, which a command may have made, from showing them to a model later.
-    """
-    paths = [
-        path
-        for path, guard in after.items()
-        if Ban.READ in guard.ban and guard.link is None and before.get(path) != guard
-    ]
-    learn_secrets(paths, redact)
-    return sorted(paths)
-
-
-def hold_planted(
-    before: Guards, after: Guards, places: Sequence[Path], is_the_users: Callable[[list[Path]], bool]
-) -> list[str]:
-    """Hold each protected path that is new or replaced, unless the user vouches for it. Returns notes."""
-    planted: dict[Path, str | None] = {}  # Each with the target of the symlink that stood there.
-    for path in sorted({*after, *(path for path, guard in before.items() if guard.link is not None)}):
-        was, now = before.get(path), after.get(path)
-        if not (guard := was or now) or Ban.WRITE not in guard.ban or is_held(path):
-            continue
-        if guard.through and before.get(guard.through) != after.get(guard.through):
-            continue  # It has a ban only because a new symlink leads to it.
-        is_new = (
-            was is None or now is None or was.link != now.link or (not was.link and was.inode != now.inode)
-        )
-        if is_new and any(place in Path(path).parents for place in places):
-            planted[Path(path)] = was.link if was else None
-    if planted and is_the_users(list(planted)):
-        return [
-            f"The user kept {listed(list(map(escape, planted)), MAX_NAMED)}, which commands cannot change."
-        ]
-    return [note for path, link in planted.items() for note in _hold(path, link)]
+    def _planted(self, before: Guards, after: Guards) -> dict[Path, str | None]:
+        """Find the protected paths that are new or replaced, each with the target of its former symlink."""
+        planted = {}
+        for path in sorted({*after, *(path for path, guard in before.items() if guard.link is not None)}):
+            was, now = before.get(path), after.get(path)
+            if not (guard := was or now) or Ban.WRITE not in guard.ban or is_held(path):
+                continue
+            if guard.through and before.get(guard.through) != after.get(guard.through):
+                continue  # It has a ban only because a new symlink leads to it.
+            is_same = was and now and was.link == now.link and (was.link or was.inode == now.inode)
+            if not is_same and any(place in Path(path).parents for place in self._places):
+                planted[Path(path)] = was.link if was else None
+        return planted
 
 
 def _hold(path: Path, link: str | None) -> list[str]:
+    """Rename a path to its held name, and put back the symlink that stood there. Returns at most one note."""
     blocked = f"The sandbox lets no command change {escape(path)}"
     try:
         folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)

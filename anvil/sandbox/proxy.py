@@ -1,4 +1,4 @@
-"""Serves one connection to the sandbox's HTTP proxy, and carries bytes between two sockets.
+"""Serves one connection to the sandbox's HTTP proxy. It is imported late, as ``h11`` is slow to load.
 
 TLS passes through unopened, so programs check certificates as they do outside.
 """
@@ -6,24 +6,18 @@ TLS passes through unopened, so programs check certificates as they do outside.
 from __future__ import annotations
 
 import contextlib
-import os
-import select
 import socket
-import threading
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import h11
 
-from anvil.sandbox.hosts import Host, RefusedError
+from anvil.sandbox.hosts import Host, RefusedError, Route, carry, has_data, join
 
-Connect = Callable[[Host, str], tuple[socket.socket, list[tuple[str, str]] | None]]
-
-_BLOCK = 1 << 20
 _NOT_PASSED_ON = {b"host", b"connection", b"proxy-connection", b"proxy-authorization", b"expect", b"upgrade"}
 
 
-def serve(client: socket.socket, connect: Connect) -> None:
+def serve(client: socket.socket, connect: Callable[[Host, str], Route]) -> None:
     """Pass on one request or tunnel. A second request could name another host, so none is read."""
     reader = h11.Connection(h11.SERVER)
     try:
@@ -31,32 +25,19 @@ def serve(client: socket.socket, connect: Connect) -> None:
         if not isinstance(request, h11.Request):
             return
         host, path = _target(request)
-        server, for_proxy = connect(host, "http" if path else "https")
+        route = connect(host, "http" if path else "https")
     except RefusedError as error:
         _answer(client, "403 Forbidden by the sandbox", error)
-        return
     except (ValueError, h11.ProtocolError):
         _answer(client, "400 Bad Request", "The sandbox's proxy takes CONNECT, or an http:// URL.")
-        return
     except OSError as error:
         _answer(client, "502 Bad Gateway", error)
-        return
-    with server, contextlib.suppress(h11.ProtocolError):
-        if path:
-            target = path if for_proxy is None else f"http://{host}{path}"
-            _forward(request, reader, client, server, host, target, for_proxy or [])
-        else:
-            _tunnel(client, server, host, for_proxy)
-            server.sendall(reader.trailing_data[0])
-            join(client, server)
-
-
-def join(one: socket.socket, other: socket.socket) -> None:
-    """Carry bytes both ways until both sides have finished."""
-    back = threading.Thread(target=_carry, args=(other, one), name="anvil-proxy", daemon=True)
-    back.start()
-    _carry(one, other)
-    back.join()
+    else:
+        with route.server, contextlib.suppress(h11.ProtocolError):
+            if path:
+                _forward(request, reader, client, route, path)
+            else:
+                _tunnel(client, route, reader.trailing_data[0])
 
 
 def _target(request: h11.Request) -> tuple[Host, str]:
@@ -71,38 +52,32 @@ def _target(request: h11.Request) -> tuple[Host, str]:
     return Host(host.name, host.port or (80 if path else 443)), path
 
 
-def _tunnel(
-    client: socket.socket, server: socket.socket, host: Host, for_proxy: list[tuple[str, str]] | None
-) -> None:
-    if for_proxy is None:
-        client.sendall(b"HTTP/1.1 200 Connected\r\n\r\n")
-        return
-    writer = h11.Connection(h11.CLIENT)
-    request = h11.Request(method="CONNECT", target=str(host), headers=[("Host", str(host)), *for_proxy])
-    server.sendall(writer.send(request) + writer.send(h11.EndOfMessage()))
-    reply = _next(writer, server)
-    if not isinstance(reply, h11.Response) or reply.status_code != 200:
-        why = f"The user's proxy answered {getattr(reply, 'status_code', 'nothing')}."
-        _answer(client, "502 Bad Gateway", why)
-        raise OSError(why)  # Or the command could go on to talk to that proxy.
-    client.sendall(b"HTTP/1.1 200 Connected\r\n\r\n" + writer.trailing_data[0])
+def _tunnel(client: socket.socket, route: Route, sent_ahead: bytes) -> None:
+    server, host, received_ahead = route.server, str(route.host), b""
+    if route.for_proxy is not None:
+        writer = h11.Connection(h11.CLIENT)
+        request = h11.Request(method="CONNECT", target=host, headers=[("Host", host), *route.for_proxy])
+        server.sendall(writer.send(request) + writer.send(h11.EndOfMessage()))
+        reply = _next(writer, server)
+        if not isinstance(reply, h11.Response) or reply.status_code != 200:
+            status = getattr(reply, "status_code", "nothing")
+            _answer(client, "502 Bad Gateway", f"The user's proxy answered {status}.")
+            return  # Or the command could go on to talk to that proxy.
+        received_ahead = writer.trailing_data[0]
+    client.sendall(b"HTTP/1.1 200 Connected\r\n\r\n" + received_ahead)
+    server.sendall(sent_ahead)
+    join(client, server)
 
 
 def _forward(
-    request: h11.Request,
-    reader: h11.Connection,
-    client: socket.socket,
-    server: socket.socket,
-    host: Host,
-    target: str,
-    more: list[tuple[str, str]],
+    request: h11.Request, reader: h11.Connection, client: socket.socket, route: Route, path: str
 ) -> None:
-    kept = [
-        (name, value) for name, value in request.headers.raw_items() if name.lower() not in _NOT_PASSED_ON
-    ]
-    if any(name == b"transfer-encoding" for name, _ in request.headers):  # With both, its end is in doubt.
-        kept = [(name, value) for name, value in kept if name.lower() != b"content-length"]
-    own = [("Host", str(host).removesuffix(":80")), ("Connection", "close"), *more]
+    server, target = route.server, path if route.for_proxy is None else f"http://{route.host}{path}"
+    is_chunked = any(name == b"transfer-encoding" for name, _ in request.headers)
+    # With a length as well, the end of the body would be in doubt.
+    dropped = _NOT_PASSED_ON | {b"content-length"} if is_chunked else _NOT_PASSED_ON
+    kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in dropped]
+    own = [("Host", str(route.host).removesuffix(":80")), ("Connection", "close"), *(route.for_proxy or ())]
     headers = [*((name.encode(), value.encode()) for name, value in own), *kept]
     writer = h11.Connection(h11.CLIENT)
     server.settimeout(None)
@@ -112,10 +87,10 @@ def _forward(
     while isinstance(part := _next(reader, client), h11.Data):
         server.sendall(writer.send(part))
     server.sendall(writer.send(h11.EndOfMessage()))
-    if _has_data(server, client):
+    if has_data(server, client):
         with server.makefile("rb", 0) as reply:
             client.sendall(reply.readline(1000) + b"Connection: close\r\n")
-        _carry(server, client)
+        carry(server, client)
 
 
 def _next(connection: h11.Connection, source: socket.socket) -> object:
@@ -128,32 +103,3 @@ def _answer(client: socket.socket, status: str, text: object) -> None:
     body = f"{text}\n".encode()
     head = f"HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
     client.sendall(head.encode() + body)
-
-
-def _has_data(source: socket.socket, sink: socket.socket) -> bool:
-    """Wait until the source can be read. Returns false if the sink is shut down first."""
-    ready = select.poll()
-    ready.register(source, select.POLLIN)
-    ready.register(sink, 0)
-    return source.fileno() in dict(ready.poll())
-
-
-def _carry(source: socket.socket, sink: socket.socket) -> None:
-    """Copy through a pipe, so that the bytes never enter this process and no other thread waits for it."""
-    import fcntl
-
-    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-        cleanup.callback(sink.shutdown, socket.SHUT_RDWR)
-        source.settimeout(None)
-        sink.settimeout(None)
-        with contextlib.ExitStack() as pipe:
-            out, into = os.pipe()
-            pipe.callback(os.close, out)
-            pipe.callback(os.close, into)
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _BLOCK)
-            while _has_data(source, sink) and (size := os.splice(source.fileno(), into, _BLOCK)):
-                while size:
-                    size -= os.splice(out, sink.fileno(), size)
-        sink.shutdown(socket.SHUT_WR)
-        cleanup.pop_all()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import os
+import re
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,48 +17,39 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
 from anvil.core.results import listed
 from anvil.core.tool import Confirm, Label
-from anvil.core.values import Value
 from anvil.file_names import escape
-from anvil.sandbox.bans import Bans, without_secrets
-from anvil.sandbox.bubblewrap import Bubblewrap, Container, cannot_start, find_bwrap, probed
-from anvil.sandbox.duplicates import duplicated
-from anvil.sandbox.guards import Ban, Guards
+from anvil.sandbox.bans import Ban, Bans, Guards
+from anvil.sandbox.bubblewrap import Bubblewrap, Container, Job, cannot_start, find_bwrap, probed
 from anvil.sandbox.hosts import Host, Hosts
-from anvil.sandbox.job import Job
 from anvil.sandbox.mounts import Mount, discarding, in_place
-from anvil.sandbox.network import Ask, Network
-from anvil.sandbox.planted import Watch, exposed
-from anvil.sandbox.toolchains import Toolchains
-from anvil.sandbox.views import CopyMounts, Views
-from anvil.workspace.git import Git
+from anvil.sandbox.network import Networked
+from anvil.sandbox.planted import Watch
+from anvil.sandbox.views import CopyMounts, Toolchains, Views, without_secrets
+from anvil.workspace.removal import remove
 from anvil.workspace.workspace import Workspace
 
 _RESTARTED = "The sandbox was started anew, which ended whatever was running in it."
-_NAMING_A_REPOSITORY = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_OBJECT_DIRECTORY",
-)
-
-
-_View = contextlib.AbstractContextManager[list[Mount]]
-
-
-class _Running(Value, frozen=True):
-    container: Container
-    network: Network
+_NAMING_A_REPOSITORY = re.compile("GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY)")
+_COPY_SECS = 600
+_SIGNS = {
+    "lets commands write only the workspace and /tmp, and not .git or other protected paths": (
+        "read-only file system, readonly database, erofs, device or resource busy"
+    ),
+    "has its own localhost, and no network but an HTTP proxy to the hosts that --sandbox-host names": (
+        "network is unreachable, connection refused, name resolution, not resolve, couldn't connect, "
+        "not connect, cannot connect, failed to connect, dns error, enetunreach, econnrefused, eai_again"
+    ),
+    "hides keys, denied paths and the host's sockets": "permission denied, eacces",
+}
 
 
 class Confinement:
     """The place of one command in a sandbox. Give ``start`` to the runner. ``notes`` are for its result."""
 
-    def __init__(self, sandbox: Sandbox, running: _Running, guards: Guards) -> None:
+    def __init__(self, sandbox: Sandbox, container: Networked, guards: Guards) -> None:
         self.notes: list[str] = []
         self.may_have_read_secrets = False  # As of the last ``inspect``. Its output must then not be shown.
-        self.network = running.network
-        self._sandbox, self._container, self._guards = sandbox, running.container, guards
+        self._sandbox, self.container, self._guards = sandbox, container, guards
         self._job: Job | None = None
 
     @property
@@ -67,32 +60,33 @@ class Confinement:
     def start(
         self, argv: Sequence[str], cwd: Path, env: Mapping[str, str], *, has_input: bool, merge_stderr: bool
     ) -> Job:
-        setting = self._sandbox.setting(cwd, env, self.network.proxy_port)
-        control = self._container.control
-        self._job = Job(control, argv, *setting, has_input=has_input, merge_stderr=merge_stderr)
+        setting = self._sandbox.setting(cwd, env, self.container.proxy_port)
+        self._job = Job(
+            self.container.control, argv, *setting, has_input=has_input, merge_stderr=merge_stderr
+        )
         return self._job
 
     def inspect(self) -> Guards:
         """Note what was refused, and look for guards that fell off. Returns the guards as they are now."""
-        sandbox = self._sandbox
-        after = sandbox.bans.current(CancelToken())
-        if paths := exposed(self._guards, sandbox.visible(after), sandbox.bans.redact):
+        after = self._sandbox.bans.current(CancelToken())
+        if paths := self._sandbox.bans.exposed(self._guards, self._sandbox.visible(after)):
             self.may_have_read_secrets = True
             names = listed(list(map(escape, paths)), 5)
             self.notes.append(f"The output is withheld, since the hidden {names} changed meanwhile.")
-        self.notes += self.network.take_notes(has_processes=self.has_processes)
+        self.notes += self.container.take_notes(has_processes=self.has_processes)
         return after
 
 
-class Sandbox(abc.ABC):
-    """Any thread may use it. Read-only commands each get a short-lived one of their own."""
+class Sandbox:
+    """Confines commands, for any thread. They share one container, but each read-only one gets its own."""
 
     ports: Sequence[int] | None = None  # Those to publish. Only a session's sandbox has any.
 
     def __init__(self, bwrap: Bubblewrap, bans: Bans, hosts: Hosts, views: Views, tmp: Path) -> None:
         self.bwrap, self.bans, self.hosts, self.views, self.tmp = bwrap, bans, hosts, views, tmp
+        self._writable: Sequence[Path] = views.writable
         self._lock = threading.Lock()
-        self._lasting: _Running | None = None
+        self._lasting: Networked | None = None
         self._guarding: Guards = {}
         self._passing: set[Container] = set()
         self._is_stopped = False
@@ -102,11 +96,10 @@ class Sandbox(abc.ABC):
     def command(self, token: CancelToken, *, read_only: bool = False) -> Iterator[Confinement]:
         """Raises ``ToolError`` if the sandbox cannot start, and ``CancelledError``."""
         guards = self.bans.current(token)
-        with (self._thrown_away if read_only else self._kept)(guards, token) as confinement:
-            try:
-                yield confinement
-            finally:
-                confinement.inspect()
+        with contextlib.ExitStack() as stack:
+            confinement = self._thrown_away(guards, token, stack) if read_only else self._kept(guards, token)
+            stack.callback(confinement.inspect)
+            yield confinement
 
     @contextlib.contextmanager
     def waiting_for(self, confinement: Confinement, token: CancelToken) -> Iterator[None]:
@@ -119,13 +112,13 @@ class Sandbox(abc.ABC):
         return contextlib.nullcontext()
 
     def visible(self, guards: Guards) -> Guards:
-        """Keep those whose real paths the sandbox shows."""
+        """Keep the guards whose real paths the sandbox shows."""
         return guards
 
     def setting(self, cwd: Path, env: Mapping[str, str], proxy_port: int) -> tuple[Path, dict[str, str]]:
         """Return a command's directory and environment, inside the sandbox."""
         cwd = Path("/tmp", cwd.relative_to(self.tmp)) if cwd.is_relative_to(self.tmp) else cwd
-        env = _cleaned(tuple(env.items()))
+        env = without_secrets(tuple(env.items()))
         added = self.views.toolchains.variables(env, self._writable, proxy_port)
         # An overlay counts as another file system, where Git would stop looking for a subfolder's repository.
         return cwd, {**env, **added, "PWD": str(cwd), "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
@@ -134,75 +127,66 @@ class Sandbox(abc.ABC):
         """Once this returns, nothing runs in it."""
         with self._lock:
             self._is_stopped = True
-            for container in self._passing | ({self._lasting.container} if self._lasting else set()):
+            for container in filter(None, (*self._passing, self._lasting)):
                 container.stop()
 
     def close(self) -> None:
         self.stop()
         if self._lasting:
-            self._lasting.container.close()
+            self._lasting.close()
 
     def restart(self) -> None:
         """Take commands again after ``stop``."""
         self.close()
         self._lasting, self._is_stopped = None, False
 
-    @property
-    def _writable(self) -> Sequence[Path]:
-        return self.views.writable
+    def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
+        return self.views.session(self.tmp, guards, token, read_only=read_only)
 
-    @abc.abstractmethod
-    def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]: ...
+    def _mounted(self, guards: Guards) -> Guards:
+        """Keep the guards that need a mount."""
+        return guards
 
-    def _start(self, view: Sequence[Mount], ports: Sequence[int] | None, token: CancelToken) -> _Running:
-        container = Container(self.bwrap, view, token)
-        try:
-            return _Running(container, Network(container, self.hosts, ports))
-        except (OSError, RuntimeError) as error:
-            container.close()
-            raise cannot_start(f"its proxy cannot listen: {error}") from None
+    def _discarding(self, view: list[Mount], token: CancelToken, stack: contextlib.ExitStack) -> list[Mount]:
+        return discarding(view, self.bwrap.has_overlays)
 
-    @contextlib.contextmanager
-    def _kept(self, guards: Guards, token: CancelToken) -> Iterator[Confinement]:
-        """A mount goes when the host replaces its file, and none can be added. So then it starts anew."""
+    def _kept(self, guards: Guards, token: CancelToken) -> Confinement:
+        """Use the lasting container. No mount can be added to it, so it starts anew if a guard needs one."""
         with self._lock:
             self._check_running()
             stale, wanted = self._lasting, self._mounted(guards)
-            if stale and (stale.container.has_ended or _has_news(wanted, self._guarding)):
-                exposed(self._guarding, self.visible(wanted), self.bans.redact)  # To a background process.
+            changed = (guard for path, guard in wanted.items() if self._guarding.get(path) != guard)
+            if stale and (stale.has_ended or any(guard.link is None for guard in changed)):
+                self.bans.exposed(self._guarding, self.visible(wanted))  # To a background process.
                 self._lasting = None
-                stale.container.close()
+                stale.close()
             if self._lasting is None:
                 view = self._view(wanted, token, read_only=False)
-                self._lasting, self._guarding = self._start(view, self.ports, token), wanted
+                self._lasting = Networked(self.bwrap, view, self.hosts, self.ports, token)
+                self._guarding = wanted
             self.commands += 1
             confinement = Confinement(self, self._lasting, guards)
             if stale and stale is not self._lasting:
                 confinement.notes.append(_RESTARTED)
-        yield confinement
+        return confinement
 
-    def _mounted(self, guards: Guards) -> Guards:
-        return guards
-
-    @contextlib.contextmanager
-    def _thrown_away(self, guards: Guards, token: CancelToken) -> Iterator[Confinement]:
+    def _thrown_away(self, guards: Guards, token: CancelToken, stack: contextlib.ExitStack) -> Confinement:
+        """Start a container for one read-only command, which lasts until the stack closes."""
         with self._lock:
             self._check_running()
             view = self._view(guards, token, read_only=True)
-        with contextlib.ExitStack() as cleanup:
-            running = self._start(cleanup.enter_context(self._discarding(view, token)), None, token)
-            cleanup.callback(running.container.close)
-            try:
-                with self._lock:
-                    self._check_running()
-                    self._passing.add(running.container)
-                yield Confinement(self, running, guards)
-            finally:
-                with self._lock:
-                    self._passing.discard(running.container)
+        container = Networked(self.bwrap, self._discarding(view, token, stack), self.hosts, None, token)
 
-    def _discarding(self, view: list[Mount], token: CancelToken) -> _View:
-        return contextlib.nullcontext(discarding(view, self.bwrap.has_overlays))
+        @stack.callback
+        def close() -> None:
+            with self._lock:
+                self._passing.discard(container)
+            container.close()
+
+        with self._lock:
+            self._check_running()
+            self._passing.add(container)
+        return Confinement(self, container, guards)
 
     def _check_running(self) -> None:
         if self._is_stopped:
@@ -224,10 +208,7 @@ class SessionSandbox(Sandbox):
         data: Path,
         confirm: Confirm,
     ) -> None:
-        """Finds out what ``bwrap`` can do here, and gives the workspace its ``/tmp``.
-
-        Raises ``ToolError``.
-        """
+        """Find out what ``bwrap`` can do here, and give the workspace its ``/tmp``. Raises ``ToolError``."""
         write = [Path(os.path.realpath(folder)) for folder in settings.sandbox_write]
         for folder in write:
             if not folder.is_dir() or workspace.is_private(folder):
@@ -236,38 +217,27 @@ class SessionSandbox(Sandbox):
         path = find_bwrap(environ, (workspace.root, *workspace.additional, *write))
         with _needing_a_folder(), contextlib.ExitStack() as cleanup:
             own = cleanup.enter_context(scratch())
-            (tmp := own / "tmp").mkdir()
-            (blank := own / "blank").write_text(
-                "<settings/>\n"
-            )  # As Java properties, it sets nothing either.
+            tmp, blank = own / "tmp", own / "blank"
+            tmp.mkdir()
+            blank.write_text("<settings/>\n")  # As Java properties, it sets nothing either.
             bwrap = probed(path, tmp)
             self._cleanup = cleanup.pop_all()
-        tools = Toolchains(
-            environ, workspace.cwd, has_overlays=bwrap.has_overlays, is_online=bool(hosts.allowed)
-        )
+        tools = Toolchains(workspace, has_overlays=bwrap.has_overlays, is_online=bool(hosts.allowed))
         bans = Bans(workspace, write, list(map(Path, settings.sandbox_hide)))
         super().__init__(bwrap, bans, hosts, Views(workspace, write, tools, blank), tmp)
         self.ports, workspace.tmp = settings.sandbox_port, tmp
-        self.watch = Watch(workspace, bans, self._writable, confirm)
-        self._workspace, self._data, self._confirm = workspace, data, confirm
+        self.watch = Watch(bans, self._writable, confirm)
+        self._data, self._confirm = data, confirm
 
     def for_copy(self, copy: CopyMounts, tmp: Path) -> Sandbox:
-        """The sandbox of a worktree lane. Its owner closes it."""
-        view = functools.partial(self.views.copy, copy, tmp)
-        return _CopySandbox(self, view, tmp, copy.folder, [each.path for each in copy.layers])
+        """Make the sandbox of a worktree lane. Its owner closes it."""
+        return _CopySandbox(self, copy, tmp, functools.partial(self.views.copy, copy, tmp))
 
     def for_trial(self, layer: Path, tmp: Path) -> Sandbox:
-        """Shows the workspace under a layer of changes, and throws all writes away. Its owner closes it."""
-        cwd = self._workspace.cwd
-
-        def view(guards: Guards) -> list[Mount]:
-            mounts = self.views.read_only(self._git_folders(CancelToken()), tmp, guards)
-            # A writable folder inside the workspace would cover the layer.
-            mounts = [each for each in mounts if not (each.kind == "write" and cwd in each.path.parents)]
-            changed = Mount("overlay", cwd, (cwd, layer))
-            return discarding([changed if mount == in_place("write", cwd) else mount for mount in mounts])
-
-        return _CopySandbox(self, view, tmp, cwd, [cwd])
+        """Make a sandbox that shows a layer of changes on the workspace, for a check. Its owner closes it."""
+        cwd = self.views.workspace.cwd
+        whole = CopyMounts(cwd, (in_place("overlay", cwd),))
+        return _CopySandbox(self, whole, tmp, functools.partial(self.views.trial, layer, tmp))
 
     def close(self) -> None:
         with self._cleanup:
@@ -284,60 +254,40 @@ class SessionSandbox(Sandbox):
                 yield confinement
             return
         before = self.watch.settle(token)
-        with self._kept(before, token) as confinement:
-            try:
-                with confinement.network.asking(self._asker(token)):
-                    yield confinement
-            finally:  # A cancel must not leave anything in place.
-                after = confinement.inspect()
-                self.watch.judge(before, after, token, goes_on=confinement.has_processes)
-                confinement.notes += self.watch.take_notes()
+        confinement = self._kept(before, token)
+        try:
+            with confinement.container.asking(functools.partial(self._may_reach, token)):
+                yield confinement
+        finally:  # A cancel must not leave anything in place.
+            self.watch.judge(before, confinement.inspect(), token, goes_on=confinement.has_processes)
+            confinement.notes += self.watch.take_notes()
 
     @contextlib.contextmanager
     def waiting_for(self, confinement: Confinement, token: CancelToken) -> Iterator[None]:
-        with super().waiting_for(confinement, token), confinement.network.asking(self._asker(token)):
+        with confinement.container.asking(functools.partial(self._may_reach, token)):
             yield
+        confinement.inspect()
         self.watch.settle(token)
         confinement.notes += self.watch.take_notes()
 
     def leaving(self, token: CancelToken) -> contextlib.AbstractContextManager[None]:
         return self.watch.excusing(token)
 
-    def _asker(self, token: CancelToken) -> Ask:
-        def ask(host: Host) -> bool:
-            return self._confirm(
-                Label(f"Let commands reach {host} for the rest of this session?", "fetch"), token
-            )
-
-        return ask
-
-    def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
-        view = self.views.read_only if read_only else self.views.session
-        return view(self._git_folders(token), self.tmp, guards)
-
-    def _git_folders(self, token: CancelToken) -> list[Path]:
-        """Where the repository is kept, which for a linked worktree or a submodule is not its ``.git``."""
-        dot_git = self._workspace.root / ".git"
-        if dot_git.is_file():
-            with contextlib.suppress(ToolError):
-                return [Git(dot_git.parent, self._workspace.runner, token).folder("--git-common-dir")]
-        return [dot_git.resolve()] if dot_git.is_dir() else []
+    def _may_reach(self, token: CancelToken, host: Host) -> bool:
+        question = f"Let commands reach {host} for the rest of this session?"
+        return self._confirm(Label(question, "fetch"), token)
 
 
 class _CopySandbox(Sandbox):
-    """Its commands find the copy at the real path. ``layered`` are the real folders that show through."""
+    """A sandbox that shows a copy at the real path. The real folders show through only under its layers."""
 
     def __init__(
-        self,
-        session: Sandbox,
-        view: Callable[[Guards], list[Mount]],
-        tmp: Path,
-        copy: Path,
-        layered: Sequence[Path],
+        self, session: Sandbox, copy: CopyMounts, tmp: Path, view: Callable[[Guards], list[Mount]]
     ) -> None:
         super().__init__(session.bwrap, session.bans, session.hosts, session.views, tmp)
-        self._mounts, self._copy, self._layered = view, copy, layered
+        self._mounts, self._copy, self._layered = view, copy.folder, [layer.path for layer in copy.layers]
         self._real = session.views.workspace.cwd
+        self._writable = [self._real]
 
     def visible(self, guards: Guards) -> Guards:
         def is_shown(path: Path) -> bool:
@@ -346,14 +296,10 @@ class _CopySandbox(Sandbox):
         return {path: guard for path, guard in guards.items() if is_shown(Path(path))}
 
     def setting(self, cwd: Path, env: Mapping[str, str], proxy_port: int) -> tuple[Path, dict[str, str]]:
-        """Anvil may be running in a Git hook, whose variables name the user's repository."""
-        own = {name: value for name, value in env.items() if name not in _NAMING_A_REPOSITORY}
+        # Anvil may be running in a Git hook, whose variables name the user's repository.
+        own = {name: value for name, value in env.items() if not _NAMING_A_REPOSITORY.fullmatch(name)}
         cwd = cwd if cwd.is_relative_to(self.tmp) else self._real / cwd.relative_to(self._copy)
         return super().setting(cwd, own, proxy_port)
-
-    @property
-    def _writable(self) -> Sequence[Path]:
-        return [self._real]
 
     def _mounted(self, guards: Guards) -> Guards:
         return {path: guard for path, guard in guards.items() if Ban.READ in guard.ban}
@@ -361,10 +307,30 @@ class _CopySandbox(Sandbox):
     def _view(self, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
         return self._mounts(guards)
 
-    def _discarding(self, view: list[Mount], token: CancelToken) -> _View:
+    def _discarding(self, view: list[Mount], token: CancelToken, stack: contextlib.ExitStack) -> list[Mount]:
+        """Without overlays, give the command duplicates of the writable folders.
+
+        They are copied inside a sandbox, since a lane's process could swap a folder for a symlink meanwhile.
+        """
         if self.bwrap.has_overlays:
-            return super()._discarding(view, token)
-        return duplicated(view, self.bwrap, self.tmp, self.views.workspace.runner, token)
+            return discarding(view)
+        failure = "The lane's files could not be copied for this command"
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="duplicates-", dir=self.tmp.parent))
+        except OSError as error:
+            raise ToolError(f"{failure}: {error.strerror}.") from None
+        stack.callback(remove, folder)
+        written = {mount: str(number) for number, mount in enumerate(view) if mount.kind == "write"}
+        sources = [Mount("read", Path("/run/from", name), mount.sources) for mount, name in written.items()]
+        mounts = [*discarding(view, False), *sources, Mount("write", Path("/run/to"), (folder,))]
+        cp = shutil.which("cp", path="/usr/bin:/bin") or shutil.which("cp") or "cp"
+        argv = [cp, "-a", *(str(mount.path) for mount in sources), "/run/to"]
+        with contextlib.closing(Container(self.bwrap, mounts, token)) as container:
+            runner, start = self.views.workspace.runner, functools.partial(Job, container.control)
+            done = runner.run(argv, cwd=Path("/"), token=token, timeout=_COPY_SECS, env={}, start=start)
+        if done.code != 0:
+            raise ToolError(f"{failure}: {done.last_error_line}")
+        return [Mount("write", m.path, (folder / written[m],)) if m in written else m for m in view]
 
 
 @contextlib.contextmanager
@@ -375,10 +341,11 @@ def _needing_a_folder() -> Iterator[None]:
         raise cannot_start(escape(str(error)), "It needs room in Anvil's cache and data folders.") from None
 
 
-def _has_news(guards: Guards, mounted: Guards) -> bool:
-    return any(guard.link is None and mounted.get(path) != guard for path, guard in guards.items())
-
-
-@functools.lru_cache(4)
-def _cleaned(environ: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    return without_secrets(dict(environ))
+def obstacle(output: str, *, may_leave: bool) -> str | None:
+    """Guess from a command's output what blocked it. The kernel tells only the command, as a usual error."""
+    printed = output.lower()
+    limits = [limit for limit, signs in _SIGNS.items() if any(sign in printed for sign in signs.split(", "))]
+    if not limits:
+        return None
+    advice = " If the command must do that, set outside_sandbox." if may_leave else ""
+    return f"The sandbox probably blocked something: it {'; it '.join(limits)}.{advice}"

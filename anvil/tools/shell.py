@@ -129,7 +129,7 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             code = command.run(folder, call.seconds, token, background=call.background)
         has_ended, output, notes = command.has_ended.is_set(), command.read(), command.take_notes()
         if sandbox and not any("--sandbox-host" in note for note in notes):
-            from anvil.sandbox.obstacles import obstacle
+            from anvil.sandbox.sandbox import obstacle
 
             notes += filter(None, [obstacle(output, may_leave=self.context.scope is Scope.FULL)])
         has_failed_job = code is not None and command.code not in (0, code)

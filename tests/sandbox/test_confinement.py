@@ -11,7 +11,7 @@ import pytest
 
 import anvil
 from anvil.sandbox import bubblewrap
-from anvil.sandbox.bans import without_secrets
+from anvil.sandbox.views import without_secrets
 from anvil.testing import ScriptedModel
 from tests.sandbox.conftest import shell, task, write
 
@@ -342,4 +342,4 @@ def test_only_secrets_leave_the_environment():
     secret = dict.fromkeys(names.split(), "x") | {"DB": "postgres://me:pw@db/x", "ODD": "ghp_" + "a" * 36}
     names = "PATH GIT_AUTHOR_NAME TOKENIZERS_PARALLELISM GIT_CONFIG_KEY_0 KEYBOARD OLDPWD VIRTUAL_ENV"
     plain = dict.fromkeys(names.split(), "x") | {"DATABASE_URL": "postgres://me@localhost:5432/x"}
-    assert without_secrets(secret | plain) == plain
+    assert without_secrets(tuple((secret | plain).items())) == plain
