@@ -17,8 +17,7 @@ from anvil.core.results import storable
 from anvil.core.values import CheckResult, Value
 from anvil.engine.prompt_config import Review
 from anvil.locks import acquired
-from anvil.tools.command_output import CommandOutput
-from anvil.tools.commands import Shell
+from anvil.tools.commands import RunningCommand, Shell
 
 MAX_SEND_BACKS = 3
 OUTPUT_BYTES = 8000
@@ -62,9 +61,9 @@ class Checks(Value, frozen=True):
 
     def _run_one(self, command: str, shell: Shell, token: CancelToken) -> CheckResult:
         seconds = self.settings.check_timeout_secs
-        with CommandOutput(shell.workspace, limit=OUTPUT_BYTES) as printed:
-            code, notes = shell.run(command, shell.workspace.cwd, seconds, printed, token)
-            output = printed.text()
+        running = RunningCommand(shell, command, limit=OUTPUT_BYTES)
+        code = running.run(shell.workspace.cwd, seconds, token)
+        output, notes = running.read(), running.take_notes()
         if code is None:
             notes.append(f"The check timed out after {seconds:g} s. See --check-timeout-secs.")
         elif code and shell.sandbox:

@@ -26,7 +26,6 @@ _EDITORS = ("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "GH_EDITOR"
 _PAGERS = ("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "AWS_PAGER", "PSQL_PAGER", "SYSTEMD_PAGER")
 UNATTENDED = dict.fromkeys((*_EDITORS, "KUBE_EDITOR", "SVN_EDITOR"), "true") | dict.fromkeys(_PAGERS, "cat")
 
-
 T = TypeVar("T")
 
 logger = logging.getLogger("anvil")
@@ -36,6 +35,7 @@ RESERVE = 40  # Left for what cannot wait: journals, the index, and files that t
 PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 1)
 CHECK_SECS = 0.1
 _WINDOW = 256
+_SHORT = "File descriptors are short, so some calls wait their turn. Raise ulimit -n."
 
 
 def shell_argv(command: str, environ: Mapping[str, str]) -> list[str]:
@@ -65,9 +65,7 @@ class Admission:
             while self._admitted and _free_descriptors() < RESERVE + TO_START * (len(self._starting) + 1):
                 if not self._has_warned and _free_descriptors() < _WINDOW:
                     self._has_warned = True
-                    logger.warning(
-                        "File descriptors are short, so some calls wait their turn. Raise ulimit -n."
-                    )
+                    logger.warning(_SHORT)
                 self._changed.wait(0.25)
                 token.raise_if_cancelled()
             self._admitted += 1
@@ -112,12 +110,12 @@ ADMISSION = Admission()
 
 
 class Finished(Value, frozen=True):
-    """``code`` is None after a timeout, and -N after signal N. ``size`` counts all of stdout, kept or not."""
+    """What a run gave."""
 
-    code: int | None
+    code: int | None  # None after a timeout, and -N after signal N.
     stdout: bytes
     stderr: bytes
-    size: int
+    size: int  # Of all of stdout, kept or not.
     lingers: bool = False  # Whether something of it runs on in the background.
 
     @property
@@ -171,7 +169,7 @@ class ProcessRunner:
         or has a ``follower``. A sandbox gives its own ``start``.
         """
         token.raise_if_cancelled()
-        out, err = _Capture(keep), _Capture(keep)
+        out, err = Capture(keep), Capture(keep)
         with ADMISSION.admitted(token) as started, contextlib.ExitStack() as cleanup:
             try:
                 env = self.environ if env is None else env
@@ -201,8 +199,8 @@ class ProcessRunner:
         return self.run(argv, cwd=Path("/"), token=token, timeout=timeout, env=env, stdin=stdin, keep=None)
 
 
-class _Capture:
-    """Keeps the start and the end of a stream."""
+class Capture:
+    """Keeps all of a stream or, once that is over ``keep`` bytes, its start and its end."""
 
     def __init__(self, keep: int | None) -> None:
         self._keep = keep

@@ -9,20 +9,10 @@ import abc
 import functools
 import os
 import types
+import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    ClassVar,
-    Generic,
-    Literal,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-)
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -96,7 +86,7 @@ class BuiltinTool(abc.ABC, Generic[A]):
         return self.usual_access
 
     def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
-        """Unknown arguments are ignored, and ``"5"`` passes for 5."""
+        """Check a call's arguments. Unknown ones are ignored, and ``"5"`` passes for 5."""
         try:
             call = msgspec.convert(arguments, self.call_type, strict=False)
         except msgspec.ValidationError as error:
@@ -156,8 +146,8 @@ def schema_of(struct: type[msgspec.Struct]) -> Schema:
 
 
 def _schema(hint: Any) -> Schema:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Annotated, Union, types.UnionType):  # The only unions are those with None.
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (Annotated, typing.Union, types.UnionType):  # The only unions are those with None.
         return _schema(arguments[0])
     if origin is Literal:
         return {"type": "string", "enum": list(arguments)}

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from anvil.core.errors import shortage
 from anvil.core.tool import ProgressFeed
 from anvil.file_names import escape
-from anvil.tools.paging import PAGE_BYTES
+from anvil.processes.runner import Capture
 from anvil.workspace.kept_outputs import MAX_OUTPUT_BYTES
 from anvil.workspace.workspace import Workspace
 
@@ -152,15 +152,12 @@ class Redrawing:
 class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
     """Give ``feed`` to the runner as its sink, then take ``text``. A file that no text names is removed."""
 
-    def __init__(
-        self, workspace: Workspace, progress: ProgressFeed | None = None, limit: int = PAGE_BYTES
-    ) -> None:
-        self._limit, self._half = limit, limit // 2
+    def __init__(self, workspace: Workspace, progress: ProgressFeed | None, limit: int) -> None:
+        self._limit = limit
         self._outputs = workspace.outputs
         self.progress = progress
         self._screen = Redrawing(self._take, workspace.redact.data)
-        self._ends = bytearray()  # All of it, or its start and its end.
-        self._size = 0
+        self._ends = Capture(limit)
         self._file: BinaryIO | None = None
         self._trouble = "" if self._outputs else "there is no place for it"
 
@@ -172,28 +169,21 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
         if progress := self.progress:
             progress.report(self._screen.tail().decode(errors="replace"))
 
-    def withhold(self) -> None:
-        """Forget all that was printed."""
-        self._screen, self._ends, self._size = Redrawing(self._take), bytearray(), 0
-        self._discard_file()
-
     def text(self) -> str:
         self._screen.close()
-        text = self._ends.decode(errors="replace")
+        text, size, half = self._ends.kept.decode(errors="replace"), self._ends.size, self._limit // 2
         data = text.encode()  # Each invalid byte has become three.
-        if max(self._size, len(data)) <= self._limit:
+        if max(size, len(data)) <= self._limit:
             return text
-        if self._size <= self._limit:
-            self._keep(bytes(self._ends))
-        head, tail = (part.decode(errors="ignore") for part in (data[: self._half], data[-self._half :]))
-        return f"{head}\n[The middle of {self._size} bytes of output is cut. {self._advice(head)}]\n{tail}"
+        if size <= self._limit:
+            self._keep(bytes(self._ends.kept))
+        head, tail = (part.decode(errors="ignore") for part in (data[:half], data[-half:]))
+        return f"{head}\n[The middle of {size} bytes of output is cut. {self._advice(head)}]\n{tail}"
 
     def _take(self, data: bytes) -> None:
-        before, self._size = self._size, self._size + len(data)
-        self._ends += data
-        if self._size > self._limit:
-            self._keep(bytes(self._ends) if before <= self._limit else data)
-            del self._ends[self._half : -self._half]
+        if self._ends.size + len(data) > self._limit:
+            self._keep(data if self._ends.size > self._limit else bytes(self._ends.kept) + data)
+        self._ends.write(data)
 
     def _keep(self, data: bytes) -> None:
         if self._trouble or not self._outputs:
@@ -213,7 +203,7 @@ class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
         if file is None or self._outputs is None:
             return f"It could not be kept: {self._trouble}. To see it, send the output to a file."
         path = self._outputs.finish(file)
-        kept = "All" if self._size <= MAX_OUTPUT_BYTES else f"The first {MAX_OUTPUT_BYTES >> 20} MiB"
+        kept = "All" if self._ends.size <= MAX_OUTPUT_BYTES else f"The first {MAX_OUTPUT_BYTES >> 20} MiB"
         offset = head.count("\n")
         return f"{kept} of it is in {escape(path)} for grep_search, or read_file with offset={offset}."
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 from anvil.core.cancel_token import CancelToken
 from anvil.core.tool import ProgressFeed
 from anvil.core.values import Value
-from anvil.processes.child import DRAIN_SECS, ProcessGroup, Sink
-from anvil.processes.runner import UNATTENDED, Finished, Follower, shell_argv
+from anvil.processes.child import DRAIN_SECS, ProcessGroup
+from anvil.processes.runner import UNATTENDED, shell_argv
 from anvil.tools.command_output import CommandOutput
+from anvil.tools.paging import PAGE_BYTES
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -48,47 +49,13 @@ class Shell(Value, frozen=True):
     sandbox: Sandbox | None = None
     read_only: bool = False
 
-    def run(
-        self, command: str, folder: Path, seconds: float, printed: CommandOutput, token: CancelToken
-    ) -> tuple[int | None, list[str]]:
-        """Returns the exit code, which is None after a timeout, and what the sandbox has to say."""
-        with self.place(token) as confinement:
-            done = self.execute(command, folder, seconds, printed.feed, token, confinement)
-        if confinement and confinement.may_have_read_secrets:
-            printed.withhold()
-        return done.code, confinement.notes if confinement else []
-
-    def place(self, token: CancelToken) -> contextlib.AbstractContextManager[Confinement | None]:
-        sandbox = self.sandbox
-        return sandbox.command(token, read_only=self.read_only) if sandbox else contextlib.nullcontext()
-
-    def execute(
-        self,
-        command: str,
-        folder: Path,
-        seconds: float,
-        sink: Sink,
-        token: CancelToken,
-        confinement: Confinement | None,
-        follower: Follower | None = None,
-    ) -> Finished:
-        return self.workspace.runner.run(
-            shell_argv(command, self.workspace.environ),
-            cwd=folder,
-            token=token,
-            timeout=seconds,
-            env={**self.workspace.command_environ, **UNATTENDED},
-            sink=sink,
-            merge_stderr=True,
-            follower=follower,
-            start=confinement.start if confinement else ProcessGroup,
-        )
-
 
 class RunningCommand:
-    """A model's command, which may end long after its call. Implements ``Follower``, for any thread."""
+    """One command, which may end long after its call. Implements ``Follower``. Any thread may use it."""
 
-    def __init__(self, shell: Shell, text: str, progress: ProgressFeed) -> None:
+    def __init__(
+        self, shell: Shell, text: str, progress: ProgressFeed | None = None, limit: int = PAGE_BYTES
+    ) -> None:
         self.text = text
         self.is_stopped = False  # Set to have it ended.
         self.is_reported = False  # Whether a model has been told of its end.
@@ -98,21 +65,42 @@ class RunningCommand:
         self._shell = shell
         self._confinement: Confinement | None = None
         self._lock = threading.Lock()
-        self._printed = CommandOutput(shell.workspace, progress)
+        self._printed = CommandOutput(shell.workspace, progress, limit)
         self._unread = ""  # What was left when it ended.
         self._let_go_at = math.inf
         self._has_lost_track = False
         self._shells_code: int | None = None  # That of a shell which stays only to wait for its jobs.
 
-    def run(self, folder: Path, seconds: float, token: CancelToken, *, background: bool) -> int | None:
-        """Wait for the shell's exit code. Returns None after a timeout, or if it is left to run."""
-        shell = self._shell
+    def run(
+        self,
+        folder: Path,
+        seconds: float,
+        token: CancelToken,
+        *,
+        may_linger: bool = False,
+        background: bool = False,
+    ) -> int | None:
+        """Wait for the shell's exit code. Returns None after a timeout, or if it is left in the background.
+
+        What the shell leaves running is ended, unless it ``may_linger``.
+        """
+        workspace, sandbox, read_only = self._shell.workspace, self._shell.sandbox, self._shell.read_only
+        place = sandbox.command(token, read_only=read_only) if sandbox else contextlib.nullcontext()
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self._printed)
-            with shell.place(token) as self._confinement:
+            with place as self._confinement:
                 self._let_go_at = time.monotonic() + FIRST_OUTPUT_SECS if background else math.inf
-                text, follower = (self.text, None) if shell.read_only else (_awaiting_jobs(self.text), self)
-                done = shell.execute(text, folder, seconds, self._feed, token, self._confinement, follower)
+                done = workspace.runner.run(
+                    shell_argv(_awaiting_jobs(self.text) if may_linger else self.text, workspace.environ),
+                    cwd=folder,
+                    token=token,
+                    timeout=seconds,
+                    env={**workspace.command_environ, **UNATTENDED},
+                    sink=self._feed if may_linger else self._printed.feed,
+                    merge_stderr=True,
+                    follower=self if may_linger else None,
+                    start=self._confinement.start if self._confinement else ProcessGroup,
+                )
             if not done.lingers:
                 self._end(done.code)
             cleanup.pop_all()
@@ -178,7 +166,7 @@ class RunningCommand:
 
     def _take(self) -> str:
         with self._printed as printed:
-            self._printed = CommandOutput(self._shell.workspace)
+            self._printed = CommandOutput(self._shell.workspace, None, PAGE_BYTES)
             if self._confinement and self._confinement.may_have_read_secrets:
                 return ""
             text = printed.text()

@@ -124,9 +124,9 @@ class RunShellCommand(BuiltinTool[ShellCall]):
         sandbox = None if access is Access.COMMAND else self.context.sandbox
         left = None if sandbox else self.context.sandbox
         shell = Shell(self.workspace, sandbox, read_only=access is Access.READ)
-        command = RunningCommand(shell, call.command, progress)
+        command, may_linger = RunningCommand(shell, call.command, progress), not shell.read_only
         with left.leaving(token) if left else contextlib.nullcontext():
-            code = command.run(folder, call.seconds, token, background=call.background)
+            code = command.run(folder, call.seconds, token, may_linger=may_linger, background=call.background)
         has_ended, output, notes = command.has_ended.is_set(), command.read(), command.take_notes()
         if sandbox and not any("--sandbox-host" in note for note in notes):
             from anvil.sandbox.sandbox import obstacle
@@ -144,7 +144,7 @@ class RunShellCommand(BuiltinTool[ShellCall]):
             output = output or "[The command succeeded with no output.]"
         if code == 0:
             return Outcome(_with_notes(output, notes))
-        failure = _failure(code, call.seconds, may_linger=not shell.read_only)
+        failure = _failure(code, call.seconds, may_linger=may_linger)
         raise ToolError(_with_notes(f"{failure}\n{output}".rstrip("\n"), notes))
 
     def _access(self, read_only: bool, outside_sandbox: bool) -> Access:

@@ -33,7 +33,72 @@ from anvil.workspace.atomic_write import (
 from anvil.workspace.diffs import diffs, shared_ends, whole_diffs
 from anvil.workspace.git import Git
 from anvil.workspace.text_edit import MAX_FILE_BYTES, is_utf8, replace
-from anvil.workspace.workspace import Workspace
+
+
+class _Target:
+    """A file that a call may change. ``old`` is what it holds, or None if it is not there yet."""
+
+    def __init__(self, context: ToolContext, path: str, token: CancelToken) -> None:
+        if path.endswith("/"):
+            raise ToolError(
+                f"{escape(path)} names a directory. Give a file's path; its folders are made for it."
+            )
+        self._context, self._path, self._token = context, path, token
+        self.real = context.workspace.resolve(path, write=True)
+        self.spellings = context.workspace.spellings(path, self.real)
+        # Ahead of the policy, since even whether an edit fits would tell what the file holds.
+        if rule := context.workspace.rules.deny.edits.match_any(self.spellings):
+            raise DeniedError(denied_by(rule))
+        self.old = _editable_bytes(self.real, path)
+        self.name = context.workspace.show(self.real)
+        self.seen = context.seen.get(escape(self.real))
+
+    def can_be_brought_back(self) -> bool:
+        """Tell whether undo will keep the file's present content, or Git's index holds it."""
+        workspace = self._context.workspace
+        if workspace.has_undo and workspace.enters_snapshots(self.real):
+            return True
+        git = Git(workspace.cwd, workspace.runner, self._token)
+        try:
+            staged = git.run("ls-files", "-z", "--stage", "--", f":(literal){self.real}").split()[1:2]
+            return staged == git.run("hash-object", "--", str(self.real)).split()
+        except ToolError:  # There is no repository, or the file lies outside it.
+            return False
+
+    def change(self, new: bytes, said: str, seen: FileSeen | None) -> Action:
+        """Return the action that writes ``new``, after which the model is told ``said`` and has ``seen``."""
+        workspace, path, real, old = self._context.workspace, self._path, self.real, self.old
+        intent = Intent(
+            paths=self.spellings,
+            diffs=diffs(escape(real), old, new, workspace.redact),
+            protected=workspace.is_protected(workspace.locate(path)) or workspace.is_protected(real),
+            caution=workspace.caution([real]),
+            whole_diffs=lambda: whole_diffs(escape(real), old, new, workspace.redact),
+        )
+
+        def confirm() -> None:
+            if workspace.resolve(path, write=True) != real:
+                raise changed_meanwhile(path)
+
+        def run() -> Outcome:
+            rewrite = Rewrite(real, path, None if old is None else Content(old), Content(new))
+            patiently(lambda: rewrite_all([rewrite], confirm, self._token), self._token)
+            workspace.note_approved([real])
+            if seen:
+                self._context.seen.note(seen)
+            return Outcome(said, seen=seen, diffs=intent.diffs)
+
+        return Action(run, intent)
+
+
+def _editable_bytes(real: Path, path: str) -> bytes | None:
+    with file_errors(path), contextlib.suppress(FileNotFoundError), open_regular(real, path) as file:
+        if not os.access(real, os.W_OK):
+            raise ToolError(f"{escape(path)} is read-only.")
+        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+            raise ToolError(f"{escape(path)} is over {MAX_FILE_BYTES >> 20} MiB. Change it with a command.")
+        return file.read()
+    return None
 
 
 class WriteCall(msgspec.Struct):
@@ -51,16 +116,13 @@ class WriteFile(BuiltinTool[WriteCall]):
         return self.label_at("Write", shown(arguments, "file_path"), "edit")
 
     def action(self, call: WriteCall, token: CancelToken) -> Action:
-        real, old = _target(self.workspace, call.file_path)
-        name, new = self.workspace.show(real), _encode(call.content)
-        seen = self.context.seen.get(escape(real))
+        target = _Target(self.context, call.file_path, token)
+        name, old, new, seen = target.name, target.old, _encode(call.content), target.seen
         said = f"Wrote {name}."
-        if old is None:
-            said += _twin(name, real)
-        else:
+        if old is not None:
             _check_overwrite(name, old, new, seen, self.workspace.redact)
             if seen is None and old and old != new:
-                if not _can_be_brought_back(self.workspace, real, token):
+                if not target.can_be_brought_back():
                     raise ToolError(
                         f"{name} was not written, because it exists, you have not read it, and neither undo "
                         "nor Git could bring its content back. Read it first."
@@ -68,29 +130,12 @@ class WriteFile(BuiltinTool[WriteCall]):
                 said += f" It replaced a file of {len(old):,} bytes that you had not read."
             if seen and not seen.is_own and (styled := _in_the_style_of(old, new)) != new:
                 new, said = styled, f"{said} Its line ends and any BOM were kept."
-        now = FileSeen(escape(real), digest(new), is_own=old is None or seen is None or seen.is_own)
-        return _change(self.context, call.file_path, real, old, new, Outcome(said, seen=now), token)
+        elif not name.isascii() or any(mark in name for mark in " '\""):  # Another name may look the same.
+            from anvil.workspace.lookalikes import lookalike_file
 
-
-def _can_be_brought_back(workspace: Workspace, real: Path, token: CancelToken) -> bool:
-    """Tell whether undo will keep a file's present content, or Git's index holds it."""
-    if workspace.has_undo and workspace.enters_snapshots(real):
-        return True
-    git = Git(workspace.cwd, workspace.runner, token)
-    try:
-        staged = git.run("ls-files", "-z", "--stage", "--", f":(literal){real}").split()[1:2]
-        return staged == git.run("hash-object", "--", str(real)).split()
-    except ToolError:  # There is no repository, or the file lies outside it.
-        return False
-
-
-def _twin(name: str, real: Path) -> str:
-    """Point out an existing name that only looks the same as that of a new file, or of its new folder."""
-    if name.isascii() and not any(mark in name for mark in " '\""):
-        return ""
-    from anvil.workspace.lookalikes import lookalike_file
-
-    return f" {lookalike_file(str(real))}".rstrip()
+            said = f"{said} {lookalike_file(str(target.real))}".rstrip()
+        now = FileSeen(escape(target.real), digest(new), is_own=old is None or seen is None or seen.is_own)
+        return target.change(new, said, now)
 
 
 class Replacement(msgspec.Struct):
@@ -127,22 +172,20 @@ class Edit(BuiltinTool[EditCall]):
         return self.label_at("Edit", shown(arguments, "file_path"), "edit")
 
     def action(self, call: EditCall, token: CancelToken) -> Action:
-        real, old = _target(self.workspace, call.file_path)
-        if old is None:
-            raise missing(call.file_path, real, "Check the path, or use write_file.")
+        target = _Target(self.context, call.file_path, token)
+        if (old := target.old) is None:
+            raise missing(call.file_path, target.real, "Check the path, or use write_file.")
         try:
             new = _edited(old, call, token)
         except ToolError:
-            if self.workspace.hidden().match_any(self.workspace.spellings(call.file_path, real)):
+            if self.workspace.hidden().match_any(target.spellings):
                 # The reason quotes the file, and the user has not been asked about reading it.
                 raise ToolError(f"The edit does not fit {escape(call.file_path)}. Read it first.") from None
             redacted = self.workspace.redact.data(old)
             if redacted != old and not any(MARK in (each.old_string or "") for each in call.replacements()):
                 _edited(redacted, call, token)  # Fails again, with a quotation that cannot end in mid-key.
             raise
-        now = after_edit(self.context.seen.get(escape(real)), old, new)
-        outcome = Outcome(f"Edited {self.workspace.show(real)}.", seen=now)
-        return _change(self.context, call.file_path, real, old, new, outcome, token)
+        return target.change(new, f"Edited {target.name}.", after_edit(target.seen, old, new))
 
 
 def _edited(original: bytes, call: EditCall, token: CancelToken) -> bytes:
@@ -167,57 +210,6 @@ def _encode(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         raise ToolError("The text holds half of a surrogate pair. Write the character itself.") from None
-
-
-def _target(workspace: Workspace, path: str) -> tuple[Path, bytes | None]:
-    """Return the real place of a file that may be changed, and its bytes, or None if it is not there yet."""
-    if path.endswith("/"):
-        raise ToolError(f"{escape(path)} names a directory. Give a file's path; its folders are made for it.")
-    real = workspace.resolve(path, write=True)
-    # Ahead of the policy, since even whether an edit fits would tell what the file holds.
-    if rule := workspace.rules.deny.edits.match_any(workspace.spellings(path, real)):
-        raise DeniedError(denied_by(rule))
-    with file_errors(path), contextlib.suppress(FileNotFoundError), open_regular(real, path) as file:
-        if not os.access(real, os.W_OK):
-            raise ToolError(f"{escape(path)} is read-only.")
-        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-            raise ToolError(f"{escape(path)} is over {MAX_FILE_BYTES >> 20} MiB. Change it with a command.")
-        return real, file.read()
-    return real, None
-
-
-def _change(
-    context: ToolContext,
-    path: str,
-    real: Path,
-    old: bytes | None,
-    new: bytes,
-    outcome: Outcome,
-    token: CancelToken,
-) -> Action:
-    workspace = context.workspace
-    protected = workspace.is_protected(workspace.locate(path)) or workspace.is_protected(real)
-    intent = Intent(
-        paths=workspace.spellings(path, real),
-        diffs=diffs(escape(real), old, new, workspace.redact),
-        protected=protected,
-        caution=workspace.caution([real]),
-        whole_diffs=lambda: whole_diffs(escape(real), old, new, workspace.redact),
-    )
-
-    def confirm() -> None:
-        if workspace.resolve(path, write=True) != real:
-            raise changed_meanwhile(path)
-
-    def run() -> Outcome:
-        rewrite = Rewrite(real, path, None if old is None else Content(old), Content(new))
-        patiently(lambda: rewrite_all([rewrite], confirm, token), token)
-        workspace.note_approved([real])
-        if outcome.seen:
-            context.seen.note(outcome.seen)
-        return msgspec.structs.replace(outcome, diffs=intent.diffs)
-
-    return Action(run, intent)
 
 
 def digest(data: bytes) -> str:
