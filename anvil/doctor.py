@@ -21,9 +21,8 @@ from anvil.listings import list_agents
 from anvil.permissions.trust import Grant, describe_hook
 from anvil.prompts.slash_commands import usable_files
 from anvil.runtime import Runtime
-from anvil.sessions.rules import rules_for
 from anvil.sessions.runtime_services import RuntimeServices
-from anvil.sessions.team import PromptInstructions
+from anvil.sessions.team import PromptInstructions, rules_for
 from anvil.tools.registry import BUILT_IN
 from anvil.workspace.workspace import Workspace
 
@@ -87,10 +86,9 @@ class Report:
         self._setup = runtime.team_setup(cwd, self._catalog.team_files, self._catalog.commands)
         self._workspace = Workspace(cwd, environ=runtime.environ, private=runtime.dirs.private)
         self._written = [*runtime.rules, *self._setup.rules]
-        self._host_tools = runtime.tools().host_names
         # No server is started, so a rule that names one is taken on trust.
         of_servers = [rule.value for rule in self._written if rule.value.startswith("mcp__")]
-        tools = [KnownTool(name) for name in (*BUILT_IN, *self._host_tools, *of_servers)]
+        tools = [KnownTool(name) for name in (*BUILT_IN, *runtime.tools().host_names, *of_servers)]
         self._workspace.rules, self._unknown = rules_for(self._written, tools, self._workspace)
         self._instructions = PromptInstructions(runtime, self._workspace)
 
@@ -181,7 +179,7 @@ class Report:
             for item in () if grant.trusted else grant.items:
                 yield Finding(item, self._short(grant.path), "not trusted; see `anvil trust`")
         for problem in (
-            *list_agents(catalog, self._host_tools, runtime.settings.model_aliases).diagnostics,
+            *list_agents(runtime, catalog).diagnostics,
             *setup.problems,
             *setup.switched_off,
             *catalog.unused,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable
 
 import msgspec
 
-from anvil.catalog import tool_names
 from anvil.catalog.discovery import Catalog, FoundAgent, check_models, check_tools
 from anvil.catalog.files import Diagnostic
+from anvil.catalog.tool_names import KnownTool, select
+from anvil.sessions.runtime_services import RuntimeServices
 from anvil.tools.registry import BUILT_IN, TASK
 
 
@@ -37,30 +38,26 @@ class AgentListing(msgspec.Struct, frozen=True):
     diagnostics: tuple[Diagnostic, ...]
 
 
-def list_agents(catalog: Catalog, host_tools: Sequence[str], aliases: Collection[str]) -> AgentListing:
+def list_agents(runtime: RuntimeServices, catalog: Catalog) -> AgentListing:
     """No server is started for a listing, so an entry that names one is taken on trust."""
-    written = (
-        entry
-        for found in catalog.agents
-        for entry in (*(found.agent.tools or ()), *found.agent.disallowed_tools)
-    )
-    from_servers = (entry for entry in written if entry.casefold().startswith("mcp__") and "(" not in entry)
-    names = dict.fromkeys((*(name for name in BUILT_IN if name != TASK), *host_tools))
-    local = [tool_names.KnownTool(name) for name in names]
-    known = local + [tool_names.KnownTool(entry) for entry in dict.fromkeys(from_servers)]
-    agents = tuple(_describe(found, local) for found in catalog.agents)
-    return AgentListing(
-        agents, (*catalog.diagnostics, *check_tools(catalog, known), *check_models(catalog, aliases))
-    )
+    names = dict.fromkeys((*(name for name in BUILT_IN if name != TASK), *runtime.tools().host_names))
+    local = [KnownTool(name) for name in names]
+    agents = [found.agent for found in catalog.agents]
+    entries = (entry for agent in agents for entry in (*(agent.tools or ()), *agent.disallowed_tools))
+    known = local + _of_servers(entry for entry in dict.fromkeys(entries) if "(" not in entry)
+    problems = (*check_tools(catalog, known), *check_models(catalog, runtime.settings.model_aliases))
+    described = tuple(_describe(found, local) for found in catalog.agents)
+    return AgentListing(described, (*catalog.diagnostics, *problems))
 
 
-def _describe(found: FoundAgent, local: Sequence[tool_names.KnownTool]) -> AgentInfo:
+def _of_servers(entries: Iterable[str]) -> list[KnownTool]:
+    return [KnownTool(entry) for entry in entries if entry.casefold().startswith("mcp__")]
+
+
+def _describe(found: FoundAgent, local: list[KnownTool]) -> AgentInfo:
     agent, tools = found.agent, None
     if agent.tools is not None or agent.disallowed_tools:
-        from_servers = [
-            tool_names.KnownTool(e) for e in agent.tools or () if e.casefold().startswith("mcp__")
-        ]
-        tools = tuple(tool_names.select([*local, *from_servers], agent.tools, agent.disallowed_tools))
+        tools = tuple(select(local + _of_servers(agent.tools or ()), agent.tools, agent.disallowed_tools))
     return AgentInfo(
         agent.name,
         agent.description,

@@ -164,9 +164,7 @@ class Runtime:
         from anvil.sessions.stored import read_session
 
         self._check_open()
-        if self._services.stores and not self._services.has_store:
-            raise UnknownSessionError(unknown(checked_id(session_id)))
-        return read_session(self._services.store(), checked_id(session_id), lanes=lanes)
+        return read_session(self._services, checked_id(session_id), lanes=lanes)
 
     def list_sessions(
         self,
@@ -194,9 +192,7 @@ class Runtime:
         from anvil.listings import list_agents
 
         self._check_open()
-        host_tools = self._services.tools().host_names
-        catalog = self._services.discovery.scan(checked_directory(cwd))
-        return list_agents(catalog, host_tools, self._services.settings.model_aliases)
+        return list_agents(self._services, self._services.discovery.scan(checked_directory(cwd)))
 
     def default_model(self) -> str:
         """The model that a new session would use. Raises ``ConfigError`` if none can be used."""

@@ -12,7 +12,7 @@ from anvil.core.tool import RULE_EFFECTS, Access, Intent, Label, RuleEffect
 from anvil.permissions.policy import PermissionCheck, Policy, Verdict
 from anvil.permissions.rules import Origin
 from anvil.permissions.written_rules import parse_rules
-from anvil.sessions.rules import rules_for
+from anvil.sessions.team import rules_for
 from anvil.tools.registry import BUILT_IN
 from anvil.workspace.workspace import DiskView, Workspace
 from benchmarks.rig import command

@@ -18,54 +18,51 @@ from anvil.engine.prompt_config import AnswerReviewer, CallHooks
 from anvil.hooks.call_hooks import CommandCallHooks, StopHooks
 from anvil.hooks.claude_format import TranscriptFile
 from anvil.hooks.hook_runner import HookRunner
-from anvil.permissions.rules import Rules
+from anvil.permissions.rules import Rules, WrittenRule
 from anvil.permissions.trust import ActiveHook, origin_of
 from anvil.permissions.written_rules import parse_rules
 from anvil.sessions.resources import SessionResources
-from anvil.sessions.rules import rules_for
-from anvil.tools.registry import Toolbox
 from anvil.workspace.workspace import Workspace
 
 logger = logging.getLogger("anvil")
 
 
 class SessionHooks:
-    """Made for the first prompt that has a trusted hook. ``source`` is what ``SessionStart`` is told next."""
+    """Fires a session's hooks. It is made for the first prompt that has a trusted one."""
 
     def __init__(self, session: SessionResources, warn: Callable[[str], object]) -> None:
-        self.source: str | None = "startup"
+        self.source: str | None = "startup"  # What SessionStart is told next, if it is due.
         self._context: list[str] = []  # From SessionStart, until a prompt has carried it to the model.
         self._session = session
         self._warn = warn
         self._hooks: Sequence[ActiveHook] = ()
         self._runner: HookRunner
         self._compiled: Callable[[str, str, Owner], Rules]
-        journal, workspace = session.journal, session.workspace
-        self._transcript = TranscriptFile(workspace.outputs, session.id, workspace.redact)
+        self._transcript = TranscriptFile(session.workspace.outputs, session.id, session.workspace.redact)
         if session.runtime.stores:
-            self._transcript.add([each.record for each in journal.read() if each.lane is None])
-        journal.watcher = self._transcript.add
+            self._transcript.add([each.record for each in session.journal.read() if each.lane is None])
+        session.journal.watcher = self._transcript.add
         session.on_close.callback(self._transcript.remove)
         session.on_close.callback(self._end)
 
-    def refresh(self, hooks: Sequence[ActiveHook], toolbox: Toolbox) -> None:
-        session, settings = self._session, self._session.settings
+    def refresh(self, hooks: Sequence[ActiveHook], compile: Callable[[list[WrittenRule]], Rules]) -> None:
+        """Take up the hooks that are in force. ``compile`` is for their conditions."""
+        root, settings = str(self._session.workspace.root), self._session.settings
         # --trust is for whatever the files hold. But a confined command must not get out through a script.
-        self._hooks = (
-            [replace(h, scripts={}) for h in hooks] if settings.trust and not settings.sandbox else hooks
-        )
+        if settings.trust and not settings.sandbox:
+            hooks = [replace(hook, scripts={}) for hook in hooks]
+        self._hooks = hooks
         self._transcript.path()  # So that records do not pile up in memory if hooks seldom run.
         self._runner = self._make_runner(self._warn)
 
         @functools.cache
         def compiled(condition: str, path: str, owner: Owner) -> Rules:
-            written = parse_rules("ask", condition, origin_of(path, owner, str(session.workspace.root)))
-            return rules_for(written, toolbox.nameable, session.workspace)[0]
+            return compile(parse_rules("ask", condition, origin_of(path, owner, root)))
 
         self._compiled = compiled
 
     def _condition(self, active: ActiveHook) -> Rules:
-        """For the latest tools, since a server may add some in mid-prompt."""
+        """Return a hook's condition as compiled for the latest tools. A server may add some in mid-prompt."""
         return self._compiled(active.hook.condition, active.path, active.owner)
 
     def take_context(self) -> list[str]:

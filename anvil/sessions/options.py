@@ -99,7 +99,7 @@ def session_settings(shared: Settings, options: SessionOptions) -> Settings:
 def session_tools(
     runtime: RuntimeServices, own: Sequence[Callable[..., Any]] | None
 ) -> Callable[[], ToolChoice]:
-    """Without tools of the session's own, nothing is loaded before the first prompt."""
+    """Return what gives the session's tools. Without any of its own, none loads before the first prompt."""
     if not own:
         return runtime.tools
     choice = runtime.tools().with_more(checked_list(own, "tools"))

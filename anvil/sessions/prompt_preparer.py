@@ -25,6 +25,7 @@ from anvil.engine.progress import PromptProgress
 from anvil.engine.prompt_config import (
     CompactNow,
     DirectAnswer,
+    OutputCheck,
     Prepared,
     PromptConfig,
     Retooling,
@@ -76,25 +77,22 @@ class SessionPromptPreparer:
             case "undo" | "redo" | "diff":
                 from anvil.undo import commands
 
+                snapshots = session.snapshots
                 if command == "undo":
-                    return UndoNow(
-                        lambda: commands.undo(session.snapshots, arguments, session.confirm, token)
-                    )
+                    return UndoNow(lambda: commands.undo(snapshots, arguments, session.confirm, token))
                 if command == "redo":
-                    return UndoNow(lambda: commands.redo(session.snapshots, arguments, token))
-                return DirectAnswer(commands.diff(session.snapshots, arguments))
+                    return UndoNow(lambda: commands.redo(snapshots, arguments, token))
+                return DirectAnswer(commands.diff(snapshots, arguments))
             case "compact":
                 if team.hooks:
                     team.hooks.source = "compact"
                 config = self._config(catalog, state, environment, token, checks=False)
                 return CompactNow(config.model, arguments, config)
-        invoked = [
-            activation(each, session.workspace, arguments) for each in catalog.skills if each.name == command
-        ]
+        skills = [skill for skill in catalog.skills if skill.name == command]
+        invoked = [activation(skill, session.workspace, arguments) for skill in skills]
         state, file = replace(state, skills=(*state.skills, *invoked)), _command_file(catalog, command)
-        config = self._config(
-            catalog, state, environment, token, file, schema_of(prompt), converter_of(prompt)
-        )
+        output = self._output_check(schema_of(prompt), converter_of(prompt))
+        config = self._config(catalog, state, environment, token, file, output)
         if team.hooks:
             team.hooks.start(state.context_tokens > 0, token)
         refusal, context = team.hooks.submit(parts, token) if team.hooks else (None, [])
@@ -103,7 +101,7 @@ class SessionPromptPreparer:
 
         def with_opening(*expanded: Hint) -> PromptConfig:
             from_hooks = [*(team.hooks.take_context() if team.hooks else ()), *context]
-            schemas = [config.output.schema] if config.output else []
+            schemas = [output.schema] if output else []
             added = (
                 *(Hint(skill.instructions) for skill in invoked),
                 *expanded,
@@ -117,9 +115,8 @@ class SessionPromptPreparer:
     def resume(self, progress: PromptProgress, state: SessionState, token: CancelToken) -> PromptConfig:
         environment, catalog = self._start_describing(state, token), self._scan()
         command, _ = slash_commands.parse(progress.request.parts, catalog)
-        config = self._config(
-            catalog, state, environment, token, _command_file(catalog, command), progress.schema
-        )
+        file, output = _command_file(catalog, command), self._output_check(progress.schema)
+        config = self._config(catalog, state, environment, token, file, output)
         if self._team.hooks:
             self._team.hooks.start(True, token)
         return config
@@ -131,7 +128,7 @@ class SessionPromptPreparer:
         return self._work(token).check(token)
 
     def _start_describing(self, state: SessionState, token: CancelToken) -> Callable[[], Environment]:
-        """Describe it once a session, so that caches hit. One loaded on a later day has no cache to lose."""
+        """Describe the environment once a session, so that caches hit. A load on a later day does it anew."""
         stored = state.environment if state.environment and state.environment.date == today() else None
         if known := self._environment or stored:
             return lambda: known
@@ -147,6 +144,15 @@ class SessionPromptPreparer:
             self._emit(CommandsUpdated(available))
         return catalog
 
+    def _output_check(
+        self, schema: OutputSchema | None, convert: Converter | None = None
+    ) -> OutputCheck | None:
+        if not schema:
+            return None
+        from anvil.prompts.structured_output import SchemaCheck
+
+        return SchemaCheck(schema.name, schema.schema, self._session.runtime.environ, convert)
+
     def _config(
         self,
         catalog: Catalog,
@@ -154,8 +160,7 @@ class SessionPromptPreparer:
         environment: Callable[[], Environment],
         token: CancelToken,
         command: CommandFile | None = None,
-        schema: OutputSchema | None = None,
-        convert: Converter | None = None,
+        output: OutputCheck | None = None,
         *,
         checks: bool = True,
     ) -> PromptConfig:
@@ -167,11 +172,6 @@ class SessionPromptPreparer:
                 open_files(skill, session.workspace)
         toolbox, choice = team.refresh(catalog, token, command), session.models.choose(token)
         session.workspace.note_mutation()  # The user may have changed anything since the last prompt.
-        output = None
-        if schema:
-            from anvil.prompts.structured_output import SchemaCheck
-
-            output = SchemaCheck(schema.name, schema.schema, session.runtime.environ, convert)
         root = RootTools(session, team, catalog, toolbox, choice, state, environment)
         self._environment = root.environment
         has_attempts = settings.attempts > 1 and session.permissions.mode != "plan"
@@ -219,7 +219,7 @@ class SessionPromptPreparer:
 
 
 def _command_file(catalog: Catalog, name: str) -> CommandFile | None:
-    """A skill of the same name wins."""
+    """Return the command file of this name, unless a skill has the name too."""
     if any(skill.name == name for skill in catalog.skills):
         return None
     return next((each for each in catalog.commands if each.name == name), None)
@@ -251,10 +251,8 @@ class RootTools:
 
     def given_to(self, config: PromptConfig, toolbox: Toolbox) -> PromptConfig:
         session, traits, kept = self._session, self.model.traits, self._kept
-        tools, rules = (
-            toolbox.tools_for(toolbox.context.for_model(traits, self._seen)),
-            session.workspace.rules,
-        )
+        rules = session.workspace.rules
+        tools = toolbox.tools_for(toolbox.context.for_model(traits, self._seen))
         if kept.skills:  # It stays when the last skill has gone, and keeps its description.
             tools[ActivateSkill.name] = skills = ActivateSkill(toolbox.context)
             skills.description = kept.skills
@@ -291,26 +289,16 @@ class RootTools:
         offered = self._session.tools().offered
         has_skills = ActivateSkill.name in offered and ActivateSkill.is_offered(context)
         agents = listing_of(self._catalog) if TASK in offered else ""
-        texts = (
-            self._team.instructions.text,
-            agents,
-            ActivateSkill(context).description if has_skills else "",
-        )
+        skills = ActivateSkill(context).description if has_skills else ""
+        texts = (self._team.instructions.text, agents, skills)
         return Briefing(*(storable(self._session.workspace.redact(text)) for text in texts))
 
     def _system(self, briefing: Briefing, *, can_delegate: bool) -> str:
-        session, checks = self._session, self._session.checks
+        traits, workspace, checks = self.model.traits, self._session.workspace, self._session.checks
         environment = f"{self.environment.text}\n{mode_line(self.environment.mode)}"
-        system = root_prompt(
-            self.model.traits,
-            session.workspace,
-            environment,
-            briefing.instructions,
-            can_delegate=can_delegate,
-        )
-        return "\n\n".join(
-            filter(None, (system, session.settings.instructions, checks.notice if checks else ""))
-        )
+        system = root_prompt(traits, workspace, environment, briefing.instructions, can_delegate=can_delegate)
+        parts = (system, self._session.settings.instructions, checks.notice if checks else "")
+        return "\n\n".join(filter(None, parts))
 
     def _lanes(self, toolbox: Toolbox, open_model: Callable[[Agent], Model]) -> LaneBuilder:
         return LaneBuilder(

@@ -29,8 +29,7 @@ from anvil.sessions.options import (
     session_settings,
     session_tools,
 )
-from anvil.sessions.rules import configured_rules
-from anvil.sessions.runtime_services import OnDemand, RuntimeServices
+from anvil.sessions.runtime_services import OnDemand, RuntimeServices, configured_rules
 from anvil.store.session_journal import SessionJournal, StoredJournal
 from anvil.tools.background import BackgroundCommands
 from anvil.undo.session_snapshots import SessionSnapshots

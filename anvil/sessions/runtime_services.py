@@ -23,16 +23,30 @@ from anvil.catalog.files import Diagnostic
 from anvil.catalog.team_file import TeamFile
 from anvil.config.app_dirs import AppDirs, git_root, home_folder
 from anvil.config.credentials import CredentialFile
-from anvil.config.settings import McpServer, load_settings
+from anvil.config.settings import McpServer, Settings, load_settings
 from anvil.core.errors import ClosedError, ConfigError, ToolError, UsageError
 from anvil.core.redaction import Redactor
-from anvil.core.tool import Confirm
+from anvil.core.tool import RULE_EFFECTS, Confirm
 from anvil.mcp.hub import McpHub
 from anvil.permissions.remembered import RememberedApprovals
+from anvil.permissions.rules import Origin, WrittenRule
 from anvil.providers.registry import ModelSource, Providers
-from anvil.sessions.rules import configured_rules
 from anvil.store.session_journal import NO_STORE
 from anvil.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from anvil.event_loop import EventLoopThread
+    from anvil.lanes.scratch import Scratch
+    from anvil.permissions.trust import TeamSetup, TrustStore
+    from anvil.sandbox.sandbox import SessionSandbox
+    from anvil.sessions.tool_choice import ToolChoice
+    from anvil.store.store import Store
+    from anvil.undo.watching import Baselines
+
+
+logger = logging.getLogger("anvil")
+
+CLOSE_SECONDS = 2
 
 T = TypeVar("T")
 
@@ -59,21 +73,6 @@ class OnDemand(Generic[T]):
             self._closed = True
         if self._close and self._value is not None:
             self._close(self._value)
-
-
-if TYPE_CHECKING:
-    from anvil.event_loop import EventLoopThread
-    from anvil.lanes.scratch import Scratch
-    from anvil.permissions.trust import TeamSetup, TrustStore
-    from anvil.sandbox.sandbox import SessionSandbox
-    from anvil.sessions.tool_choice import ToolChoice
-    from anvil.store.store import Store
-    from anvil.undo.watching import Baselines
-
-
-logger = logging.getLogger("anvil")
-
-CLOSE_SECONDS = 2
 
 
 class RuntimeServices:
@@ -117,9 +116,9 @@ class RuntimeServices:
         self.environ = self.providers.environ_without_keys()
 
         def choose_tools() -> ToolChoice:
-            from anvil.sessions.tool_choice import ToolChoice
+            from anvil.sessions.tool_choice import ToolChoice, offered_tools
 
-            return ToolChoice(settings, builtin_tools, tools, has_agents=bool(agents))
+            return ToolChoice(offered_tools(builtin_tools, settings, has_agents=bool(agents)), tools)
 
         self.tools = OnDemand(choose_tools)
         if tools or builtin_tools is not None:
@@ -151,7 +150,7 @@ class RuntimeServices:
             self.providers.learn_keys(secrets)
 
     def qualify(self, model: str) -> str:
-        """The full name of a model that came as an argument."""
+        """Return the full name of a model that came as an argument."""
         if not isinstance(model, str):
             raise UsageError(f"A model is named by text, as provider::name, not {model!r:.80}.")
         with from_an_argument():
@@ -163,7 +162,7 @@ class RuntimeServices:
         return catalog
 
     def report(self, diagnostics: Iterable[Diagnostic]) -> None:
-        """Log each one once."""
+        """Log the diagnostics that have not been logged before."""
         with self._lock:
             news = [diagnostic for diagnostic in diagnostics if diagnostic not in self._reported]
             self._reported.update(news)
@@ -246,6 +245,23 @@ class RuntimeServices:
         from anvil.undo.watching import Baselines
 
         return Baselines(self.dirs.data)
+
+
+def configured_rules(settings: Settings, arguments: Mapping[str, Any]) -> list[WrittenRule]:
+    """Parse the settings ``deny``, ``ask`` and ``allow``. One that is no rule is an error."""
+    rules: list[WrittenRule] = []
+    for effect in RULE_EFFECTS:
+        for entry in getattr(settings, effect):
+            from anvil.permissions.written_rules import parse_rules
+
+            is_argument = entry in arguments.get(effect, ())
+            origin = Origin(f"--{effect}" if is_argument else "the config")
+            with from_an_argument(is_argument):
+                try:
+                    rules += parse_rules(effect, entry, origin)
+                except ValueError as error:
+                    raise ConfigError(f"{effect}: {error}.") from None
+    return rules
 
 
 def _start_event_loop() -> EventLoopThread:

@@ -7,25 +7,21 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from anvil.config.app_dirs import AppDirs
-from anvil.core.errors import StoreError, ToolError
+from anvil.core.errors import StoreError, ToolError, UnknownSessionError
 from anvil.core.events import CallFinished, Event, PromptStarted
 from anvil.core.records import CallEnded, ChangeProposed, ModelRequested, Replied, StoredRecord
 from anvil.core.values import Usage
 from anvil.engine.history import open_changes, replay, start_of_last_prompt, usage_of
 from anvil.file_names import escape
 from anvil.sessions.runtime_services import RuntimeServices
-from anvil.store.info import SessionInfo
+from anvil.store.info import SessionInfo, unknown
 from anvil.store.session_journal import StoredJournal
 from anvil.workspace.removal import remove
-
-if TYPE_CHECKING:
-    from anvil.store.store import Store
 
 
 class StoredSession(msgspec.Struct, frozen=True):
@@ -42,7 +38,10 @@ class StoredSession(msgspec.Struct, frozen=True):
     events: tuple[Event, ...]
 
 
-def read_session(store: Store, session_id: str, *, lanes: bool) -> StoredSession:
+def read_session(runtime: RuntimeServices, session_id: str, *, lanes: bool) -> StoredSession:
+    if runtime.stores and not runtime.has_store:
+        raise UnknownSessionError(unknown(session_id))
+    store = runtime.store()
     info, is_open = store.query(lambda index: index.look_up(session_id))
     stored = StoredJournal(store, session_id).load(info)
     events = list(replay(session_id, (each for each in stored if lanes or each.lane is None), endings=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,16 +11,18 @@ from msgspec.structs import replace
 
 from anvil.catalog.definitions import CommandFile
 from anvil.catalog.discovery import Catalog, FoundAgent, check_models, check_tools
+from anvil.catalog.files import Diagnostic
 from anvil.catalog.instructions import InstructionFile, InstructionReader, joined
 from anvil.catalog.team_file import check_bypass
+from anvil.catalog.tool_names import KnownTool
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ConfigError
 from anvil.core.events import Event, Notice
 from anvil.core.results import listed, storable
 from anvil.engine.prompt_config import AnswerReviewer, CallHooks, PromptConfig
+from anvil.permissions.rules import NO_RULES, Rules, WrittenRule
 from anvil.prompts.news import NearbyInstructions
 from anvil.sessions.resources import SessionResources
-from anvil.sessions.rules import rules_for
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.tools.base import ToolContext
 from anvil.tools.registry import Toolbox
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class SessionTeam:
-    """What the files come to for one session. ``refresh`` comes before all else for each prompt."""
+    """The rules, hooks and instructions in force in one session. Call ``refresh`` first for each prompt."""
 
     def __init__(self, session: SessionResources, emit: Callable[[Event], object]) -> None:
         self._session = session
@@ -79,7 +81,8 @@ class SessionTeam:
 
             self.hooks = SessionHooks(session, self._warn)
         if self.hooks:
-            self.hooks.refresh(setup.hooks if setup else (), toolbox)
+            hooks = setup.hooks if setup else ()
+            self.hooks.refresh(hooks, lambda condition: rules_for(condition, toolbox.nameable, workspace)[0])
         return toolbox
 
     def _toolbox(self, catalog: Catalog, token: CancelToken) -> Toolbox:
@@ -94,7 +97,7 @@ class SessionTeam:
         return toolbox
 
     def equip_root(self, config: PromptConfig) -> PromptConfig:
-        """Stop hooks come before the other reviewers. Work that a hook ends has not met their demands."""
+        """Add the hooks. Stop hooks review first, and work that a hook ends has not satisfied the others."""
         call_hooks, reviewers = None, config.reviewers
         if self.hooks:
             call_hooks, first = self.hooks.for_root(must_finish=bool(config.output or reviewers))
@@ -169,3 +172,25 @@ class PromptInstructions:
             return "it is among Anvil's own files"
         rule = self._workspace.hidden().match(path)
         return rule and f"the rule {rule} covers it"
+
+
+def rules_for(
+    written: Sequence[WrittenRule],
+    tools: Sequence[KnownTool],
+    workspace: Workspace,
+    environ: Mapping[str, str] | None = None,
+) -> tuple[Rules, list[Diagnostic]]:
+    """Compile rules. ``environ`` says where ``~`` is, so that a session's own ``HOME`` moves no rule."""
+    if not written:
+        return NO_RULES, []
+    from anvil.permissions.written_rules import Places, compile_rules, unknown_tools
+
+    others = tuple(str(folder) for folder in (workspace.root, *workspace.additional))
+    places = Places(str(workspace.cwd), (environ or workspace.environ).get("HOME", "/nonexistent"), others)
+    return compile_rules(written, tools, places), list(map(_no_such_tool, unknown_tools(written, tools)))
+
+
+def _no_such_tool(rule: WrittenRule) -> Diagnostic:
+    is_a_program = rule.value.islower() and not rule.value.startswith("mcp__")
+    advice = f" For a command, write Bash({rule.value}:*)." if is_a_program else ""
+    return Diagnostic(rule.origin.name, f"{rule.effect}: no tool is named {rule.value!r}.{advice}")

@@ -25,7 +25,7 @@ def journal_path(index: Path, session: str) -> Path:
 
 
 class JournalFile:
-    """Its owner makes sure that one thread uses it at a time, and that no other process writes it."""
+    """Reads and appends records. One thread may use it at a time, and no other process may write the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,7 +33,7 @@ class JournalFile:
         self._position = 0
         self._descriptor: int | None = None
         # Lines that failed stay here and go first next time. So a full disk leaves no hole in a session.
-        self.unwritten = b""
+        self._unwritten = b""
 
     def read(self) -> list[StoredRecord]:
         """Return the records. Raises ``OSError``, or ``ValueError`` for a damaged line."""
@@ -46,20 +46,20 @@ class JournalFile:
         return stored
 
     def append(self, lane: str | None, records: Sequence[Record]) -> None:
-        """Raises ``StoreError`` and takes none if one cannot be encoded. After ``OSError`` they wait."""
+        """Write records, or none if one cannot be encoded. After an ``OSError`` they wait for the next."""
         now = round(time.time(), 3)
         stored = [StoredRecord(self._position + n, now, lane, each) for n, each in enumerate(records, 1)]
         try:
-            self.unwritten += msgspec.json.Encoder().encode_lines(stored)
+            self._unwritten += msgspec.json.Encoder().encode_lines(stored)
         except (TypeError, ValueError, RecursionError) as error:
             raise StoreError(f"A record cannot be stored: {error}") from None
         self._position += len(stored)
-        if self.unwritten:
+        if self._unwritten:
             self._flush()
 
     def fill(self, stored: Sequence[StoredRecord]) -> None:
         """Write a new file that holds these records with their own times. Raises ``OSError``."""
-        self.unwritten = msgspec.json.Encoder().encode_lines(stored)
+        self._unwritten = msgspec.json.Encoder().encode_lines(stored)
         try:
             self._flush()
         finally:
@@ -76,17 +76,18 @@ class JournalFile:
             if not self._size:
                 self.path.parent.mkdir(0o700, exist_ok=True)
             self._descriptor = os.open(self.path, os.O_WRONLY | (0 if self._size else os.O_CREAT), 0o600)
-        done, data = 0, memoryview(self.unwritten)
+        done, data = 0, memoryview(self._unwritten)
         while done < len(data):
             done += os.pwrite(self._descriptor, data[done:], self._size + done)
-        self._size, self.unwritten = self._size + done, b""
+        self._size, self._unwritten = self._size + done, b""
 
     def _scan(self) -> tuple[list[StoredRecord], int]:
         data = self.path.read_bytes() if os.path.lexists(self.path) else b""
         decode, stored = msgspec.json.Decoder(StoredRecord).decode, list[StoredRecord]()
         for number, line in enumerate(io.BytesIO(data), 1):
             try:
-                stored += [decode(line)] if line.endswith(b"\n") else []
+                if line.endswith(b"\n"):
+                    stored.append(decode(line))
             except (msgspec.DecodeError, UnicodeError) as error:
                 raise ValueError(f"line {number}: {error}") from None
         return stored, data.rfind(b"\n") + 1

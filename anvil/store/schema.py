@@ -104,7 +104,7 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
 
 
 def scrub(database: sqlite3.Connection) -> None:
-    """Deleted text lives on in the write-ahead log, and wherever SQLite once moved a row out of a page.
+    """Erase deleted text from the write-ahead log, and from wherever SQLite once moved a row out of a page.
 
     ``secure_delete`` does not reach those old copies. Only rebuilding the file does.
     """
@@ -125,7 +125,7 @@ def _refuse_truncated(path: Path) -> None:
 
 
 def _version(database: sqlite3.Connection, path: Path, newest: int) -> int:
-    """Only reads, so that a file which is not ours to change stays as it is."""
+    """Return the format's version. It only reads, so that a file which is not ours stays as it is."""
     version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > newest:
         raise StoreError(

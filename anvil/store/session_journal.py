@@ -34,7 +34,7 @@ class SessionJournal:
         self.session = session
         self.choices = choices or Choices()
         self.title: str | None = None
-        self.watcher: Callable[[Sequence[Record]], object] | None = None  # Of the root's. It is quick.
+        self.watcher: Callable[[Sequence[Record]], object] | None = None  # Gets the root's, and is quick.
 
     def write(
         self, lane: str | None, records: Sequence[Record], then: Callable[[str | None], object] | None = None
@@ -161,7 +161,7 @@ def _tells_of_lanes(record: Record) -> bool:
 
 
 def _title(records: Iterable[Record]) -> str | None:
-    """The start of the first prompt that has text."""
+    """Return the start of the first prompt that has text."""
     for record in records:
         parts = record.parts if isinstance(record, UserMessage) else ()
         if words := [word for part in parts if isinstance(part, Text) for word in part.text[:1000].split()]:

@@ -89,7 +89,7 @@ class Store:
 
 
 def make_room_to_delete(path: Path, session: str) -> None:
-    """On a full disk the index cannot be opened, so the journal that is to be deleted goes first.
+    """Delete a session's journal at once if the disk is so full that the index could not be opened.
 
     The index has no shared memory only while no process uses it. So nobody has the session open.
     """
@@ -175,7 +175,7 @@ class SessionIndex:
             return list(itertools.islice(wanted, limit))
 
     def delete(self, session: str) -> None:
-        """The journal goes first: that needs no room on the disk, and makes some for the rest."""
+        """Erase a session. Its journal goes first, which needs no room on the disk and makes some."""
         with schema.transaction(self._sql):
             self._exists_unowned(session)
             journal_path(self._path, session).unlink(missing_ok=True)
