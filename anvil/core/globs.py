@@ -20,10 +20,9 @@ def alternatives(pattern: str) -> list[str]:
         return [pattern]
     import bracex
 
+    literal = re.sub(r"[\\$]", r"\\\g<0>", pattern)
     try:
-        return list(
-            dict.fromkeys(bracex.iexpand(re.sub(r"[\\$]", r"\\\g<0>", pattern), limit=MAX_ALTERNATIVES))
-        )
+        return list(dict.fromkeys(bracex.iexpand(literal, limit=MAX_ALTERNATIVES)))
     except bracex.ExpansionLimitException:
         raise ToolError(_TOO_MANY) from None
 
@@ -35,7 +34,8 @@ class Glob:
         from wcmatch import glob
 
         def readings(name: str) -> set[str]:
-            return {name.replace("\\", r"\\"), *[glob.escape(name)] * ("[" in name)}
+            as_pattern = name.replace("\\", r"\\")
+            return {as_pattern, glob.escape(name)} if "[" in name else {as_pattern}
 
         choices = (
             "/".join(names)

@@ -112,11 +112,11 @@ class Model(Protocol):
 
     @property
     def name(self) -> str:
-        """As ``provider::name``."""
+        """The model's name, as ``provider::name``."""
 
     @property
     def context_window(self) -> int | None:
-        """In tokens, where known."""
+        """The size of the context window in tokens, where known."""
 
     @property
     def traits(self) -> ModelTraits: ...

@@ -23,9 +23,7 @@ class Prompt(msgspec.Struct, frozen=True):
     schema_name: str = "response"
 
     def __post_init__(self) -> None:
-        if not any(
-            not isinstance(part, Text) or (part.text and not part.text.isspace()) for part in parts_of(self)
-        ):
+        if all(isinstance(part, Text) and (not part.text or part.text.isspace()) for part in parts_of(self)):
             raise UsageError("The prompt is empty.")
 
 
@@ -65,12 +63,12 @@ def schema_of(prompt: Prompt) -> OutputSchema | None:
 
 
 def first_text(parts: Sequence[Part]) -> str:
-    """Where a slash command would stand."""
+    """Return the first text of a prompt, where a slash command would stand."""
     return next((part.text for part in parts if isinstance(part, Text)), "").lstrip()
 
 
 def may_be_a_command(parts: Sequence[Part]) -> bool:
-    """Whether it starts with ``/word``. Only a scan of the skills can tell for certain."""
+    """Whether a prompt starts with ``/word``. Only a scan of the skills can tell for certain."""
     return bool(re.match(r"/[^\s/]+(\s|$)", first_text(parts)))
 
 

@@ -36,7 +36,7 @@ class Resumed(Value, frozen=True, tag="resumed"):
 
 
 class ModelRequested(Value, frozen=True, tag="request"):
-    """One request to a model is over, however it ended. ``usage`` covers all of its attempts.
+    """One request to a model is over, however it ended. ``usage`` covers all of its tries.
 
     Format 1 kept no model, so a migrated prompt has one such record for all its requests, with none.
     """
@@ -55,7 +55,7 @@ class PermissionAnswered(Value, frozen=True, tag="answered"):
 
 
 class Replied(Value, frozen=True, tag="replied"):
-    """``cards`` are in dispatch order, and ``order`` gives each one's position in ``reply.calls``."""
+    """A model replied. ``cards`` are in dispatch order, and ``order`` has their places in the reply."""
 
     reply: ModelReply
     cards: tuple[Card, ...] = ()
@@ -70,7 +70,7 @@ class CalledFirst(Value, frozen=True, tag="called_first"):
 
 
 class CallBegan(Value, frozen=True, tag="began"):
-    """``mutates`` is for a call that can change the workspace, and ``watched`` if undo looked first."""
+    """A call starts. It ``mutates`` if it can change the workspace, and is ``watched`` if undo saw it."""
 
     card_id: str
     mutates: bool = False
@@ -114,10 +114,7 @@ class Checked(Value, frozen=True, tag="checked"):
 
 
 class ChangeProposed(Value, frozen=True, tag="proposed"):
-    """The lane ``lane`` has ended, and its change is ``commit`` in the store.
-
-    ``answer`` is its last message.
-    """
+    """The lane ``lane`` has ended with this ``answer``, and its change is ``commit`` in the store."""
 
     card_id: str
     lane: str
@@ -162,9 +159,9 @@ class CallEnded(Value, frozen=True, tag="ended"):
 
 
 class Summarized(Value, frozen=True, tag="summarized"):
-    """``text`` replaces all but the last ``keep`` entries and, if ``keep_request``, the latest request.
+    """A summary replaces all but the last ``keep`` entries and, if ``keep_request``, the latest request.
 
-    ``carried`` follows it: the skills and the plan that are in force, word for word.
+    ``carried`` follows its ``text``: the skills and the plan that are in force, word for word.
     """
 
     text: str

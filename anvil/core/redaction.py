@@ -37,12 +37,10 @@ _NO_SECRET = (
 def looks_secret(name: str, value: str) -> bool:
     """Tell whether an environment variable seems to hold a secret, by its name or its value."""
     if setting := re.fullmatch(r"GIT_CONFIG_(KEY|VALUE)_\d+", name):
-        return setting[1] == "VALUE" and bool(
-            re.search(_SECRET_VALUE, value) or "authorization:" in value.lower()
-        )
-    return name not in ("PATH", "HOME", "PWD", "OLDPWD") and bool(
-        re.search(_SECRET_NAME, name) or re.search(_SECRET_VALUE, value)
-    )
+        is_value = setting[1] == "VALUE"
+        return is_value and bool(re.search(_SECRET_VALUE, value) or "authorization:" in value.lower())
+    is_folder = name in ("PATH", "HOME", "PWD", "OLDPWD")
+    return not is_folder and bool(re.search(_SECRET_NAME, name) or re.search(_SECRET_VALUE, value))
 
 
 def secrets_in(environ: Mapping[str, str]) -> Iterator[str]:
@@ -156,7 +154,7 @@ def _without_password(found: re.Match[str]) -> str:
 
 
 def _is_secret(key: str) -> bool:
-    """Servers that need no key are given ``x`` or ``ollama``. Hiding such a word would only garble text."""
+    """Tell a real key from a stand-in such as ``x`` or ``ollama``, which to hide would only garble text."""
     return len(key) >= SHORTEST and not re.fullmatch(_NO_SECRET, key)
 
 

@@ -15,7 +15,7 @@ _ALL_OF_IT = ((0, 1 << 62),)
 
 
 class SeenFiles:
-    """The root and each lane have their own.
+    """What the model of the root, or of one lane, has seen of each file.
 
     A tool notes what it shows or writes at once, for the next call of the step. The transcript notes it again
     from the call's record, which changes nothing then, and brings it back when a session is loaded.
@@ -29,7 +29,7 @@ class SeenFiles:
         return self._files.get(path)
 
     def note(self, seen: FileSeen) -> None:
-        """Views of the same content add up. A view of other content replaces them."""
+        """Add a view of a file to those of the same content. A view of other content replaces them."""
         with self._lock:
             known = self._files.get(seen.path)
             if seen.was_cut:  # It takes back what the tool noted.
@@ -61,5 +61,5 @@ class SeenFiles:
 
 
 def spans(candidates: Iterable[Span]) -> tuple[Span, ...]:
-    """Those that are not empty, each once."""
+    """Return the spans that are not empty, each once."""
     return tuple(dict.fromkeys((start, end) for start, end in candidates if start < end))

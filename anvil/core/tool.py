@@ -107,10 +107,10 @@ class Tool(Protocol):
     def spec(self) -> ToolSpec: ...
 
     def access(self, arguments: Arguments) -> Access:
-        """Runs as ``label`` does."""
+        """Say what the call can do. The rules for ``label`` hold here too."""
 
     def label(self, arguments: Arguments) -> Label:
-        """Runs on the session's thread with unchecked arguments: no I/O, and no exception."""
+        """Describe the call, on the session's thread and from unchecked arguments: no I/O, no exception."""
 
     def prepare(self, arguments: Arguments, token: CancelToken) -> Action:
         """Check the call and work out its intent, changing nothing. Top-level nulls are already removed."""
@@ -131,7 +131,7 @@ class ProgressFeed:
         self._call_off: Callable[[], object] | None = None
 
     def report(self, latest: str | Callable[[], str]) -> None:
-        """Replace what is shown. A function is called only when its turn comes, and must be quick."""
+        """Replace what is shown. A function is called only when it is due, and must be quick."""
         with self._lock:
             self._latest = latest
             if self._watcher and not self._call_off:
@@ -141,7 +141,7 @@ class ProgressFeed:
         self._watcher = show, later
 
     def close(self) -> None:
-        """Once this returns, nothing more is shown."""
+        """End the feed. Once this returns, nothing more is shown."""
         with self._lock:
             self._watcher = None
             if self._call_off:

@@ -18,7 +18,7 @@ ERROR_PREFIX = "Error: "
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Immutable, so that threads can share it."""
+    """The base of Anvil's values. They are immutable, so that threads can share them."""
 
 
 class Text(Value, frozen=True, tag="text"):
@@ -258,7 +258,7 @@ class StructuredOutput(msgspec.Struct, frozen=True):
 
 
 class UserMessage(Value, frozen=True, tag="user"):
-    """With ``steers``, it is a message for the prompt that was running, and starts none."""
+    """A message to the model. One that ``steers`` is for the prompt that was running, and starts none."""
 
     parts: tuple[Part, ...]
     steers: bool = False

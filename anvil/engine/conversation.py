@@ -24,13 +24,13 @@ T = TypeVar("T")
 
 
 class Save(Value, frozen=True):
-    """Answered with why the records could not be stored, or None."""
+    """Store records. The answer is why they could not be stored, or None."""
 
     records: Sequence[Record]
 
 
 class Ask(Value, frozen=True):
-    """Answered with an ``Exchange``."""
+    """Send a request to a model. The answer is an ``Exchange``."""
 
     model: Model
     request: ModelRequest
@@ -57,7 +57,7 @@ class Exchange(Value, frozen=True):
 
 
 class Dispatch(Value, frozen=True):
-    """Answered with the outcomes, by dispatch index."""
+    """Run the calls of a step. The answer is their outcomes, by dispatch index."""
 
     calls: Sequence[Call]
 

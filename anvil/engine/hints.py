@@ -34,7 +34,7 @@ def hint(text: str) -> UserMessage:
 
 
 class Cycles:
-    """Follows the steps of one prompt or lane."""
+    """Notices that one prompt or lane takes the same steps again and again."""
 
     def __init__(self) -> None:
         self._recent: deque[int] = deque(maxlen=LONGEST_CYCLE)
@@ -63,7 +63,7 @@ class Cycles:
 
 
 def _fingerprint(call: Call, outcome: Outcome) -> tuple[object, ...]:
-    """Neither the order of the arguments counts, nor the words in which a model describes its call."""
+    """Identify a call with its result, whatever the order of its arguments or its ``description``."""
     arguments = {name: value for name, value in call.arguments.items() if name != "description"}
     return call.card.tool, msgspec.json.encode(arguments, order="sorted"), outcome.text, outcome.images
 
@@ -112,7 +112,7 @@ class Recovery:
         self._was_unfinished = False
 
     def judge(self, reply: ModelReply, config: PromptConfig) -> Fault | None:
-        """Raises ``AnvilError`` at a fault once the model has had its tries."""
+        """Return a reply's fault, if it has one. Raises ``AnvilError`` once the model has had its tries."""
         fault = _fault_of(reply, config)
         if not fault and reply.may_be_unfinished and reply.stop == "end_turn":
             self._was_unfinished = not self._was_unfinished  # Some servers end every answer that way.

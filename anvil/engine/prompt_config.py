@@ -60,10 +60,10 @@ class CallHooks(Protocol):
     def before(self, card: Card, arguments: Arguments, token: CancelToken) -> Screened: ...
 
     def after(self, card: Card, arguments: Arguments, outcome: Outcome, token: CancelToken) -> Outcome:
-        """Returns the call's outcome. A call that raised does not get here."""
+        """Return the outcome that the call ends with. A call that raised does not get here."""
 
     def end_step(self) -> StepNotes:
-        """Runs on the session's thread: no I/O."""
+        """Hand over what the step's hooks left. It runs on the session's thread, so it does no I/O."""
 
 
 class Review(Value, frozen=True):

@@ -56,7 +56,7 @@ class Schedule:
         self.outcomes[index] = outcome
 
     def defer(self, index: int) -> None:
-        """The call has a change to land, so it is taken once more."""
+        """Have a call taken once more, because it has a change to land."""
         self.running.remove(index)
         heapq.heappush(self._landings, index)
 
