@@ -18,7 +18,8 @@ from anvil.batch.messages import Change, Submodule
 from anvil.batch.remotes import GIT_SECS
 from anvil.batch.sources import copy_repository, link_objects
 from anvil.changes.apply import write_edits
-from anvil.changes.snapshots import Snapshotter, statuses
+from anvil.changes.snapshots import Snapshotter
+from anvil.changes.stamps import statuses
 from anvil.changes.store import ChangeStore
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.git import Git

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import itertools
 import math
 import os
@@ -21,6 +20,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from anvil.changes.apply import write_edits
+from anvil.changes.stamps import PERMISSIONS, has_settled, stamp_of, statuses
 from anvil.changes.store import ChangeStore, Edit
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, shortage
@@ -33,23 +33,11 @@ from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
 
 LARGE_FILE_BYTES = 16 << 20  # Git reads such a file itself.
-PERMISSIONS = 0o777
 
 _RULE_FILES = (".gitignore", ".gitattributes")
 _unsettled = itertools.count(1)
 
 Stamps = Mapping[str, int]  # By name.
-
-
-def stamp_of(status: os.stat_result) -> int:
-    """Return a number that changes whenever the file does. Its lowest bits are the file's permissions."""
-    facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
-    return abs(hash(facts)) << 9 | status.st_mode & PERMISSIONS
-
-
-def has_settled(status: os.stat_result, now: int) -> bool:
-    """Tell whether a further change would show. Two in one tick of the clock may leave the same stamp."""
-    return status.st_ctime_ns + (20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9) < now
 
 
 class Snapshot(Value, frozen=True):
@@ -156,32 +144,6 @@ class Snapshotter:
         for entry in re.finditer(r"(?:\? |\w (\d+) [^\t]+\t)([^\0]+)\0", listing):
             if not is_held(name := start + entry[2]):
                 yield name.removesuffix("/"), entry[1] == "160000" or name[-1] == "/"
-
-
-def statuses(root: Path, names: Iterable[str], token: CancelToken) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the files and symlinks among these. An index may name some that are gone, or behind a symlink."""
-
-    @functools.cache
-    def is_real(folder: str) -> bool:
-        token.raise_if_cancelled()
-        return not folder or (is_real(folder.rpartition("/")[0]) and not os.path.islink(f"{root}/{folder}"))
-
-    start = f"{root}/"
-    for name in names:
-        try:
-            status = os.lstat(start + name)
-        except OSError as error:
-            if shortage(error):
-                raise
-            continue
-        mode = status.st_mode
-        if (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and is_real(name.rpartition("/")[0]):
-            yield name, status
-
-
-def stamps_in(root: Path, names: Iterable[str]) -> dict[str, int]:
-    """Return the stamps of the files and symlinks among these."""
-    return {name: stamp_of(status) for name, status in statuses(root, names, CancelToken())}
 
 
 def _content(path: str) -> Content | Path | None:

@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from anvil.changes.apply import write_edits
 from anvil.changes.merge import files_in
-from anvil.changes.snapshots import PERMISSIONS, Copy, Snapshot, stamp_of, statuses
+from anvil.changes.snapshots import Copy, Snapshot
+from anvil.changes.stamps import PERMISSIONS, stamp_of, statuses
 from anvil.changes.store import ChangeStore, Edit
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from anvil.sandbox.sandbox import SessionSandbox
     from anvil.sessions.tool_choice import ToolChoice
     from anvil.store.store import Store
-    from anvil.undo.watching import Baselines
+    from anvil.undo.baseline import Baselines
 
 
 logger = logging.getLogger("anvil")
@@ -242,7 +242,7 @@ class RuntimeServices:
         return Scratch(self.dirs.worktrees)
 
     def _open_baselines(self) -> Baselines:
-        from anvil.undo.watching import Baselines
+        from anvil.undo.baseline import Baselines
 
         return Baselines(self.dirs.data)
 

@@ -1,11 +1,13 @@
 """A copy of a workspace's files, from which a command's changes are told and their old content is taken.
 
 The copy is a file with no name, so a kill leaves nothing of it. A later scan reads only the files whose
-times or size differ, and asks Git only when it meets a new name or a changed ``.gitignore``.
+stamps differ, and asks Git only when it meets a new name or a changed ``.gitignore``. Of ignored files it
+notes only the names, to tell when one vanishes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -14,25 +16,45 @@ import tempfile
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from anvil.changes.stamps import has_settled, stamp_of
+from anvil.config.app_dirs import git_root
 from anvil.core.cancel_token import CancelToken
-from anvil.core.errors import shortage
+from anvil.core.errors import AnvilError, shortage
 from anvil.core.held import is_held
 from anvil.core.values import Value
-from anvil.undo.changes import BLOCK_BYTES, MAX_FILE_BYTES, State, TooLargeError, is_folder, state_of
-from anvil.undo.ignored import Listings, ignored_paths, listings_below, names_in
+from anvil.undo.changes import BLOCK_BYTES, MAX_FILE_BYTES, State, is_folder, state_of
+from anvil.workspace.git import tracked_but_ignored, walker
 from anvil.workspace.workspace import Workspace
 
 MAX_FILES = 50_000
 MAX_BYTES = 500 << 20
+MAX_LISTED_FOLDERS = 50_000
+MAX_BASELINES = 32
+MAX_BASELINE_BYTES = 1 << 30  # Of all baselines together.
+BYTECODE = "/__pycache__"
+
 _SLACK_BYTES = 64 << 20  # Old content that a pack may hold, beyond as much as is current.
 
-_Stamp = tuple[int, ...]
-_Walked = tuple[dict[str, os.stat_result], dict[str, _Stamp | None]]
+_Identity = tuple[int, ...]
+
+
+class TooLargeError(AnvilError):
+    """The workspace is past the limits of a snapshot."""
+
+
+class Listing(NamedTuple):
+    """What an ignored folder holds. It has no ``stamp`` if it changed too recently to trust one."""
+
+    stamp: int | None
+    names: str  # Joined by slashes, to save memory.
+    folders: tuple[str, ...]
 
 
 class Pack:
@@ -75,9 +97,9 @@ class Scan(Value, frozen=True):
     """
 
     states: Mapping[str, State]
-    skipped: Mapping[str, _Stamp | None]
+    skipped: Mapping[str, _Identity | None]
     pack: Pack
-    listings: Listings
+    listings: Mapping[str, Listing]
     excess: Sequence[str] = ()
 
 
@@ -88,19 +110,19 @@ class Baseline:
         self._folder = folder
         self._lock = threading.Lock()
         self._pack: Pack | None = None
-        self._known: dict[str, tuple[_Stamp | None, State]] = {}
+        self._known: dict[str, tuple[int | None, State]] = {}  # Each with its stamp.
         self._ignored: set[str] | None = None
-        self._rules: dict[str, _Stamp] = {}
-        self._listings: Listings = {}
+        self._rules: dict[str, int] = {}  # The stamp of each .gitignore.
+        self._listings: dict[str, Listing] = {}
 
     @property
     def size(self) -> int:
         return pack.size if (pack := self._pack) else 0
 
     def scan(self, workspace: Workspace, token: CancelToken, since: Scan | None = None) -> Scan:
-        """It covers what the scan ``since`` covered and skips what that skipped, even if the rules changed.
+        """Update the copy. Raises ``TooLargeError``, ``OSError``, ``ToolError`` and ``CancelledError``.
 
-        Raises ``TooLargeError``, ``OSError``, ``ToolError`` and ``CancelledError``.
+        It covers what the scan ``since`` covered and skips what that skipped, even if the rules changed.
         """
         with self._lock:
             try:
@@ -108,22 +130,19 @@ class Baseline:
             except TooLargeError:
                 if since is None:
                     raise
-                folders = [
-                    str(workspace.cwd),
-                    *(path for path, was in since.states.items() if is_folder(was)),
-                ]
+                inner = (path for path, state in since.states.items() if is_folder(state))
+                folders = [str(workspace.cwd), *inner]
                 names = (os.path.join(folder, name) for folder in folders for name in names_in(folder))
                 new = [path for path in names if path not in since.states and path not in since.skipped]
                 without = replace(since, skipped={**since.skipped, **dict.fromkeys(new)})
                 return replace(self._scan(workspace, token, without), excess=new)
 
     def _scan(self, workspace: Workspace, token: CancelToken, since: Scan | None) -> Scan:
-        began, walked = time.time_ns(), None
-        if self._ignored is not None:
-            walked = self._walk(workspace, self._ignored, since, token, only_known=True)
+        began = time.time_ns()
+        walked = None if self._ignored is None else self._walk(workspace, since, token, only_known=True)
         if walked is None or _rules(walked[0]) != self._rules:
             self._ignored = ignored_paths(workspace, workspace.cwd, token)
-            walked = self._walk(workspace, self._ignored, since, token, only_known=False)
+            walked = self._walk(workspace, since, token, only_known=False)
         assert walked is not None
         found, skipped = walked
         self._rules = _rules(found)
@@ -133,24 +152,19 @@ class Baseline:
             self._pack, self._known = None, {}  # The disk may be full, and the journal needs it more.
             raise
         ignored = [path for path, identity in skipped.items() if identity and not path.endswith("/.git")]
-        self._listings = listings_below(ignored, self._listings, token)
+        self._listings = _listings_below(ignored, self._listings, token)
         return Scan({path: state for path, (_, state) in self._known.items()}, skipped, pack, self._listings)
 
     def _walk(
-        self,
-        workspace: Workspace,
-        ignored: set[str],
-        since: Scan | None,
-        token: CancelToken,
-        *,
-        only_known: bool,
-    ) -> _Walked | None:
-        """With ``only_known``, it gives up at a name that Git has not been asked about."""
+        self, workspace: Workspace, since: Scan | None, token: CancelToken, *, only_known: bool
+    ) -> tuple[dict[str, os.stat_result], dict[str, _Identity | None]] | None:
+        """Return the paths found and skipped. With ``only_known``, give up at one that is new to Git."""
+        ignored = self._ignored or set()
         if since:
             ignored = {path for path in ignored if path not in since.states}.union(since.skipped)
         private = {str(place) for place in workspace.private}
         found: dict[str, os.stat_result] = {}
-        skipped, folders = dict[str, _Stamp | None](), [str(workspace.cwd)]
+        skipped, folders = dict[str, _Identity | None](), [str(workspace.cwd)]
         while folders:
             token.raise_if_cancelled()
             try:
@@ -164,9 +178,12 @@ class Baseline:
                             return None
                         elif len(found) == MAX_FILES:
                             raise TooLargeError(f"The workspace has more than {MAX_FILES:,} files.")
-                        elif about := _about(entry):
-                            found[path] = about
-                            if stat.S_ISDIR(about.st_mode):
+                        else:
+                            try:
+                                found[path] = status = entry.stat(follow_symlinks=False)
+                            except FileNotFoundError:
+                                continue
+                            if stat.S_ISDIR(status.st_mode):
                                 folders.append(path)
             except OSError as error:  # It cannot be entered, or is gone, or lies too deep for a path.
                 if shortage(error):
@@ -175,7 +192,7 @@ class Baseline:
         return found, skipped
 
     def _copy(self, found: Mapping[str, os.stat_result], began: int, token: CancelToken) -> Pack:
-        size = sum(about.st_size for about in found.values() if about.st_size <= MAX_FILE_BYTES)
+        size = sum(status.st_size for status in found.values() if status.st_size <= MAX_FILE_BYTES)
         if size > MAX_BYTES:
             raise TooLargeError(f"The files of the workspace take more than {MAX_BYTES >> 20} MiB.")
         if self._pack is None or self._pack.size > 2 * size + _SLACK_BYTES:
@@ -184,43 +201,108 @@ class Baseline:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._pack, self._known = Pack(self._folder), {}
         known = {}
-        for path, about in found.items():
-            stamp, entry = _stamp(about), self._known.get(path)
+        for path, status in found.items():
+            stamp, entry = stamp_of(status), self._known.get(path)
             if entry and entry[0] == stamp:
                 known[path] = entry
                 continue
             token.raise_if_cancelled()
-            if state := state_of(path, about, self._pack.keep):
-                known[path] = (stamp if _has_settled(about, began) else None, state)
+            if state := state_of(path, status, self._pack.keep):
+                known[path] = (stamp if has_settled(status, began) else None, state)
         self._known = known
         return self._pack
 
 
-def identity_of(path: str) -> _Stamp | None:
-    """What a rename keeps. The inode alone would not do, since a new file may get that of a deleted one."""
+class Baselines:
+    """One runtime's copies of the directories in which commands have run. The least recent give way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._copies: dict[Path, tuple[Baseline, set[str]]] = {}  # Each with the sessions that use it.
+
+    def get(self, cwd: Path, session: str) -> Baseline:
+        with self._lock:
+            baseline, sessions = self._copies.pop(cwd, (Baseline(self._folder), set()))
+            while self._copies and self._is_full():
+                del self._copies[next(iter(self._copies))]
+            self._copies[cwd] = baseline, sessions | {session}
+            return baseline
+
+    def release(self, cwd: Path, session: str) -> None:
+        with self._lock:
+            if copy := self._copies.get(cwd):
+                _, sessions = copy
+                sessions.discard(session)
+                if not sessions:
+                    del self._copies[cwd]
+
+    def _is_full(self) -> bool:
+        size = sum(baseline.size for baseline, _ in self._copies.values())
+        return len(self._copies) >= MAX_BASELINES or size > MAX_BASELINE_BYTES
+
+
+def identity_of(path: str) -> _Identity | None:
+    """Return what a rename keeps. The inode alone would not do, since a new file may get a deleted one's."""
     try:
-        about = os.lstat(path)
+        status = os.lstat(path)
     except OSError:
         return None
-    return about.st_dev, about.st_ino, about.st_mtime_ns, about.st_size
+    return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _about(entry: os.DirEntry[str]) -> os.stat_result | None:
+def _rules(found: Mapping[str, os.stat_result]) -> dict[str, int]:
+    return {path: stamp_of(status) for path, status in found.items() if path.endswith("/.gitignore")}
+
+
+def _listings_below(tops: list[str], earlier: dict[str, Listing], token: CancelToken) -> dict[str, Listing]:
+    """List these folders and those below them, nearest first. Only a folder that changed is read again."""
+    listings, folders, now = dict[str, Listing](), deque(tops), time.time_ns()
+    while folders and len(listings) < MAX_LISTED_FOLDERS:
+        token.raise_if_cancelled()
+        with contextlib.suppress(OSError):
+            status = os.lstat(folder := folders.popleft())
+            if stat.S_ISDIR(status.st_mode) and not folder.endswith(BYTECODE):
+                listing, stamp = earlier.get(folder), stamp_of(status)
+                if listing is None or listing.stamp != stamp:
+                    with os.scandir(folder) as entries:
+                        kinds = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+                    inner = tuple(f"{folder}/{name}" for name, is_inner in kinds.items() if is_inner)
+                    listing = Listing(stamp if has_settled(status, now) else None, "/".join(kinds), inner)
+                listings[folder] = listing
+                folders += listing.folders
+    return listings
+
+
+def names_in(folder: str) -> list[str]:
     try:
-        return entry.stat(follow_symlinks=False)
-    except FileNotFoundError:
-        return None
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
-def _stamp(about: os.stat_result) -> _Stamp:
-    return about.st_ctime_ns, about.st_mtime_ns, about.st_size, about.st_ino, about.st_mode
+def ignored_paths(workspace: Workspace, folder: Path, token: CancelToken) -> set[str]:
+    """Find the files and whole folders below a folder that a rule ignores, less what Git tracks anyway."""
+    with walker(workspace, folder, token) as git:
+        status = git.run("status", "-z", "--untracked-files=all", "--ignored=matching", ".")
+        is_top = git_root(folder) in (None, folder)
+        top = str(folder) if is_top else os.fsdecode(git.run("rev-parse", "--show-toplevel"))[:-1]
+    ignored, inner = set[str](), set[str]()
+    for entry in os.fsdecode(status).split("\0")[:-1]:
+        if entry.startswith("!!"):
+            ignored.add(os.path.join(top, entry[3:].removesuffix("/")))
+        elif entry.endswith("/"):  # Git stops at a repository inside another.
+            inner |= ignored_paths(workspace, Path(top, entry[3:]), token)
+    if ignored:
+        for name in tracked_but_ignored(workspace, folder, token):
+            _let_in(folder / name, ignored)
+    return ignored | inner
 
 
-def _has_settled(about: os.stat_result, now: int) -> bool:
-    """A file that changes twice in one tick of its file system's clock may keep its stamp."""
-    tick = 20_000_000 if about.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return about.st_ctime_ns + tick < now
-
-
-def _rules(found: Mapping[str, os.stat_result]) -> dict[str, _Stamp]:
-    return {path: _stamp(about) for path, about in found.items() if path.endswith("/.gitignore")}
+def _let_in(path: Path, ignored: set[str]) -> None:
+    """Take a path out of ``ignored``. An ignored folder above it gives way to its entries."""
+    for folder in map(str, reversed(path.parents)):
+        if folder in ignored:
+            ignored.remove(folder)
+            ignored.update(os.path.join(folder, name) for name in names_in(folder))
+    ignored.discard(str(path))

@@ -1,27 +1,52 @@
-"""``/undo``, ``/redo`` and ``/diff``."""
+"""``/undo``, ``/redo`` and ``/diff``, which work from the journal and the snapshots that it names."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, UndoError
 from anvil.core.held import unheld
-from anvil.core.records import Record, Redone, StoredRecord, Undone
+from anvil.core.records import (
+    CallBegan,
+    CalledFirst,
+    LandingBegan,
+    Record,
+    Redone,
+    Replied,
+    ReviewBegan,
+    SnapshotEnded,
+    StoredRecord,
+    Undone,
+)
 from anvil.core.results import listed, storable
 from anvil.core.tool import Confirm, Label
-from anvil.engine.history import redoable, restore
+from anvil.core.values import Card, Text, UserMessage, Value
+from anvil.engine.history import is_request, redoable, restore, standing, start_of_last_prompt
 from anvil.engine.prompt_config import UndoResult
 from anvil.file_names import escape, unescape
 from anvil.locks import locked
-from anvil.undo import restoring, snapshot_files
-from anvil.undo.changes import MAX_FILE_BYTES, Change, Read, State, has_content, is_folder, state_at
-from anvil.undo.ignored import names_in
-from anvil.undo.last_prompt import LastPrompt, all_prompts, as_code, last_prompt, readable
+from anvil.undo import snapshot_files
+from anvil.undo.baseline import names_in
+from anvil.undo.changes import (
+    MAX_FILE_BYTES,
+    Change,
+    Read,
+    State,
+    combined,
+    conflicts,
+    has_content,
+    is_folder,
+    put_back,
+    state_at,
+)
 from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.diffs import diffs, hunks
 from anvil.workspace.workspace import Workspace
@@ -31,9 +56,26 @@ MAX_NAMED = 50
 WAIT_SECS = 5
 
 OFF = "Undo is off. It needs a stored session, without --no-undo."
+NO_SNAPSHOT = "The last prompt has no snapshot."
 NOT_COVERED = (
     "Not covered: what commands did to ignored files or to Git's history, and effects outside the workspace."
 )
+
+
+class PromptChanges(Value, frozen=True):
+    """The net changes of a prompt. ``shared`` are files that someone else changed between two of its calls.
+
+    ``unknown`` has a sentence on each call whose changes nobody saw. ``vanished`` are the ignored paths that
+    went during its commands, and ``heirs`` the new files that may hold all that is left of them.
+    """
+
+    text: str
+    changes: Sequence[Change]
+    shared: set[str]
+    unknown: Sequence[str]
+    archives: Sequence[Path]
+    vanished: Sequence[str]
+    heirs: set[str]
 
 
 def undo(
@@ -66,10 +108,10 @@ def diff(snapshots: SessionSnapshots | None, arguments: str = "") -> str:
             raise UndoError(OFF)
         if arguments.lower() not in ("", "all"):
             raise UndoError("The only argument of `/diff` is `all`, for the whole session.")
-        prompt = (all_prompts if arguments else last_prompt)(snapshots, _records(snapshots))
+        prompt = (_all_prompts if arguments else _last_prompt)(snapshots, _records(snapshots))
         files = [change for change in prompt.changes if change.is_of_a_file and change.is_kept]
-        with readable(), snapshot_files.reading(prompt.archives) as read:
-            text = "".join(patch(files, read, snapshots.workspace))
+        with snapshot_files.reading(prompt.archives) as read:
+            text = "".join(_patch(files, read, snapshots.workspace))
     except UndoError as refusal:
         return storable(f"There is no diff. {refusal}")
     fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
@@ -84,7 +126,7 @@ def diff(snapshots: SessionSnapshots | None, arguments: str = "") -> str:
 
 def _undo(snapshots: SessionSnapshots, confirm: Confirm | None, token: CancelToken) -> UndoResult:
     stored = _records(snapshots)
-    prompt = last_prompt(snapshots, stored)
+    prompt = _last_prompt(snapshots, stored)
     staying = _staying(prompt)
     changes = [change for change in prompt.changes if change.is_kept and change.path not in staying]
     _refuse_conflicts(snapshots, changes, prompt.shared)
@@ -111,12 +153,12 @@ def _redo(snapshots: SessionSnapshots, token: CancelToken) -> UndoResult:
     stored = _records(snapshots)
     if (undone := redoable(stored)) is None:
         raise UndoError("No undo has been made since the last prompt.")
-    stored, put_back = _followed_by(stored, Redone()), set(undone.files)
-    prompt = last_prompt(snapshots, stored)
+    stored, undone_files = _followed_by(stored, Redone()), set(undone.files)
+    prompt = _last_prompt(snapshots, stored)
     changes = [
         change.reversed
         for change in prompt.changes
-        if change.is_kept and (escape(change.path) in put_back or not change.is_of_a_file)
+        if change.is_kept and (escape(change.path) in undone_files or not change.is_of_a_file)
     ]
     files = _restore(snapshots, prompt, changes, token)
     said = f"Put back as it left them:\n{_listed(snapshots, files)}" if files else "No file had to change."
@@ -138,7 +180,7 @@ def _records(snapshots: SessionSnapshots) -> list[StoredRecord]:
     return snapshots.journal.read()
 
 
-def _staying(prompt: LastPrompt) -> set[str]:
+def _staying(prompt: PromptChanges) -> set[str]:
     """Find the paths that no undo touches: possible last copies, and the files of a nested repository."""
     made = [change.path for change in prompt.changes if is_folder(change.after) and change.before is None]
     tops = [path for path in made if any(unheld(name) == ".git" for name in names_in(path))]
@@ -153,29 +195,30 @@ def _staying(prompt: LastPrompt) -> set[str]:
 
 
 def _due(changes: Sequence[Change]) -> list[Change]:
+    """Pick the changes whose files are not back as they were yet."""
     return [change for change in changes if change.is_of_a_file and state_at(change.path) != change.before]
 
 
 def _refuse_conflicts(snapshots: SessionSnapshots, changes: Sequence[Change], shared: set[str]) -> None:
-    if found := sorted({*restoring.conflicts(changes), *(shared & {change.path for change in changes})}):
+    if found := sorted({*conflicts(changes), *(shared & {change.path for change in changes})}):
         cause = f"Someone else has changed these since:\n{_listed(snapshots, found)}"
         raise UndoError(cause, tuple(map(escape, found)))
 
 
 def _restore(
-    snapshots: SessionSnapshots, prompt: LastPrompt, changes: Sequence[Change], token: CancelToken
+    snapshots: SessionSnapshots, prompt: PromptChanges, changes: Sequence[Change], token: CancelToken
 ) -> list[str]:
     """Put each path back as it was before its change. Returns the files that this changed."""
     if not changes:
         return []
     common = os.path.commonpath([os.path.dirname(change.path) for change in changes])
-    with readable(), snapshot_files.reading(prompt.archives) as read:
+    with snapshot_files.reading(prompt.archives) as read:
         try:
             with locked(Path(common), token):
                 _refuse_conflicts(snapshots, changes, set())
                 files = [change.path for change in _due(changes)]
                 token.raise_if_cancelled()
-                restoring.restore(changes, read, snapshots.folder)
+                put_back(changes, read, snapshots.folder)
         except (OSError, ToolError) as error:
             raise UndoError(f"The files cannot be put back: {error}") from None
     return files
@@ -187,7 +230,7 @@ def _question(snapshots: SessionSnapshots, paths: Sequence[str]) -> Label:
     return Label(title, "edit", tuple(map(escape, paths[:MAX_NAMED])))
 
 
-def _caveats(snapshots: SessionSnapshots, prompt: LastPrompt, staying: set[str]) -> Iterator[str]:
+def _caveats(snapshots: SessionSnapshots, prompt: PromptChanges, staying: set[str]) -> Iterator[str]:
     if prompt.vanished:
         names = _listed(snapshots, prompt.vanished)
         yield f"These ignored paths vanished during a command, and undo has no copy of them:\n{names}"
@@ -204,16 +247,16 @@ def _caveats(snapshots: SessionSnapshots, prompt: LastPrompt, staying: set[str])
     yield from (f"{call} What that changed is unknown, and stays as it is." for call in prompt.unknown)
 
 
-def _title(prompt: LastPrompt) -> str:
-    return as_code(textwrap.shorten(prompt.text[:500], 60, placeholder="..."))
+def _title(prompt: PromptChanges) -> str:
+    return _as_code(textwrap.shorten(prompt.text[:500], 60, placeholder="..."))
 
 
 def _listed(snapshots: SessionSnapshots, paths: Sequence[str]) -> str:
-    lines = [f"- {as_code(snapshots.workspace.show(Path(path)))}" for path in paths[:MAX_NAMED]]
+    lines = [f"- {_as_code(snapshots.workspace.show(Path(path)))}" for path in paths[:MAX_NAMED]]
     return "\n".join(lines) + (f"\n- and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
 
 
-def patch(changes: Sequence[Change], read: Read, workspace: Workspace) -> Iterator[str]:
+def _patch(changes: Sequence[Change], read: Read, workspace: Workspace) -> Iterator[str]:
     room = MAX_CHARACTERS
     for shown, change in enumerate(changes):
         if room < 0:
@@ -246,3 +289,102 @@ def _of_one_file(workspace: Workspace, change: Change, read: Read) -> Iterator[s
 
 def _mode(state: State) -> str:
     return "120000" if state.kind == "link" else f"{0o100000 | state.mode:o}"
+
+
+def _last_prompt(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> PromptChanges:
+    """Find what the last prompt changed. Raises ``UndoError`` if there is none, or nothing is known."""
+    kept = standing(stored)
+    if (start := start_of_last_prompt(kept)) is None:
+        raise UndoError("The conversation has no prompt.")
+    return _prompt_at(snapshots, stored, kept, start)
+
+
+def _all_prompts(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> PromptChanges:
+    """Add up every prompt that stands. One whose changes are not known is named in ``unknown``."""
+    kept = standing(stored)
+    prompts: list[PromptChanges] = []
+    unknown: list[str] = []
+    while (start := start_of_last_prompt(kept)) is not None:
+        try:
+            prompts.insert(0, _prompt_at(snapshots, kept[start:], kept[start:], 0))
+        except UndoError:
+            unknown.insert(0, f"Prompt {sum(map(is_request, kept))} has no snapshot that can be read.")
+        del kept[start:]
+    changes, shared = combined(change for each in prompts for change in each.changes)
+    return PromptChanges(
+        "",
+        changes,
+        shared.union(*(each.shared for each in prompts)),
+        [*unknown, *(sentence for each in prompts for sentence in each.unknown)],
+        [archive for each in prompts for archive in each.archives],
+        [path for each in prompts for path in each.vanished],
+        set(),
+    )
+
+
+def _prompt_at(
+    snapshots: SessionSnapshots, stored: Sequence[StoredRecord], kept: Sequence[StoredRecord], start: int
+) -> PromptChanges:
+    request, records = next(filter(is_request, kept[start:])), [each.record for each in kept[start:]]
+    cards = {card.id: card for each in records if isinstance(each, Replied) for card in each.cards}
+    cards |= {each.card.id: each.card for each in records if isinstance(each, CalledFirst)}
+    if request.time is None and cards:
+        raise UndoError(f"{NO_SNAPSHOT} An earlier release of Anvil ran it.")
+    since = (each.record for each in stored if each.position >= kept[start].position)
+    endings = {each.card_id: each for each in since if isinstance(each, SnapshotEnded)}
+    calls: dict[str, Sequence[Change]] = {}
+    unknown, failure = [], None
+    for call in records:
+        match call:
+            case CallBegan(mutates=True, watched=False) | LandingBegan(watched=False):
+                raise UndoError(f"{NO_SNAPSHOT} It ran with --no-undo.")
+            case CallBegan(mutates=True) | ReviewBegan():
+                ending, card = endings.get(call.card_id), cards.get(call.card_id)
+                if ending and not ending.failure:
+                    if ending.changes:
+                        calls[call.card_id] = _changes(snapshots, call.card_id, card)
+                elif card is None:
+                    unknown.append("A landing, a check or a Stop hook has no snapshot.")
+                elif ending is None:
+                    unknown.append(f"Anvil was stopped during {_as_code(card.title)}.")
+                else:
+                    failure = ending.failure
+                    unknown.append(f"{_as_code(card.title)} has no snapshot. {failure}")
+    if failure and not calls:
+        raise UndoError(f"{NO_SNAPSHOT} {failure}")
+    assert isinstance(request.record, UserMessage)
+    text = " ".join(part.text for part in request.record.parts if isinstance(part, Text))
+    changes, shared = combined(itertools.chain.from_iterable(calls.values()))
+    archives = list(map(snapshots.path_of, calls))
+    vanished = list(dict.fromkeys(path for ending in endings.values() for path in ending.vanished))
+    heirs = _heirs(endings.values(), calls)
+    return PromptChanges(text, changes, shared, list(dict.fromkeys(unknown)), archives, vanished, heirs)
+
+
+def _heirs(endings: Iterable[SnapshotEnded], calls: Mapping[str, Sequence[Change]]) -> set[str]:
+    """Find the files that commands made up to each loss of ignored files, and follow them as they move.
+
+    The endings include those of later prompts that were undone, since no undo brings an ignored file back.
+    """
+    made, heirs = set[str](), set[str]()
+    for ending in endings:
+        changes = [each for each in calls.get(ending.card_id, ()) if not each.is_own]
+        made |= {each.path for each in changes if each.before is None}
+        if ending.vanished or any(each.after is None and each.path in heirs for each in changes):
+            heirs |= made
+    return heirs
+
+
+def _changes(snapshots: SessionSnapshots, card_id: str, card: Card | None) -> list[Change]:
+    snapshot = snapshot_files.load(snapshots.path_of(card_id))
+    if snapshot.cwd != str(snapshots.workspace.cwd):
+        raise UndoError(f"The snapshot of the last prompt is of another folder, {snapshot.cwd}.")
+    is_edit = card is not None and card.tool in ("write_file", "edit", "task")
+    return [replace(each, is_own=is_edit) if each.is_own is None else each for each in snapshot.changes]
+
+
+def _as_code(text: str) -> str:
+    """Quote a name for an answer that clients show as Markdown."""
+    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    pad = " " if len(ticks) > 1 else ""
+    return f"{ticks}{pad}{' '.join(text.splitlines())}{pad}{ticks}"

@@ -23,7 +23,8 @@ from anvil.workspace import git
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from anvil.undo.watching import Baselines, PathWatch, TreeWatch
+    from anvil.undo.baseline import Baselines
+    from anvil.undo.watching import PathWatch, TreeWatch
 
 
 MAX_VANISHED = 200  # The names that a record keeps.
@@ -58,8 +59,6 @@ class SessionSnapshots:
         token: CancelToken,
         tell: Callable[[Notice], object] | None,
     ) -> Iterator[Callable[[], None]]:
-        from anvil.undo.watching import PathWatch
-
         watch = None
         try:
             watch = self._watch(access, intent, token)
@@ -68,14 +67,8 @@ class SessionSnapshots:
         except Exception as error:
             self._fail(card_id, error, tell)
         self._running.add(card_id)
-
-        def note_written() -> None:
-            if isinstance(watch, PathWatch):
-                with contextlib.suppress(OSError):  # The change then counts as somebody else's.
-                    watch.note_written()
-
         try:
-            yield note_written
+            yield watch.note_written if watch else lambda: None
         finally:
             try:
                 if watch:
@@ -88,16 +81,16 @@ class SessionSnapshots:
 
     def around_review(self, token: CancelToken) -> contextlib.AbstractContextManager[object]:
         """Watch a check or a Stop hook, which may change anything."""
-        return self._around_span(Access.COMMAND, Intent(), token)
+        return self._outside_a_call(Access.COMMAND, Intent(), token)
 
     def around_landing(self, paths: Sequence[Path]) -> contextlib.AbstractContextManager[Callable[[], None]]:
-        return self._around_span(Access.EDIT, Intent(paths=tuple(map(str, paths))), CancelToken())
+        return self._outside_a_call(Access.EDIT, Intent(paths=tuple(map(str, paths))), CancelToken())
 
     @contextlib.contextmanager
-    def _around_span(
+    def _outside_a_call(
         self, access: Access, intent: Intent, token: CancelToken
     ) -> Iterator[Callable[[], None]]:
-        """If this snapshot fails, the rest of the prompt can still be undone, so nobody is told."""
+        """Watch work that has no card. Nobody is told of a failure, since the rest can still be undone."""
         card_id = f"review-{os.urandom(8).hex()}"
         with self.around(card_id, access, intent, token, None) as note_written:
             token.raise_if_cancelled()
@@ -105,7 +98,7 @@ class SessionSnapshots:
             yield note_written
 
     def wait_for_calls(self, seconds: float) -> bool:
-        """A cancelled prompt may end before its call or check does. False if one still runs."""
+        """Wait for a call or check that has outlived its cancelled prompt. False if one still runs."""
         with self._ended:
             return self._ended.wait_for(lambda: not self._running, seconds)
 
@@ -114,9 +107,8 @@ class SessionSnapshots:
             self._shared.release(self.workspace.cwd, self.journal.session)
 
     def _watch(self, access: Access, intent: Intent, token: CancelToken) -> PathWatch | TreeWatch:
-        from anvil.undo.changes import TooLargeError
-        from anvil.undo.plain_reads import only_reads
-        from anvil.undo.watching import PathWatch, TreeWatch
+        from anvil.undo.baseline import TooLargeError
+        from anvil.undo.watching import PathWatch, TreeWatch, only_reads
 
         data = self.folder.parent.parent
         if access is Access.EDIT:

@@ -17,12 +17,14 @@ from pathlib import Path
 
 import msgspec
 
+from anvil.core.errors import UndoError
 from anvil.undo.changes import BLOCK_BYTES, Change, Read, has_content
 
 MAX_TOTAL_BYTES = 1 << 30
 PRUNE_AFTER_BYTES = 16 << 20
 
 _BLOCK = 4096
+_UNREADABLE = "The snapshot of the last prompt cannot be read."
 _CHANGES = "changes.json"
 _TALLY = "written"  # It grows by a byte for each block that any process writes.
 
@@ -32,10 +34,6 @@ class Snapshot(msgspec.Struct, frozen=True):
 
     cwd: str
     changes: Sequence[Change]
-
-
-class DamagedError(Exception):
-    """A snapshot's file does not hold what it should."""
 
 
 def save(path: Path, snapshot: Snapshot, read: Read) -> None:
@@ -56,34 +54,35 @@ def save(path: Path, snapshot: Snapshot, read: Read) -> None:
 
 
 def load(path: Path) -> Snapshot:
-    """Raises ``OSError`` and ``DamagedError``."""
-    with _checked(path), zipfile.ZipFile(path) as archive:
+    """Read the changes of a snapshot. Raises ``UndoError``."""
+    with _readable(), _checked(path), zipfile.ZipFile(path) as archive:
         return msgspec.convert(json.loads(archive.read(_CHANGES)), Snapshot)
 
 
 @contextlib.contextmanager
 def reading(paths: Iterable[Path]) -> Iterator[Read]:
-    """Give a function that reads any content of these snapshots. It raises as ``load`` does."""
+    """Give a function that reads any content of these snapshots. Raises ``UndoError``."""
     homes: dict[str, Path] = {}
     for path in paths:
-        with _checked(path), zipfile.ZipFile(path) as archive:
+        with _readable(), _checked(path), zipfile.ZipFile(path) as archive:
             homes |= dict.fromkeys(archive.namelist(), path)
     opened = functools.lru_cache(16)(zipfile.ZipFile)  # One closes when it is dropped.
 
     def read(digest: str) -> Iterator[bytes]:
         if digest not in homes:
-            raise DamagedError("The content of a file is missing.")
+            raise UndoError(f"{_UNREADABLE} The content of a file is missing.")
         with _checked(homes[digest]), opened(homes[digest]).open(digest) as member:
             yield from iter(lambda: member.read(BLOCK_BYTES), b"")
 
     try:
-        yield read
+        with _readable():
+            yield read
     finally:
         opened.cache_clear()
 
 
 def _tally(folder: Path, size: int) -> None:
-    """Adding up every session's files is slow, so it is done only once enough has been written."""
+    """Count what was written, and prune once that is enough. Adding up every session's files is slow."""
     with open(folder / _TALLY, "ab") as tally:
         tally.write(bytes(size // _BLOCK + 1))
         if tally.tell() * _BLOCK >= PRUNE_AFTER_BYTES:
@@ -95,8 +94,8 @@ def _prune(folder: Path) -> None:
     files = []
     for path in folder.glob("*/*.zip"):
         with contextlib.suppress(FileNotFoundError):
-            about = path.stat()
-            files.append((about.st_mtime_ns, max(about.st_size, _BLOCK), path))
+            status = path.stat()
+            files.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
     room = MAX_TOTAL_BYTES - PRUNE_AFTER_BYTES
     for _, size, path in sorted(files, reverse=True):
         if (room := room - size) < 0:
@@ -110,4 +109,15 @@ def _checked(path: Path) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, msgspec.ValidationError):
-        raise DamagedError(f"{path} is damaged.") from None
+        raise UndoError(f"{_UNREADABLE} {path} is damaged.") from None
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        gone = "The snapshot of the last prompt is gone. Old ones are removed to make room."
+        raise UndoError(gone) from None
+    except OSError as error:
+        raise UndoError(f"{_UNREADABLE} {error}") from None

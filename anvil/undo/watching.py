@@ -1,12 +1,10 @@
-"""Finds what one call changes, by looking before and after it.
-
-Without that, an undo would leave such a file behind or, if no rule ignores its new name, delete it as new.
-"""
+"""Finds what one call changes, by looking before and after it."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,13 +12,23 @@ from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
 from anvil.core.values import Value
-from anvil.undo.baseline import Baseline, Pack, Scan, identity_of
+from anvil.undo.baseline import BYTECODE, Baseline, Pack, Scan, identity_of
 from anvil.undo.changes import Change, Keep, Read, State, between, has_content, state_at
-from anvil.undo.ignored import is_replaceable, vanished_from
 from anvil.workspace.workspace import Workspace
 
-MAX_BASELINES = 32
-MAX_BASELINE_BYTES = 1 << 30
+_BARE = r"[\w./*?,:=@%+~^-]"
+_WORD = rf"""(?:{_BARE}|'[^']*+'|"[^"$`\\]*+")++"""
+_PROGRAM = rf"(?:cat|echo|grep|head|ls|pwd|stat|tail|wc)(?: ++{_WORD})*+"
+_GIT = rf"git ++(?:status|log|diff|show)(?: ++(?!--ou){_BARE}++)*+"  # --output writes a file.
+_ONE = f"(?:{_PROGRAM}|{_GIT})"
+
+
+def only_reads(command: str) -> bool:
+    """Tell whether a command plainly changes no file, and so needs no snapshot. This grants no permission.
+
+    It is false wherever there is doubt, as for a redirection or an expansion.
+    """
+    return bool(re.fullmatch(rf"{_ONE}(?: *+(?:&&|\|\|?|;) *+{_ONE})*+", command.strip()))
 
 
 class Watched(Value, frozen=True):
@@ -40,8 +48,9 @@ class PathWatch:
         self._own: list[Change] = []
 
     def note_written(self) -> None:
-        """The edit has been made. What changes from now on is a hook's, or the user's."""
-        self._own = self._changes()
+        """Note that the edit has been made. What changes from now on is a hook's, or the user's."""
+        with contextlib.suppress(OSError):  # The change then counts as somebody else's.
+            self._own = self._changes()
 
     def finish(self) -> Watched:
         own = set(self._own)
@@ -52,12 +61,7 @@ class TreeWatch:
     """Watches a command, which may change anything. Files that were ``edited`` count even if ignored."""
 
     def __init__(
-        self,
-        workspace: Workspace,
-        baseline: Baseline,
-        edited: Iterable[str],
-        folder: Path,
-        token: CancelToken,
+        self, workspace: Workspace, baseline: Baseline, edited: set[str], folder: Path, token: CancelToken
     ) -> None:
         self._workspace, self._baseline = workspace, baseline
         self._before = baseline.scan(workspace, token)
@@ -65,24 +69,24 @@ class TreeWatch:
         ignored = [path for path in edited if path not in self._before.states]
         self._edits = _look_at(workspace, ignored, self._pack.keep)
 
+    def note_written(self) -> None:
+        """Do nothing, since no change during a command is known to be the command's own."""
+
     def finish(self) -> Watched:
         before = self._before
         after = self._baseline.scan(self._workspace, CancelToken(), before)  # Even after a cancel.
         hidden = after.skipped.keys() - before.skipped.keys()
         unseen = tuple(f"{path}/" for path in hidden if path in before.states)
         seen = [each for each in between(before.states, after.states) if not each.path.startswith(unseen)]
-        moves = moves_of_ignored(before, after, seen, self._pack.keep)
+        moves = _moves_of_ignored(before, after, seen, self._pack.keep)
         excess = (Change(path, None, State("unkept"), False) for path in after.excess)
         changes = {each.path: each for each in (*excess, *moves, *seen, *self._edits())}
-        gone = (path for path, was in before.skipped.items() if was and not os.path.lexists(path))
-        arrived = {identity for path, identity in after.skipped.items() if not path.endswith("/.git")}
-        gone = (path for path in gone if before.skipped[path] not in arrived)  # It has only moved.
-        lost = {*gone, *vanished_from(before.listings, after.listings)} - changes.keys()
+        lost = set(_vanished(before, after)) - changes.keys()
 
         def read(digest: str) -> Iterable[bytes]:
             return next(pack for pack in (self._pack, before.pack, after.pack) if digest in pack).read(digest)
 
-        vanished = sorted(path for path in lost if not is_replaceable(path))
+        vanished = sorted(path for path in lost if not path.endswith((BYTECODE, ".pyc")))
         return Watched([changes[path] for path in sorted(changes)], read, vanished)
 
 
@@ -100,37 +104,23 @@ def _look_at(workspace: Workspace, written: Sequence[str], keep: Keep) -> Callab
     return lambda: between(before, look())
 
 
-class Baselines:
-    """One runtime's copies of the directories in which commands have run. The least recent give way."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._lock = threading.Lock()
-        self._copies: dict[Path, tuple[Baseline, set[str]]] = {}  # Each with the sessions that use it.
-
-    def get(self, cwd: Path, session: str) -> Baseline:
-        with self._lock:
-            baseline, sessions = self._copies.pop(cwd, (Baseline(self._folder), set()))
-            while self._copies and self._is_full():
-                del self._copies[next(iter(self._copies))]
-            self._copies[cwd] = baseline, sessions | {session}
-            return baseline
-
-    def release(self, cwd: Path, session: str) -> None:
-        with self._lock:
-            if copy := self._copies.get(cwd):
-                _, sessions = copy
-                sessions.discard(session)
-                if not sessions:
-                    del self._copies[cwd]
-
-    def _is_full(self) -> bool:
-        size = sum(baseline.size for baseline, _ in self._copies.values())
-        return len(self._copies) >= MAX_BASELINES or size > MAX_BASELINE_BYTES
+def _vanished(before: Scan, after: Scan) -> Iterator[str]:
+    """Yield the ignored paths that are gone and have not just moved, and what ignored folders have lost."""
+    arrived = {identity for path, identity in after.skipped.items() if not path.endswith("/.git")}
+    for path, identity in before.skipped.items():
+        if identity and identity not in arrived and not os.path.lexists(path):
+            yield path
+    for folder, listing in before.listings.items():
+        if (now := after.listings.get(folder)) and now.names != listing.names:
+            missing = set(listing.names.split("/")) - {"", *now.names.split("/")}
+            yield from (f"{folder}/{name}" for name in missing)
 
 
-def moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: Keep) -> Iterator[Change]:
-    """What is missing from the changes that were ``seen`` between two scans."""
+def _moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: Keep) -> Iterator[Change]:
+    """Yield the moves of ignored files, which the changes that were ``seen`` between two scans lack.
+
+    Otherwise an undo would leave such a file behind or, if no rule ignores its new name, delete it as new.
+    """
     gone = {
         identity: path
         for path, identity in before.skipped.items()

@@ -9,7 +9,7 @@ import pytest
 import anvil
 from anvil.testing import Call
 from anvil.undo import baseline, snapshot_files
-from anvil.undo.plain_reads import only_reads
+from anvil.undo.watching import only_reads
 from anvil.workspace import git
 from tests.undo.conftest import sh, tree, write
 
