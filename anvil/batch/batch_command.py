@@ -28,7 +28,7 @@ from anvil.batch.remotes import require_git
 from anvil.batch.report import print_table
 from anvil.batch.results import Results
 from anvil.batch.sources import Sources
-from anvil.cli.schema_file import read_schema
+from anvil.cli.inputs import read_schema
 from anvil.cli.terminal import complain
 from anvil.config.settings import DEFAULTS, RUNTIME_OPTIONS
 from anvil.core.cancel_token import CancelSource

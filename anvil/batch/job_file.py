@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 import anvil
-from anvil.cli.schema_file import checked_schema, read_schema
+from anvil.cli.inputs import checked_schema, read_schema
 from anvil.config.settings import MAX_ATTEMPTS, Count, Dollars, TimeLimit
 
 MAX_LINE_BYTES = 64 * 1024 * 1024

@@ -19,8 +19,7 @@ import anvil
 from anvil.batch.folders import OutFolder
 from anvil.batch.messages import Span
 from anvil.batch.report import HEADINGS, Row, counted, dollars, print_table, read_rows
-from anvil.cli.pages import save_page
-from anvil.cli.terminal import inert
+from anvil.cli.terminal import inert, save_page
 from anvil.timeline.chart import STEPS, duration
 from anvil.timeline.page import HEAD
 

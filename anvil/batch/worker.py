@@ -26,7 +26,7 @@ from anvil.batch.messages import Assignment, Outcome, WorkerSpec
 from anvil.batch.orphans import Orphans
 from anvil.batch.processes import GIVE_BACK_SECS, stop_on_signals
 from anvil.cli.exits import exit_now
-from anvil.cli.start_up import exporting_spans
+from anvil.cli.run_command import exporting_spans
 from anvil.cli.terminal import one_line, show_diagnostics
 from anvil.locks import file_lock
 

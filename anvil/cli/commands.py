@@ -61,11 +61,11 @@ COMMANDS = {
         ("resume", "continue", "fork"),
     ),
     "doctor": CliCommand(
-        "show what is in force here, and what is ignored", "anvil.cli.trust:show_findings", flags=("json",)
+        "show what is in force here, and what is ignored", "anvil.cli.set_up:show_findings", flags=("json",)
     ),
-    "login": CliCommand("save a provider's API key", "anvil.cli.login:login", ("[PROVIDER]",)),
-    "logout": CliCommand("remove a saved key", "anvil.cli.login:logout", ("PROVIDER",)),
-    "mcp": CliCommand("log in to an MCP server, or out", "anvil.cli.login:mcp", ("login|logout", "NAME")),
+    "login": CliCommand("save a provider's API key", "anvil.cli.set_up:login", ("[PROVIDER]",)),
+    "logout": CliCommand("remove a saved key", "anvil.cli.set_up:logout", ("PROVIDER",)),
+    "mcp": CliCommand("log in to an MCP server, or out", "anvil.cli.set_up:mcp", ("login|logout", "NAME")),
     "models": CliCommand(
         "list the models that are available", "anvil.cli.listings:show_listing", flags=("json",)
     ),
@@ -84,7 +84,7 @@ COMMANDS = {
     ),
     "trust": CliCommand(
         "review the allow rules, hooks and servers here",
-        "anvil.cli.trust:give_trust",
+        "anvil.cli.set_up:give_trust",
         flags=("yes", "forget"),
     ),
 }

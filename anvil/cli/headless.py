@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import os
 import queue
 import signal
 import sys
-import termios
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import anvil
 from anvil.acp.updates import Lanes, Translator
 from anvil.cli import exits
-from anvil.cli.attachments import attachments
+from anvil.cli.inputs import read_prompt, read_schema
 from anvil.cli.launch import launch, open_session
 from anvil.cli.progress import Progress
 from anvil.cli.result_json import error_of, json_line, kept_changes, result_json
-from anvil.cli.schema_file import read_schema
 from anvil.cli.terminal import complain, inert
 from anvil.config.settings import Settings
 
-MAX_PROMPT_BYTES = 64 * 1024 * 1024
 MAX_UNSHOWN_EVENTS = 1000
 
 
@@ -32,7 +27,7 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
     runtime, settings = launch(flags)
     with runtime:
         run = _Run(settings)
-        content = _read_content(flags["prompt"], flags.get("attach", ()))
+        content = read_prompt(flags["prompt"], flags.get("attach", ()))
         schema = read_schema(settings.response_schema) if settings.response_schema else None
         try:
             streams = settings.output_format == "stream-json"
@@ -87,7 +82,7 @@ class _Run:
                     self.undo_refusal = event.reason.partition(".")[0] + "."
                 if self._settings.output_format == "stream-json":
                     for update in translator.updates(event):
-                        _print_json(update)
+                        _print(json_line(update))
                 if isinstance(event, anvil.PermissionRequested):
                     self.session.answer(event.request_id, *progress.ask(event))
             return event.result
@@ -123,43 +118,14 @@ class _Run:
         exits.after(exits.PATIENCE_SECS, self._stop_waiting_for_readers)
 
 
-def _read_content(given: str, attached: Sequence[str]) -> list[str | anvil.Image | anvil.Resource]:
-    if given == "-" and "-" in attached:
-        raise anvil.UsageError("-p - and --attach - cannot both read stdin.")
-    if given != "-":
-        text = given
-        if "-" not in attached and _has_piped_input():
-            complain(
-                "What was piped in is not read. Add it with --attach -, or make it the prompt with -p -."
-            )
-    elif len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
-        raise anvil.UsageError("The prompt is over the limit of 64 MiB.")
-    else:
-        text = data.decode("utf-8-sig", errors="replace")
-    anvil.Prompt(text)  # Refuses an empty one before a session is stored for it.
-    return [text, *attachments(attached)]
-
-
-def _has_piped_input() -> bool:
-    """Without reading it, since a pipe that was merely inherited may never end."""
-    try:
-        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-    except OSError:
-        return False
-
-
 def _report(result: anvil.Result, error: str | None, session_id: str | None, output_format: str) -> None:
     output = result.structured_output
     if output_format != "text":
-        _print_json(result_json(result, session_id, error))
+        _print(json_line(result_json(result, session_id, error)))
     elif output and output.status == "success":
-        _print_json(output.validated_output)
+        _print(json_line(output.validated_output))
     elif result.text:
         _print(result.text.removesuffix("\n"))
-
-
-def _print_json(value: object) -> None:
-    _print(json_line(value))
 
 
 def _print(text: str) -> None:

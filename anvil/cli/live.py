@@ -5,16 +5,16 @@ from __future__ import annotations
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 import anvil
-from anvil.cli.permission_question import ask_permission
+from anvil.cli import question
 from anvil.cli.progress import Progress
-from anvil.cli.terminal import inert, one_line, show_diagnostics, spinner
+from anvil.cli.terminal import Lines, inert, one_line, show_diagnostics, spinner
 
 MAX_ROWS = 20
 OUTPUT_ROWS = 5
@@ -52,10 +52,15 @@ class LiveProgress(Progress):
         if not sys.stdin.isatty():
             return super().ask(request)
         self._live.stop()
-        title = self._title(request.call, request.lane)
-        answer = ask_permission(self._console, request, title, self._is_cancelled)
+        details = question.details(request, self._title(request.call, request.lane))
+        answer = question.ask(
+            self._styled(Text().join(Text(line, style) + "\n" for line, style in details)),
+            self._styled(Text(f"Allow? {'  '.join(question.choices(request))}: ", "bold")),
+            lambda line: question.understand(request, line),
+            self._is_cancelled,
+        )
         self._live = self._start_live()
-        return answer
+        return answer or ("reject", None)
 
     def close(self) -> None:
         show_diagnostics()
@@ -67,7 +72,7 @@ class LiveProgress(Progress):
         live.start()
         return live
 
-    def _rows(self, now: float) -> Iterator[tuple[str, str]]:
+    def _rows(self, now: float) -> Lines:
         calls = self._open.calls.values()
         started = sorted((call for call in calls if call.since), key=lambda call: call.since or 0)
         for call in started:
@@ -82,6 +87,11 @@ class LiveProgress(Progress):
             tail = one_line("".join(self._message[-50:]))[-max(self._console.width - 10, 10) :]
             doing = "Working" if calls else tail or "Waiting for the model"
             yield f"{spinner(now)} {now - self._waiting_since:4.0f}s {doing}", "dim"
+
+    def _styled(self, text: Text) -> str:
+        with self._console.capture() as captured:
+            self._console.print(text, end="", soft_wrap=True)
+        return captured.get()
 
     def _write(self, text: str, style: str) -> None:
         self._console.print(Text(text, style), soft_wrap=True)

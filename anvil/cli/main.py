@@ -1,14 +1,10 @@
-"""The entry point. It imports nothing until the process is set up for a quick start."""
+"""The entry point. The garbage collector is off while Anvil is imported, for a quick start."""
 
-from __future__ import annotations
-
-from typing import NoReturn
-
-from anvil.cli import start_up
+import gc
 
 
-def main() -> NoReturn:
-    start_up.begin()
+def main() -> None:
+    gc.disable()
     from anvil.cli.run_command import run_and_exit
 
     run_and_exit()

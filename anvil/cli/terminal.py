@@ -1,16 +1,19 @@
-"""Text for the terminal: the words and diffs that several commands print, made safe to show."""
+"""The output that several commands share: text made safe to show, diagnostics, diffs and saved pages."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import anvil
+
+Lines = Iterator[tuple[str, str]]  # Each line of text, with its style for rich.
 
 PLAN_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
@@ -22,7 +25,7 @@ _STYLES = {"+": "green", "-": "red", "@": "cyan", "\\": "dim"}
 
 
 def inert(text: str) -> str:
-    """Show what would act as its escape, such as ``\\x1b``."""
+    """Replace each character that would act on a terminal with its escape, such as ``\\x1b``."""
     return re.sub(_ACTIVE, lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -79,8 +82,8 @@ def spinner(now: float) -> str:
     return _SPINNER[int(now * 10) % len(_SPINNER)]
 
 
-def diff_lines(diff: anvil.Diff) -> Iterator[tuple[str, str]]:
-    """Each line, made inert, with the name of its colour. Hunks are numbered as in the file."""
+def diff_lines(diff: anvil.Diff) -> Lines:
+    """Yield a unified diff, made inert. Hunks are numbered as in the file."""
     from anvil.workspace.diffs import hunks
 
     ends_differ = diff.old is not None and ("\r\n" in diff.old) != ("\r\n" in diff.new)
@@ -91,9 +94,9 @@ def diff_lines(diff: anvil.Diff) -> Iterator[tuple[str, str]]:
         yield text, _STYLES.get(line[0], "")
 
 
-def numbered_diff(diff: anvil.Diff, cwd: Path | None) -> Iterator[tuple[str, str]]:
+def numbered_diff(diff: anvil.Diff, cwd: Path | None) -> Lines:
     """As ``diff_lines``, under one relative path and with each line's number in place of the headers."""
-    yield inert(diff.path.removeprefix(f"{cwd}/")) + " (new file)" * (diff.old is None), "bold"
+    yield inert(diff.path.removeprefix(f"{cwd}/")) + (" (new file)" if diff.old is None else ""), "bold"
     ends = (diff.old_line + (diff.old or "").count("\n"), diff.new_line + diff.new.count("\n"))
     width, old, new = len(str(max(ends))), 0, 0
     for index, (line, style) in enumerate(list(diff_lines(diff))[2:]):
@@ -105,3 +108,12 @@ def numbered_diff(diff: anvil.Diff, cwd: Path | None) -> Iterator[tuple[str, str
         else:
             yield f"{old if line.startswith('-') else new:>{width}} {line}", style
             old, new = old + (line[0] != "+"), new + (line[0] != "-")
+
+
+def save_page(lines: Iterable[str], path: str) -> None:
+    """Write the page of ``--html``. It holds what a session or a trace does, so it starts as private."""
+    try:
+        with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
+            out.writelines(f"{line}\n" for line in lines)
+    except OSError as error:
+        raise anvil.UsageError(f"The page cannot be written: {error}") from None

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
 import anvil
-from anvil.cli.pages import save_page
-from anvil.cli.terminal import complain, one_line
-from anvil.timeline.chart import Chart
-from anvil.timeline.folding import fold
-from anvil.timeline.reading import Reader
+from anvil.cli.terminal import complain, one_line, save_page
+from anvil.timeline.folding import Reader, fold
+from anvil.timeline.page import page
 
 LONGEST_TEXT = 500
 LONGEST_LINE = 64 << 20
@@ -27,11 +25,17 @@ def show_trace(flags: Mapping[str, Any]) -> int:
     if reader.skipped:
         complain(f"{file}: lines skipped as torn, unknown or malformed: {reader.skipped:,}")
     if html is None:
-        _print(charts)
+        from rich.console import Console
+
+        from anvil.timeline.text import lines
+
+        console = Console()
+        for line in lines(charts, console.width, _shown):
+            console.print(line)
     elif os.path.exists(html) and os.path.samefile(file, html):
         raise anvil.UsageError(f"{html} is the trace itself. Give --html another file.")
     else:
-        _save(charts, html)
+        save_page(page(charts, _shown), html)
     return 0
 
 
@@ -42,22 +46,6 @@ def _lines(file: TextIO) -> Iterator[str]:
                 f"{file.name} is no trace: it has a line of over {LONGEST_LINE >> 20} MiB."
             )
         yield line
-
-
-def _print(charts: Sequence[Chart]) -> None:
-    from rich.console import Console
-
-    from anvil.timeline.text import lines
-
-    console = Console()
-    for line in lines(charts, console.width, _shown):
-        console.print(line)
-
-
-def _save(charts: Sequence[Chart], path: str) -> None:
-    from anvil.timeline.page import page
-
-    save_page(page(charts, _shown), path)
 
 
 def _shown(text: str) -> str:

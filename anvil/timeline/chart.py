@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import math
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -16,16 +16,7 @@ from anvil.core.values import Usage
 
 Kind = Literal["model", "tool", "check", "lanes", "queued", "retry", "failed", "unfinished"]
 
-LEGEND: dict[Kind, str] = {
-    "model": "model",
-    "tool": "tool",
-    "check": "check",
-    "lanes": "lanes",
-    "queued": "queued",
-    "retry": "wait to retry",
-    "failed": "failed",
-    "unfinished": "unfinished",
-}
+LEGEND: dict[Kind, str] = {kind: kind for kind in get_args(Kind)} | {"retry": "wait to retry"}
 NOTHING = "The trace holds no records."
 STEPS = sorted(n * unit for unit in (0.001, 0.01, 0.1, 1, 60, 3600) for n in (1, 2, 5, 10, 20))
 SLACK = 1e-4  # Spans that overlap by fewer seconds only seem to, through rounding.

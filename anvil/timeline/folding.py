@@ -2,21 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Annotated, NamedTuple
 
-from anvil.timeline import reading as r
+import msgspec
+
+from anvil.core.values import Usage
 from anvil.timeline.chart import Chart, Kind, Row, Span, tokens
+
+# Any such time, less any such duration, is still a date.
+Timestamp = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class _Record(msgspec.Struct, frozen=True):
+    timestamp: Timestamp
+    session_id: str
+    lane: str | None
+
+
+class PromptStart(_Record, frozen=True, tag="prompt_start"):
+    pass
+
+
+class LaneStart(_Record, frozen=True, tag="lane_start"):
+    call_id: str = ""
+    agent: str = "lane"
+    description: str = ""
+    attempt: int | None = None
+
+
+class End(_Record, frozen=True):
+    stop: str = "end_turn"
+    error: str | None = None
+
+
+class PromptEnd(End, frozen=True, tag="prompt_end"):
+    pass
+
+
+class LaneEnd(End, frozen=True, tag="lane_end"):
+    pass
+
+
+class Request(_Record, frozen=True, tag="llm_request"):
+    model: str = "model"
+    purpose: str = "turn"
+
+
+class Retry(_Record, frozen=True, tag="llm_retry"):
+    delay_ms: Milliseconds = 0
+    error: str = ""
+
+
+class Response(_Record, frozen=True, tag="llm_response"):
+    calls: int = 0
+    usage: Usage = Usage()
+
+
+class Failure(_Record, frozen=True, tag="llm_error"):
+    error: str = ""
+
+
+class ToolTiming(_Record, frozen=True, tag="tool_timing"):
+    call_id: str = ""
+    tool: str = "tool"
+    title: str = ""
+    failed: bool = False
+    queued_ms: Milliseconds = 0
+    duration_ms: Milliseconds = 0
+
+
+class Step(_Record, frozen=True, tag="step"):
+    pass
+
+
+class Check(_Record, frozen=True, tag="check"):
+    call_id: str | None = None  # Set for one in the merge queue.
+    command: str = ""
+    status: str = "passed"
+    duration_ms: Milliseconds = 0
+
+
+class Returned(_Record, frozen=True, tag="returned"):
+    call_id: str = ""
+    reason: str = ""
+
+
+class Attempts(_Record, frozen=True, tag="attempts"):
+    call_id: str = ""
+    winner: int | None = None
+
+
+Record = (
+    PromptStart
+    | PromptEnd
+    | LaneStart
+    | LaneEnd
+    | Request
+    | Retry
+    | Response
+    | Failure
+    | ToolTiming
+    | Step
+    | Check
+    | Returned
+    | Attempts
+)
+
+
+class Reader:
+    """Yields the records among some lines, and counts the lines that it could not use whole."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.skipped = 0
+        self._lines = lines
+        self._decoder = msgspec.json.Decoder(Record)
+
+    def __iter__(self) -> Iterator[Record]:
+        for line in filter(str.strip, self._lines):
+            if (record := self._decode(line)) is None:
+                self.skipped += 1
+                # A torn line has no end, so the next writer's first record follows on that same line.
+                record = self._decode(line[line.rfind('{"type":') :])
+            if record is not None:
+                yield record
+
+    def _decode(self, text: str) -> Record | None:
+        try:
+            record: Record = self._decoder.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        return record
+
 
 UNFINISHED = "It has no end in the trace: it was killed, or is still running."
 
 
-def fold(records: Iterable[r.Record]) -> list[Chart]:
+def fold(records: Iterable[Record]) -> list[Chart]:
     prompts: list[_Prompt] = []
     latest: dict[str, _Prompt] = {}
     for record in records:
         prompt = latest.get(record.session_id)
-        if prompt is None or prompt.root.ended or isinstance(record, r.PromptStart):
+        if prompt is None or prompt.root.ended or isinstance(record, PromptStart):
             prompts.append(prompt := _Prompt(record.session_id, record.timestamp))
             latest[record.session_id] = prompt
         prompt.add(record)
@@ -33,33 +161,33 @@ class _Prompt:
         self._running: set[str | None] = set()
         self._batch: Span | None = None  # The root's wait for the lanes that are running.
 
-    def add(self, record: r.Record) -> None:
+    def add(self, record: Record) -> None:
         now = record.timestamp
         self.root.row.end = max(self.root.row.end, now)
         if self._batch and self._running:
             self._batch.end = now
         match record:
-            case r.Returned():
+            case Returned():
                 for row in self._lanes.get(record.call_id, {}).values():
                     row.spans.append(Span("retry", row.end, now, "returned", record.reason))
-            case r.LaneStart(lane=str(lane)) if lane in self._all:  # It goes on, for a repair or resumed.
+            case LaneStart(lane=str(lane)) if lane in self._all:  # It goes on, for a repair or resumed.
                 self._all[lane].ended = False
                 self._lanes.setdefault(record.call_id, {1: self._all[lane].row})
                 self._wait_for(lane, now)
-            case r.LaneStart(lane=str(lane)):
+            case LaneStart(lane=str(lane)):
                 self._open(lane, record)
-            case r.ToolTiming(lane=None, call_id=call) if call in self._delegated:
+            case ToolTiming(lane=None, call_id=call) if call in self._delegated:
                 self._delegated.remove(call)  # A second timing is a worktree lane's change being applied.
-            case r.Attempts(call_id=call, winner=int(winner)):
+            case Attempts(call_id=call, winner=int(winner)):
                 self._crown(self._lanes.get(call, {}), winner)
-            case r.Check(call_id=str(call)):
+            case Check(call_id=str(call)):
                 lanes = self._lanes.get(call, {}).values()
                 self.root.checked(record, "merge", next((f"{row.description}: " for row in lanes), ""))
             case _:
                 if record.lane not in self._all:
                     self._all[record.lane] = _Conversation(Row("lane", record.lane or "", now, now))
                 self._all[record.lane].add(record)
-                if isinstance(record, r.End):
+                if isinstance(record, End):
                     self._running.discard(record.lane)
 
     def chart(self) -> Chart:
@@ -67,7 +195,7 @@ class _Prompt:
             conversation.close(self.root.row.end)
         return Chart(self._session, [conversation.row for conversation in self._all.values()])
 
-    def _open(self, lane: str, record: r.LaneStart) -> None:
+    def _open(self, lane: str, record: LaneStart) -> None:
         now = record.timestamp
         name = record.agent if record.attempt is None else f"{record.agent} #{record.attempt}"
         self._all[lane] = opened = _Conversation(Row(name, record.description, now, now))
@@ -92,7 +220,7 @@ class _Prompt:
                 row.problem = None
 
 
-class _Request(NamedTuple):
+class _Pending(NamedTuple):
     start: float
     model: str
     purpose: str
@@ -105,42 +233,42 @@ class _Conversation:
         self.row = row
         self.ended = False
         self.step_start: float | None = None
-        self._request: _Request | None = None
+        self._request: _Pending | None = None
         self._queue: Span | None = None
 
     def draw(self, kind: Kind, start: float, end: float, name: str = "", detail: str = "") -> Span:
         self.row.spans.append(span := Span(kind, start, end, name, detail))
         return span
 
-    def add(self, record: r.Record) -> None:
+    def add(self, record: Record) -> None:
         now = record.timestamp
         match record:
-            case r.Request(model=model, purpose=purpose):
+            case Request(model=model, purpose=purpose):
                 self.step_start = self._queue = None
-                self._request = _Request(now, model, "" if purpose == "turn" else purpose)
-            case r.Retry(error=error, delay_ms=delay):
+                self._request = _Pending(now, model, "" if purpose == "turn" else purpose)
+            case Retry(error=error, delay_ms=delay):
                 request = self._request
                 self._answered("failed", now, error)
                 wait = self.draw("retry", now, now + delay / 1000, "", error)
                 self._request = request and request._replace(start=wait.end)
-            case r.Response(usage=usage, calls=calls):
+            case Response(usage=usage, calls=calls):
                 self._answered("model", now, tokens(usage))
                 self.row.usage += usage
                 self.step_start = now if calls else None
-            case r.Failure(error=error):
+            case Failure(error=error):
                 self._answered("failed", now, error)
-            case r.ToolTiming():
+            case ToolTiming():
                 self._called(record)
-            case r.Check():
+            case Check():
                 self.checked(record, "check")
-            case r.Step():
+            case Step():
                 self.step_start = self._queue = None
-            case r.End(stop=stop, error=error):
+            case End(stop=stop, error=error):
                 self.step_start = None
                 self.ended, self.row.end = True, now
                 self.row.problem = error or (None if stop == "end_turn" else f"It stopped: {stop}.")
 
-    def checked(self, check: r.Check, name: str, about: str = "") -> None:
+    def checked(self, check: Check, name: str, about: str = "") -> None:
         kind: Kind = "check" if check.status == "passed" else "failed"
         start = check.timestamp - check.duration_ms / 1000
         self.draw(kind, start, check.timestamp, name, f"{about}{check.command}: {check.status}")
@@ -162,7 +290,7 @@ class _Conversation:
             self.draw(kind, request.start, now, request.purpose, f"{request.model}: {outcome}")
         self._request = None
 
-    def _called(self, call: r.ToolTiming) -> None:
+    def _called(self, call: ToolTiming) -> None:
         start = call.timestamp - call.duration_ms / 1000
         self.draw("failed" if call.failed else "tool", start, call.timestamp, call.tool, call.title)
         # One span stands for all that a step's calls waited, or a hundred calls would take a hundred tracks.

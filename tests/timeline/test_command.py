@@ -2,7 +2,7 @@
 
 import pytest
 
-from anvil.timeline.reading import Reader
+from anvil.timeline.folding import Reader
 from tests.support.model_server import Refusal, calls, says
 from tests.support.scripts import in_turn, task, write
 from tests.timeline.traces import charts, line, prompt

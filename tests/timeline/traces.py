@@ -2,8 +2,7 @@
 
 import json
 
-from anvil.timeline.folding import fold
-from anvil.timeline.reading import Reader
+from anvil.timeline.folding import Reader, fold
 
 EPOCH = 1_800_000_000
 

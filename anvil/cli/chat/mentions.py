@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import anvil
-from anvil.cli.attachments import MAX_BYTES, attachment
+from anvil.cli.inputs import MAX_BYTES, attachment
 from anvil.core.cancel_token import CancelSource
 
 MENTION = r"(?<![^\s(])@((?:\\[^\w\n]|\S){0,1000})"

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 import anvil
-from anvil.cli import permission_question
+from anvil.cli import question
 from anvil.cli.chat.scrollback import Scrollback
 from anvil.cli.terminal import one_line
 
@@ -37,7 +37,7 @@ class Questions:
 
     @property
     def choices(self) -> list[str]:
-        return permission_question.choices(self._open[0]) if self.has_keyboard else []
+        return list(question.choices(self._open[0])) if self.has_keyboard else []
 
     def show(self, event: anvil.Event) -> None:
         if isinstance(event, anvil.PermissionRequested):
@@ -63,7 +63,7 @@ class Questions:
     def answer(self, line: str) -> bool:
         """False if the line is no answer."""
         request = self._open[0]
-        if (answer := permission_question.understand(request, line.strip())) is None:
+        if (answer := question.understand(request, line.strip())) is None:
             return False
         self._session().answer(request.request_id, *answer)
         self._close(request)

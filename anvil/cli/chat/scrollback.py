@@ -14,7 +14,7 @@ from rich.text import Text
 import anvil
 from anvil.cli.chat import user_command
 from anvil.cli.chat.markdown import MarkdownStream
-from anvil.cli.permission_question import details
+from anvil.cli.question import details
 from anvil.cli.result_json import error_of, kept_changes
 from anvil.cli.terminal import PLAN_MARKS, attached, inert, numbered_diff, one_line, was_logged
 from anvil.open_calls import OpenCalls
@@ -156,7 +156,8 @@ class Scrollback:
             self._block = "plan"
         else:
             title = f"Run: {title}" if request.call.kind == "execute" else title
-            self.lines("call", details(request, title, lambda diff: numbered_diff(diff, self._cwd)))
+            shown = details(request, title, lambda diff: numbered_diff(diff, self._cwd))
+            self.lines("call", itertools.starmap(Text, shown))
         self._out.write("\a")
 
     def lines(self, kind: str, lines: Iterable[Text]) -> None:

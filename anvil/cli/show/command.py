@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import anvil
 from anvil.cli.launch import launch, whole_id
-from anvil.cli.pages import save_page
 from anvil.cli.result_json import fate, json_line
 from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, outline
 from anvil.cli.show.page import page
-from anvil.cli.terminal import PLAN_MARKS, attached, diff_lines, inert, one_line
+from anvil.cli.terminal import PLAN_MARKS, Lines, attached, diff_lines, inert, one_line, save_page
 
 MAX_RESULT_LINES = 30
 
-Lines = Iterator[tuple[str, str]]
 
 _STATUS_STYLES = {"open": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 
