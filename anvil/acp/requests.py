@@ -10,15 +10,12 @@ import msgspec
 
 import anvil
 
-_ELICITATION_MODES: tuple[Literal["form", "url"], ...] = ("form", "url")
-Content = str | anvil.Image | anvil.Resource
 
-
-class Params(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+class Params(msgspec.Struct, rename="camel"):
     pass
 
 
-class ClientCapabilities(Params, frozen=True, kw_only=True):
+class ClientCapabilities(Params):
     """In most of them an object, even an empty one, means yes. A malformed one means no."""
 
     subagents: Any = None
@@ -27,17 +24,12 @@ class ClientCapabilities(Params, frozen=True, kw_only=True):
     auth: Any = None
     meta: Any = msgspec.field(default=None, name="_meta")
 
-    @property
-    def shows_notices(self) -> bool:
-        return isinstance(_member(self.session, "notices"), dict)
+    def shows(self, update: Literal["notices", "compaction"]) -> bool:
+        return isinstance(_member(self.session, update), dict)
 
     @property
-    def shows_compaction(self) -> bool:
-        return isinstance(_member(self.session, "compaction"), dict)
-
-    @property
-    def elicitation_modes(self) -> list[Literal["form", "url"]]:
-        return [mode for mode in _ELICITATION_MODES if isinstance(_member(self.elicitation, mode), dict)]
+    def elicitation_modes(self) -> list[str]:
+        return [mode for mode in ("form", "url") if isinstance(_member(self.elicitation, mode), dict)]
 
     @property
     def runs_logins(self) -> bool:
@@ -48,25 +40,25 @@ class ClientCapabilities(Params, frozen=True, kw_only=True):
         return _member(self.meta, "terminal-auth") is True
 
 
-class Initialize(Params, frozen=True, kw_only=True):
+class Initialize(Params):
     protocol_version: int
     client_capabilities: ClientCapabilities | None = None
 
 
-class Authenticate(Params, frozen=True, kw_only=True):
+class Authenticate(Params):
     method_id: str
 
 
-class CancelRequest(Params, frozen=True, kw_only=True):
+class CancelRequest(Params):
     request_id: int | float | str
 
 
-class Pair(Params, frozen=True, kw_only=True):
+class Pair(Params):
     name: str
     value: str
 
 
-class McpServer(Params, frozen=True, kw_only=True):
+class McpServer(Params):
     """One struct for all three transports, because the stdio form has no ``type`` to tell it by."""
 
     name: str
@@ -88,16 +80,16 @@ class McpServer(Params, frozen=True, kw_only=True):
         }
 
 
-class TextBlock(Params, frozen=True, kw_only=True, tag="text"):
+class TextBlock(Params, tag="text"):
     text: str
 
 
-class SystemPrompt(Params, frozen=True, kw_only=True):
+class SystemPrompt(Params):
     mode: Literal["append"]
     content: Annotated[list[TextBlock], msgspec.Meta(min_length=1)]
 
 
-class NewSession(Params, frozen=True, kw_only=True):
+class NewSession(Params):
     cwd: str
     mcp_servers: list[McpServer] | None = None
     additional_directories: list[str] | None = None
@@ -117,15 +109,15 @@ class NewSession(Params, frozen=True, kw_only=True):
         return servers
 
 
-class LoadSession(NewSession, frozen=True, kw_only=True):
+class LoadSession(NewSession, kw_only=True):
     session_id: str
 
 
-class ForkSession(LoadSession, frozen=True, kw_only=True):
+class ForkSession(LoadSession, kw_only=True):
     cursor_id: None = None  # Anvil announces no cursor.
 
 
-class ListSessions(Params, frozen=True, kw_only=True):
+class ListSessions(Params):
     cwd: str | None = None
     cursor: str | None = None
 
@@ -134,75 +126,67 @@ class ListSessions(Params, frozen=True, kw_only=True):
             _require_absolute(self.cwd)
 
 
-class OfSession(Params, frozen=True, kw_only=True):
+class OfSession(Params):
     session_id: str
 
 
-class SetMode(OfSession, frozen=True, kw_only=True):
+class SetMode(OfSession):
     mode_id: anvil.PermissionMode
 
 
-class SetConfigOption(OfSession, frozen=True, kw_only=True):
+class SetConfigOption(OfSession):
     config_id: str
     value: str
 
 
-class SetTitle(OfSession, frozen=True, kw_only=True):
+class SetTitle(OfSession):
     title: str
 
 
-class ImageBlock(Params, frozen=True, kw_only=True, tag="image"):
+class ImageBlock(Params, tag="image"):
     data: str
     mime_type: str
 
 
-class LinkBlock(Params, frozen=True, kw_only=True, tag="resource_link"):
+class LinkBlock(Params, tag="resource_link"):
     uri: str
     name: str = ""
 
 
-class Embedded(Params, frozen=True, kw_only=True, omit_defaults=True):
+class Embedded(Params, omit_defaults=True):
     uri: str
     text: str | None = None
     blob: str | None = None
     mime_type: str | None = None
 
 
-class ResourceBlock(Params, frozen=True, kw_only=True, tag="resource"):
+class ResourceBlock(Params, tag="resource"):
     resource: Embedded
 
 
 Block = TextBlock | ImageBlock | LinkBlock | ResourceBlock
 
 
-class StructuredOutput(Params, frozen=True, kw_only=True):
+class StructuredOutput(Params):
     schema: dict[str, Any]
     schema_name: str = "response"
 
 
-class AnvilMeta(Params, frozen=True, kw_only=True):
+class AnvilMeta(Params):
     structured_output: StructuredOutput | None = None
 
 
-class Meta(Params, frozen=True, kw_only=True):
+class Meta(Params):
     anvil: AnvilMeta | None = None
 
 
-class Prompt(OfSession, frozen=True, kw_only=True):
+class Prompt(OfSession):
     prompt: list[Block]
     meta: Meta | None = msgspec.field(default=None, name="_meta")
 
     @property
     def structured_output(self) -> StructuredOutput | None:
         return self.meta.anvil.structured_output if self.meta and self.meta.anvil else None
-
-
-def chosen_option(result: object) -> str:
-    """What the response to a permission request picks. Any other shape picks nothing."""
-    match result:
-        case {"outcome": {"outcome": "selected", "optionId": str(option)}}:
-            return option
-    return "reject"
 
 
 def _member(capability: object, name: str) -> object:
@@ -214,7 +198,7 @@ def _require_absolute(path: str) -> None:
         raise ValueError(f"{path!r:.200} must be an absolute path")
 
 
-def from_block(block: Block) -> Content:
+def from_block(block: Block) -> str | anvil.Image | anvil.Resource:
     match block:
         case TextBlock():
             return block.text
@@ -222,11 +206,19 @@ def from_block(block: Block) -> Content:
             return anvil.Image(block.mime_type, block.data)
         case LinkBlock():
             return anvil.Resource(block.uri, name=block.name)
-        case ResourceBlock():
-            return _from_embedded(block.resource)
+    resource = block.resource
+    if resource.blob is None:
+        return anvil.Resource(resource.uri, resource.text)
+    if resource.mime_type and resource.mime_type.startswith("image/"):
+        return anvil.Image(resource.mime_type, resource.blob)
+    try:
+        return anvil.Resource(resource.uri, binascii.a2b_base64(resource.blob).decode())
+    except ValueError:
+        name = f"{resource.mime_type or 'binary'} attachment, not readable here"
+        return anvil.Resource(resource.uri, name=name)
 
 
-def to_block(content: Content) -> Block:
+def to_block(content: str | anvil.Image | anvil.Resource) -> Block:
     match content:
         case str():
             return TextBlock(text=content)
@@ -236,16 +228,3 @@ def to_block(content: Content) -> Block:
             return LinkBlock(uri=content.uri, name=content.name or content.uri)
         case anvil.Resource():
             return ResourceBlock(resource=Embedded(uri=content.uri, text=content.content))
-
-
-def _from_embedded(resource: Embedded) -> Content:
-    if resource.blob is None:
-        return anvil.Resource(resource.uri, resource.text)
-    if resource.mime_type and resource.mime_type.startswith("image/"):
-        return anvil.Image(resource.mime_type, resource.blob)
-    try:
-        return anvil.Resource(resource.uri, binascii.a2b_base64(resource.blob).decode())
-    except ValueError:
-        return anvil.Resource(
-            resource.uri, name=f"{resource.mime_type or 'binary'} attachment, not readable here"
-        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -13,13 +14,21 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from anvil.acp import wire
-
 HIGH_WATER = 1024 * 1024
 MAX_LINE = 64 * 1024 * 1024
 MAX_UNREAD = 128 * 1024 * 1024  # A client that keeps asking but never reads is made to wait from here on.
 
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+REQUEST_CANCELLED = -32800
+AUTH_REQUIRED = -32000
+RESOURCE_NOT_FOUND = -32002
+
 Id = int | float | str | None
+Json = dict[str, object]  # What Anvil sends is written out with the keys of ACP's schema.
 
 _ENCODER = msgspec.json.Encoder()
 
@@ -35,6 +44,17 @@ class Request(msgspec.Struct, frozen=True):
     id: Id | msgspec.UnsetType = msgspec.UNSET
 
 
+class Error(msgspec.Struct, frozen=True, omit_defaults=True):
+    code: int
+    message: str
+    data: Json | None = None
+
+
+def without_nulls(**fields: object) -> Json:
+    """Return an object that lacks the fields that are None. To a client, a null may mean "clear this"."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Connection:
     def __init__(self, source: BinaryIO, writer: BackgroundWriter) -> None:
         self.writer = writer
@@ -43,7 +63,7 @@ class Connection:
         self._awaited: dict[Id, Callable[[object], object]] = {}
 
     def requests(self) -> Iterator[Request]:
-        """Until the end of input. Responses are delivered, and malformed lines answered, along the way."""
+        """Yield the requests until the input ends. It also delivers responses and answers malformed lines."""
         while line := self._source.readline(MAX_LINE + 2):
             if len(line) > MAX_LINE and len(line.rstrip(b"\r\n")) > MAX_LINE:
                 self._refuse_long(line)
@@ -53,10 +73,10 @@ class Connection:
 
     def respond(self, request_id: Id | msgspec.UnsetType, result: object) -> None:
         if request_id is not msgspec.UNSET:
-            self._send({"id": request_id, "error" if isinstance(result, wire.Error) else "result": result})
+            self._send({"id": request_id, "error" if isinstance(result, Error) else "result": result})
 
     def notify(self, method: str, *each: object) -> None:
-        """One notification for each of these params, in one write."""
+        """Send one notification for each of these params, in one write."""
         if each:
             self._send(*({"method": method, "params": params} for params in each))
 
@@ -72,14 +92,14 @@ class Connection:
         if self._awaited.pop(request_id, None):
             self.notify("$/cancel_request", {"requestId": request_id})
 
-    def _send(self, *messages: dict[str, object]) -> None:
+    def _send(self, *messages: Json) -> None:
         self.writer.write(_ENCODER.encode_lines([{"jsonrpc": "2.0", **fields} for fields in messages]))
 
     def _parse(self, line: bytes) -> Request | None:
         try:
             message = _decode(line.removeprefix(b"\xef\xbb\xbf"))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            self.respond(None, wire.Error(wire.PARSE_ERROR, f"The line is not JSON: {error}"))
+            self.respond(None, Error(PARSE_ERROR, f"The line is not JSON: {error}"))
             return None
         fields = message if isinstance(message, dict) else {}
         request_id = fields["id"] if type(fields.get("id")) in (int, float, str) else None
@@ -90,9 +110,7 @@ class Connection:
         try:
             return msgspec.convert(message, Request)
         except msgspec.ValidationError as error:
-            self.respond(
-                request_id, wire.Error(wire.INVALID_REQUEST, f"This is no JSON-RPC request: {error}")
-            )
+            self.respond(request_id, Error(INVALID_REQUEST, f"This is no JSON-RPC request: {error}"))
             return None
 
     def _refuse_long(self, line: bytes) -> None:
@@ -100,7 +118,7 @@ class Connection:
         while line and not line.endswith(b"\n"):
             line = self._source.readline(1024 * 1024)
         request_id = None if found is None else int(found[1]) if found[1] else found[2].decode()
-        self.respond(request_id, wire.Error(wire.INVALID_REQUEST, "The message is over the limit of 64 MiB."))
+        self.respond(request_id, Error(INVALID_REQUEST, "The message is over the limit of 64 MiB."))
 
 
 def _decode(line: bytes) -> object:
@@ -113,6 +131,8 @@ def _decode(line: bytes) -> object:
 
 
 class KeyedExecutor:
+    """Runs the jobs of one topic in order, and those of different topics side by side."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queues: dict[str, deque[Callable[[], object]]] = {}  # A topic has a thread while it is here.
@@ -121,13 +141,12 @@ class KeyedExecutor:
         return topic in self._queues
 
     def add(self, topic: str, job: Callable[[], object]) -> bool:
-        """The job must not raise. Returns False, without taking it, if no thread can be started for it."""
+        """Queue a job, which must not raise. Returns False, and drops it, if no thread can be started."""
         with self._changed:
             if topic not in self._queues:
+                thread = threading.Thread(target=self._work, args=[topic], name="anvil-executor", daemon=True)
                 try:
-                    threading.Thread(
-                        target=self._work, args=[topic], name="anvil-executor", daemon=True
-                    ).start()
+                    thread.start()
                 except RuntimeError:
                     return False
             self._queues.setdefault(topic, deque()).append(job)
@@ -152,7 +171,7 @@ class KeyedExecutor:
 
 
 class BackgroundWriter:
-    """It takes whatever it is given. Producers that can wait should do so while it ``is_behind``."""
+    """Writes on a thread of its own, so ``write`` never blocks. Producers should wait if it ``is_behind``."""
 
     def __init__(self, descriptor: int, on_broken: Callable[[], object] = lambda: None) -> None:
         self._descriptor = descriptor
@@ -204,12 +223,10 @@ class BackgroundWriter:
         self._on_broken()
 
     def _write_all(self, data: memoryview) -> bool:
-        while data:
-            try:
+        with contextlib.suppress(OSError):
+            while data:
                 data = data[write_some(self._descriptor, data) :]
-            except OSError:
-                return False
-        return True
+        return not data
 
 
 def write_some(descriptor: int, data: bytes | memoryview) -> int:

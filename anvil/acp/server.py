@@ -10,18 +10,19 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 import anvil
-from anvil.acp import auth, options, requests, session_list, wire
+from anvil.acp import requests, rpc
 from anvil.acp.channel import Channel
-from anvil.acp.rpc import Connection, Id, KeyedExecutor, Request
-from anvil.acp.updates import Lanes
+from anvil.acp.rpc import Connection, Id, Json, KeyedExecutor, Request, without_nulls
 from anvil.core.errors import shortage
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ P = TypeVar("P", bound=requests.Params)
 logger = logging.getLogger("anvil")
 
 ANNOUNCE_DELAY = 0.1  # Zed drops updates that arrive with the response to session/new.
+PAGE_SIZE = 1000
+LOGIN = "login"  # The id of the one authentication method.
 
 _ENDINGS = ("session/close", "session/delete")
 _OPENINGS = ("session/new", "session/load", "session/resume", "session/fork")
@@ -61,18 +64,15 @@ class Server:
         self._logged_out: set[str] = set()  # The providers whose keys were removed.
 
     def serve(self) -> None:
-        """Until the end of input."""
+        """Answer requests until the input ends."""
         for request in self._connection.requests():
             params = request.params if isinstance(request.params, dict) else {}
             topic = str(params.get("sessionId"))
             if request.method in _ENDINGS and (channel := self._channels.get(topic)):
                 channel.session.cancel()  # At once, before a later line can allow anything.
             checks_a_schema = request.method == "session/prompt" and "_meta" in params
-            if (
-                request.method in _SLOW
-                or checks_a_schema
-                or ("sessionId" in params and self._executor.has(topic))
-            ):
+            must_queue = "sessionId" in params and self._executor.has(topic)
+            if request.method in _SLOW or checks_a_schema or must_queue:
                 self._waiting[request.id] = topic
                 if not self._executor.add(topic, functools.partial(self._answer_in_turn, request)):
                     self._answer_in_turn(request)
@@ -94,7 +94,7 @@ class Server:
             case "authenticate" if self._client.runs_logins:
                 return self._authenticate(_params(request, requests.Authenticate))
             case "auth/status":
-                return auth.status(self._setup().runtime, self._setup().logins())
+                return self._auth_status()
             case "logout":
                 return self._logout()
             case "session/fork":
@@ -111,24 +111,31 @@ class Server:
             case "initialize":
                 return self._initialize(_params(request, requests.Initialize))
             case "session/set_mode":
-                return self._set_mode(_params(request, requests.SetMode))
+                mode = _params(request, requests.SetMode)
+                channel = self._channel(mode.session_id)
+                channel.session.permission_mode = mode.mode_id
+                channel.announce_mode()
+                return {}
             case "session/set_config_option":
-                return self._set_config_option(_params(request, requests.SetConfigOption))
+                option = _params(request, requests.SetConfigOption)
+                channel = self._channel(option.session_id)
+                channel.set_option(option.config_id, option.value)
+                return {"configOptions": channel.config_options()}
             case "session/new":
                 return self._new(_params(request, requests.NewSession))
             case "session/load" | "session/resume":
                 return self._load(_params(request, requests.LoadSession), request.method == "session/load")
             case "session/list":
-                return session_list.page(self._setup().runtime, _params(request, requests.ListSessions))
+                return list_sessions(self._setup().runtime, _params(request, requests.ListSessions))
             case "session/close":
                 return self._close(_params(request, requests.OfSession).session_id)
             case "session/delete":
                 return self._delete(_params(request, requests.OfSession).session_id)
-        return wire.Error(wire.METHOD_NOT_FOUND, f"Anvil has no method {request.method!r:.100}.")
+        return rpc.Error(rpc.METHOD_NOT_FOUND, f"Anvil has no method {request.method!r:.100}.")
 
     def _answer_in_turn(self, request: Request) -> None:
         if request.id in self._cancelled:
-            self._connection.respond(request.id, wire.Error(wire.REQUEST_CANCELLED, "It was cancelled."))
+            self._connection.respond(request.id, rpc.Error(rpc.REQUEST_CANCELLED, "It was cancelled."))
         else:
             self._answer(request)
         self._waiting.pop(request.id, None)
@@ -137,18 +144,7 @@ class Server:
         try:
             result = self._route(request)
         except Exception as error:
-            cause = (
-                str(error)
-                if isinstance(error, anvil.AnvilError)
-                else shortage(error) or f"Anvil failed unexpectedly: {error!r}"
-            )
-            code = wire.INVALID_PARAMS if isinstance(error, _CLIENT_ERRORS) else wire.INTERNAL_ERROR
-            data = None
-            if isinstance(error, anvil.UnknownSessionError) and isinstance(request.params, dict):
-                code, data = wire.RESOURCE_NOT_FOUND, {"sessionId": request.params.get("sessionId")}
-            result = wire.Error(code, cause.encode(errors="replace").decode(), data)
-            if code == wire.INTERNAL_ERROR:
-                logger.warning("%s", cause)
+            result = _error(request, error)
         if result is not _LATER:
             self._connection.respond(request.id, result)
 
@@ -162,7 +158,7 @@ class Server:
 
     # Quick methods
 
-    def _initialize(self, params: requests.Initialize) -> dict[str, Any]:
+    def _initialize(self, params: requests.Initialize) -> Json:
         self._client = params.client_capabilities or self._client
         try:
             stores = self._setup().stores
@@ -173,7 +169,7 @@ class Server:
         return {
             "protocolVersion": 1,
             "agentInfo": {"name": "anvil", "title": "Anvil", "version": anvil.__version__},
-            "authMethods": auth.methods(self._client),
+            "authMethods": [_login_method(self._client)] if self._client.runs_logins else [],
             "agentCapabilities": {
                 "loadSession": stores,
                 "promptCapabilities": {"image": True, "embeddedContext": True},
@@ -206,27 +202,37 @@ class Server:
                 cancel_prompt()
         return {}
 
-    def _set_mode(self, params: requests.SetMode) -> object:
-        channel = self._channel(params.session_id)
-        channel.session.permission_mode = params.mode_id
-        channel.announce_mode()
-        return {}
-
-    def _set_config_option(self, params: requests.SetConfigOption) -> object:
-        channel = self._channel(params.session_id)
-        options.set_option(channel.session, params.config_id, params.value)
-        if params.config_id == "permission_mode":
-            channel.mode = channel.session.permission_mode
-            channel.update(wire.CurrentModeUpdate(params.value))
-        return {"configOptions": options.config_options(channel.session)}
-
     # Slow methods
 
     def _authenticate(self, params: requests.Authenticate) -> object:
-        """The login ran in a terminal. Some clients ask afterwards whether it was enough."""
-        if params.method_id != auth.METHOD:
+        """Say whether the login, which has run in a terminal, was enough. Some clients ask."""
+        if params.method_id != LOGIN:
             raise anvil.UsageError(f"There is no authentication method {params.method_id!r:.100}.")
-        return auth.refusal(self._setup().runtime) or {}
+        return self._refusal_without_model() or {}
+
+    def _refusal_without_model(self) -> rpc.Error | None:
+        """Return the error that makes a client offer the login, for as long as no model can be used."""
+        runtime = self._setup().runtime
+        try:
+            runtime.default_model()
+        except anvil.ConfigError as error:
+            return rpc.Error(rpc.AUTH_REQUIRED, str(error))
+        return None
+
+    def _auth_status(self) -> Json:
+        """Name the providers that have a key, and say whether the default model can be used."""
+        runtime, sources = self._setup().runtime, self._setup().logins().key_sources()
+        try:
+            active = runtime.default_model().partition("::")[0]
+            state = "authenticated" if active in sources else "not_required"
+        except anvil.ConfigError:
+            active, state = None, "unauthenticated"
+        accounts = [
+            {"label": f"{name} API key", "description": source, "active": name == active}
+            for name, source in sources.items()
+            if name != "responses" or name == active  # It shares the key of openai.
+        ]
+        return {"state": state, "accounts": accounts}
 
     def _logout(self) -> object:
         """Remove the saved keys of providers. A key in the environment is not Anvil's to remove."""
@@ -236,11 +242,11 @@ class Server:
             logins.remove_key(provider)
         return {}
 
-    def _refusal_after_logout(self, session: anvil.Session) -> wire.Error | None:
-        """An open session would go on with the key that it has already read."""
+    def _refusal_after_logout(self, session: anvil.Session) -> rpc.Error | None:
+        """Refuse a session whose key was removed, since it would go on with the key that it has read."""
         provider = (session.model or "").partition("::")[0]
         if provider in self._logged_out and provider not in self._setup().logins().key_sources():
-            return wire.Error(wire.AUTH_REQUIRED, f"{provider}: no API key. Run `anvil login {provider}`.")
+            return rpc.Error(rpc.AUTH_REQUIRED, f"{provider}: no API key. Run `anvil login {provider}`.")
         return None
 
     def _set_title(self, params: requests.SetTitle) -> object:
@@ -251,21 +257,19 @@ class Server:
 
     def _fork(self, params: requests.ForkSession) -> object:
         channel, source = self._new_channel(), self._channels.get(params.session_id)
+        mode = source.session.permission_mode if source else None
         channel.session = self._setup().runtime.fork_session(
-            params.session_id,
-            params.cwd,
-            permission_mode=source.session.permission_mode if source else None,
-            **self._session_options(params, channel),
+            params.session_id, params.cwd, permission_mode=mode, **channel.session_options(params)
         )
         channel.skip_replay()
-        return self._opened(channel, channel.session.id)
+        return self._opened(channel) | {"sessionId": channel.session.id}
 
     def _new(self, params: requests.NewSession) -> object:
-        runtime, channel = self._setup().runtime, self._new_channel()
-        if self._client.runs_logins and (refusal := auth.refusal(runtime)):
+        if self._client.runs_logins and (refusal := self._refusal_without_model()):
             return refusal
-        channel.session = runtime.new_session(params.cwd, **self._session_options(params, channel))
-        return self._opened(channel, channel.session.id)
+        channel = self._new_channel()
+        channel.session = self._setup().runtime.new_session(params.cwd, **channel.session_options(params))
+        return self._opened(channel) | {"sessionId": channel.session.id}
 
     def _load(self, params: requests.LoadSession, replay: bool) -> object:
         channel, mode = self._new_channel(), None
@@ -274,7 +278,7 @@ class Server:
             mode = earlier.session.permission_mode
             self._close(params.session_id)
         channel.session = self._setup().runtime.load_session(
-            params.session_id, params.cwd, permission_mode=mode, **self._session_options(params, channel)
+            params.session_id, params.cwd, permission_mode=mode, **channel.session_options(params)
         )
         try:
             if replay:
@@ -284,10 +288,10 @@ class Server:
         except BaseException:
             channel.session.close()
             raise
-        return self._opened(channel, None)
+        return self._opened(channel)
 
     def _check_reopening(self, earlier: Channel, params: requests.LoadSession) -> None:
-        """A load that cannot succeed must leave the session open."""
+        """Refuse a load that cannot succeed, before the open session is closed for it."""
         if earlier.is_busy:
             raise anvil.BusyError("The session is running a prompt. Cancel that first.")
         if not self._setup().stores:
@@ -310,29 +314,55 @@ class Server:
         return {}
 
     def _new_channel(self) -> Channel:
-        lanes = Lanes.HIDDEN
-        if self._setup().lane_controls:
-            lanes = Lanes.AS_SESSIONS if isinstance(self._client.subagents, dict) else Lanes.ON_CARD
-        return Channel(self._connection, lanes, self._client)
+        return Channel(self._connection, self._client, self._setup().lane_controls)
 
-    def _session_options(self, params: requests.NewSession, channel: Channel) -> dict[str, Any]:
-        return {
-            "additional_directories": params.additional_directories or (),
-            "mcp_servers": params.servers(),
-            "instructions": params.instructions(),
-            "on_elicitation": channel.elicit,
-            "elicitation_modes": self._client.elicitation_modes,
-            "sink": channel,
-            "lane_text": channel.translator.shows_lane_text,
-        }
-
-    def _opened(self, channel: Channel, session_id: str | None) -> wire.SessionOpened:
+    def _opened(self, channel: Channel) -> Json:
         self._channels[channel.session.id], channel.mode = channel, channel.session.permission_mode
         due = time.monotonic() + ANNOUNCE_DELAY
         self._announcements.add("", lambda: channel.announce(due))
-        return wire.SessionOpened(
-            options.modes(channel.session), options.config_options(channel.session), session_id
-        )
+        return {"modes": channel.modes(), "configOptions": channel.config_options()}
+
+
+def list_sessions(runtime: anvil.Runtime, params: requests.ListSessions) -> Json:
+    """Return a page. Its cursor names its last session, so it holds in any process, whatever is deleted."""
+    when, _, session_id = (params.cursor or "").partition(" ")
+    try:
+        after = (datetime.fromisoformat(when), session_id) if params.cursor else None
+    except ValueError:
+        raise anvil.UsageError(f"{params.cursor!r:.100} is no cursor that Anvil gave.") from None
+    found = runtime.list_sessions(params.cwd, unused=False, limit=PAGE_SIZE + 1, after=after)
+    sessions = [
+        {"sessionId": info.id, "cwd": info.cwd, "updatedAt": info.updated_at.isoformat()}
+        | without_nulls(title=info.title, additionalDirectories=info.additional_directories or None)
+        for info in found[:PAGE_SIZE]
+    ]
+    if len(found) <= PAGE_SIZE:
+        return {"sessions": sessions}
+    return {"sessions": sessions, "nextCursor": f"{sessions[-1]['updatedAt']} {sessions[-1]['sessionId']}"}
+
+
+def _login_method(client: requests.ClientCapabilities) -> Json:
+    """Describe the login that a client can run for its user in a terminal."""
+    name, about = "Save an API key", "Choose a model provider, and paste its key."
+    method: Json = {"type": "terminal", "id": LOGIN, "name": name, "description": about, "args": ["login"]}
+    if client.runs_logins_the_old_way:  # Such a client must be told the whole command.
+        command = {"command": sys.executable, "args": ["-P", "-m", "anvil", "login"], "label": name}
+        method["_meta"] = {"terminal-auth": command}
+    return method
+
+
+def _error(request: Request, error: Exception) -> rpc.Error:
+    """Return the response to a request that failed. A failure that is not the client's is logged too."""
+    cause = str(error)
+    if not isinstance(error, anvil.AnvilError):
+        cause = shortage(error) or f"Anvil failed unexpectedly: {error!r}"
+    message = cause.encode(errors="replace").decode()
+    if isinstance(error, anvil.UnknownSessionError) and isinstance(request.params, dict):
+        return rpc.Error(rpc.RESOURCE_NOT_FOUND, message, {"sessionId": request.params.get("sessionId")})
+    if isinstance(error, _CLIENT_ERRORS):
+        return rpc.Error(rpc.INVALID_PARAMS, message)
+    logger.warning("%s", cause)
+    return rpc.Error(rpc.INTERNAL_ERROR, message)
 
 
 def _params(request: Request, shape: type[P]) -> P:

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import anvil
 from anvil.cli.terminal import complain
-from anvil.config.json_syntax import load_json
+from anvil.config.parsing import load_json
 from anvil.workspace.images import MAX_IMAGE_BYTES, image_type
 
 MAX_BYTES = 64 << 20  # For the text, for all attachments together, and for the schema.

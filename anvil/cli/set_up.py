@@ -15,9 +15,9 @@ import anvil
 from anvil.cli.launch import launch_as, settings_of
 from anvil.cli.question import ask
 from anvil.cli.terminal import complain, one_line
-from anvil.doctor.inspector import Inspector
+from anvil.doctor import Inspector
 from anvil.logins import Logins
-from anvil.permissions.team_setup import Grant
+from anvil.permissions.trust import Grant
 
 MAX_KEY_BYTES = 16_384
 

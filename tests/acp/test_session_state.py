@@ -3,7 +3,7 @@
 import json
 
 import anvil
-from anvil.acp import requests, session_list
+from anvil.acp import requests, server
 from anvil.testing import ScriptedModel
 from tests.support.model_server import Refusal, calls, delta, says
 from tests.support.scripts import in_turn, read, task
@@ -88,7 +88,7 @@ def test_lanes_differ_before_any_colon_and_finished_cards_have_raw_output(launch
 
 
 def test_the_list_comes_in_pages_without_closed_sessions_that_were_never_prompted(tmp_path, monkeypatch):
-    monkeypatch.setattr(session_list, "PAGE_SIZE", 2)
+    monkeypatch.setattr(server, "PAGE_SIZE", 2)
     monkeypatch.setattr("anvil.store.session_journal.time.time", lambda: 1_800_000_000.1234565)  # All tie.
     with anvil.Runtime(model=ScriptedModel(lambda request: "ok"), store=True, no_bifrost=True) as runtime:
         for name, content in {
@@ -103,8 +103,8 @@ def test_the_list_comes_in_pages_without_closed_sessions_that_were_never_prompte
         runtime.new_session(tmp_path, id="open")
         pages, cursor = [], None
         while cursor or not pages:
-            page = session_list.page(runtime, requests.ListSessions(cursor=cursor))
-            pages.append([info.session_id for info in page["sessions"]])
+            page = server.list_sessions(runtime, requests.ListSessions(cursor=cursor))
+            pages.append([info["sessionId"] for info in page["sessions"]])
             cursor = page.get("nextCursor")
             runtime.delete_session("e")  # It ends the first page.
         assert pages == [["open", "e"], ["d", "b c"], ["a"]]
