@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from anvil.catalog.discovery import Catalog, FoundAgent, check_models, check_tools
+from anvil.catalog.definitions import FoundAgent
+from anvil.catalog.discovery import Catalog, check_models, check_tools
 from anvil.catalog.files import Diagnostic
 from anvil.catalog.tool_names import KnownTool, select
 from anvil.sessions.runtime_services import RuntimeServices

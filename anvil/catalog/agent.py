@@ -1,4 +1,4 @@
-"""The definition of a subagent."""
+"""The definition of a subagent, and how agents and skills are listed for a model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import msgspec
 from anvil.catalog.tool_names import tool_list, unscoped
 from anvil.core.errors import UsageError
 
-_CUT = b"..."
 _SHORTEST_USEFUL = 12
 MAX_NAME_LENGTH = 255
 
@@ -70,7 +69,7 @@ class Agent(msgspec.Struct, frozen=True):
 
 
 def check_heading(name: object, description: object) -> None:
-    """Check what an agent or a skill is listed by."""
+    """Check the name and the description of an agent or a skill."""
     _require(
         isinstance(name, str) and 0 < len(name.strip()) <= MAX_NAME_LENGTH,
         f"name must be text of 1 to {MAX_NAME_LENGTH} characters",
@@ -96,22 +95,15 @@ def describe(items: Sequence[tuple[str, str]], budget: int) -> str:
     """
     tails = [f": {' '.join(description.split())}".encode() for _, description in items]
     room = budget - sum(len(f"- {name}\n".encode()) for name, _ in items)
-    share = _fair_share(sorted(map(len, tails)), room)
-    return "\n".join(f"- {name}{_shorten(tail, share)}" for (name, _), tail in zip(items, tails, strict=True))
-
-
-def _fair_share(ascending: list[int], room: int) -> int:
-    for index, size in enumerate(ascending):
-        share = room // (len(ascending) - index)
-        if size > share:
-            return share
+    for index, size in enumerate(sorted(map(len, tails))):
+        if size > (share := room // (len(tails) - index)):
+            break
         room -= size
-    return max(ascending, default=0)
 
+    def shortened(tail: bytes) -> str:
+        if len(tail) <= share:
+            return tail.decode()
+        cut = tail[: share - 3].rstrip() + b"..."
+        return cut.decode(errors="ignore") if share >= _SHORTEST_USEFUL else ""
 
-def _shorten(tail: bytes, size: int) -> str:
-    if len(tail) <= size:
-        return tail.decode()
-    if size < _SHORTEST_USEFUL:
-        return ""
-    return (tail[: size - len(_CUT)].rstrip() + _CUT).decode(errors="ignore")
+    return "\n".join(f"- {name}{shortened(tail)}" for (name, _), tail in zip(items, tails, strict=True))

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from msgspec.structs import force_setattr, replace
+
 from anvil.config.parsing import load_json
 from anvil.core.values import Value
 
@@ -26,6 +28,10 @@ class Diagnostic(Value, frozen=True):
     path: str
     message: str
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "path", encodable(self.path))
+        force_setattr(self, "message", encodable(self.message))
+
     def __str__(self) -> str:
         """One line that is safe to print, whatever the file is called."""
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{self.path}: {self.message}")
@@ -36,9 +42,6 @@ class _Parsed(Value, frozen=True):
     digest: int
     value: Any = None
     error: str | None = None
-
-
-_Cache = dict[tuple[str, Parser[Any]], _Parsed]
 
 
 def encodable(text: str) -> str:
@@ -57,8 +60,8 @@ class Files:
         self.diagnostics: list[Diagnostic] = []
         self.unused: list[Diagnostic] = []  # Too harmless for a warning, but the doctor lists them.
         self._scans = 0
-        self._recent: _Cache = {}
-        self._older: _Cache = {}
+        self._recent: dict[tuple[str, Parser[Any]], _Parsed] = {}
+        self._older = self._recent.copy()
 
     def begin_scan(self) -> None:
         self.diagnostics, self.unused = [], []
@@ -66,23 +69,21 @@ class Files:
         if self._scans % SCANS_REMEMBERED == 0:  # Forgets the files that no scan has asked for in a while.
             self._recent, self._older = {}, self._recent
 
-    def report(self, path: str, message: str) -> None:
-        self.diagnostics.append(Diagnostic(encodable(path), encodable(message)))
-
-    def note_unused(self, path: str, names: Sequence[str]) -> None:
-        if names:
-            message = f"loaded, but Anvil does not use its {', '.join(names)}"
-            self.unused.append(Diagnostic(encodable(path), encodable(message)))
+    def warn(self, path: str, *caveats: str, unused: Sequence[str] = ()) -> None:
+        """Report what is wrong with a file that was loaded, and which of its keys or parts do nothing."""
+        self.diagnostics += (Diagnostic(path, f"loaded, but {caveat}") for caveat in caveats)
+        if unused:
+            self.unused.append(Diagnostic(path, f"loaded, but Anvil does not use its {', '.join(unused)}"))
 
     def skip(self, path: str, cause: object) -> None:
         if isinstance(cause, FileNotFoundError):
             cause = "it is a broken link" if os.path.islink(path) else "it does not exist"
         elif isinstance(cause, OSError):
             cause = cause.strerror
-        self.report(path, f"skipped: {cause}")
+        self.diagnostics.append(Diagnostic(path, f"skipped: {cause}"))
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
-        """What a folder holds, sorted, without the hidden files that editors and file systems leave."""
+        """List a folder, sorted, without the hidden files that editors and file systems leave."""
         try:
             with os.scandir(folder) as found:
                 return sorted((entry for entry in found if entry.name[0] != "."), key=lambda e: e.name)
@@ -90,30 +91,24 @@ class Files:
             self.skip(folder, error)
             return []
 
-    def markdown_below(self, top: str) -> Iterator[str]:
-        """The ``.md`` files of a folder and its subfolders, through links."""
-        for entry in self.walk(top, lambda folder: True):
-            if is_markdown(entry.name):
-                yield entry.path
-
-    def walk(self, top: str, enters: Callable[[str], bool]) -> Iterator[os.DirEntry[str]]:
-        """What lies below a folder, the nearest first, but for the subfolders that it ``enters``."""
+    def walk(self, top: str, enters: Callable[[str], bool] = lambda folder: True) -> Iterator[str]:
+        """Yield the paths below a folder, nearest first and through links, less the folders it ``enters``."""
         folders, seen = [(top, 0)], {os.path.realpath(top)}
         for folder, depth in folders:
             for entry in self.entries(folder):
                 if not (os.path.isdir(entry.path) and enters(entry.path)):
-                    yield entry
+                    yield entry.path
                 elif depth == MAX_DEPTH:
                     self.skip(entry.path, f"it lies more than {MAX_DEPTH} folders deep")
                 elif len(folders) == MAX_FOLDERS:
-                    self.report(top, f"loaded, but only its first {MAX_FOLDERS} folders are searched")
+                    self.warn(top, f"only its first {MAX_FOLDERS} folders are searched")
                     return
                 elif (real := os.path.realpath(entry.path)) not in seen:
                     seen.add(real)
                     folders.append((entry.path, depth + 1))
 
     def load(self, path: str, parse: Parser[T]) -> T | None:
-        """What ``parse`` makes of a file, or None and a diagnostic."""
+        """Parse a file, or report why that fails and return None."""
         key = (path, parse)
         try:
             parsed = self._recent[key] = _refresh(self._recent.get(key) or self._older.get(key), path, parse)
@@ -138,7 +133,7 @@ def _refresh(known: _Parsed | None, path: str, parse: Parser[Any]) -> _Parsed:
     trusted = signature if time.time() - status.st_ctime > tick else None
     text = _read(path)
     if known and known.digest == hash(text):
-        return _Parsed(trusted, known.digest, known.value, known.error)
+        return replace(known, signature=trusted)
     try:
         return _Parsed(trusted, hash(text), parse(path, text))
     except (ValueError, RecursionError) as error:
@@ -157,7 +152,7 @@ def _read(path: str) -> str:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    """Raises ValueError with the line. Two lists or objects under one key are joined, so no rule is lost."""
+    """Parse a JSON object or raise ValueError. A repeated key's values are joined, so no rule is lost."""
     document = load_json(text, _joined) if text.strip() else {}
     if not isinstance(document, dict):
         raise ValueError("it must hold one JSON object, in { }")

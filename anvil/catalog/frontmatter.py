@@ -67,16 +67,18 @@ class _Entry(msgspec.Struct):
 
 
 def canonical(key: object) -> str:
-    """The same for ``maxTurns``, ``max_turns`` and ``Max-Turns``."""
+    """Spell a key in one way, whether it is ``maxTurns``, ``max_turns`` or ``Max-Turns``."""
     return re.sub(r"""[-_ "']""", "", str(key)).casefold()
 
 
-def parse(text: str, limits: Collection[str]) -> tuple[Fields, str]:
-    """Split a file into its fields and its body, or raise ValueError.
+def parse(text: str, limits: Collection[str], *, optional: bool = False) -> tuple[Fields, str]:
+    """Split a file into its fields and its body, or raise ValueError. Front matter may be ``optional``.
 
     ``limits`` are the canonical keys that take something away. Rather than lose one, the file is refused.
     """
     opening = _FENCE.match(text, len(text) - len(text.lstrip()))
+    if not opening and optional:
+        return {}, text.strip()
     if not opening:
         raise ValueError("it does not start with front matter (a line of ---)")
     closing = _FENCE.search(text, opening.end())
@@ -96,12 +98,6 @@ def parse(text: str, limits: Collection[str]) -> tuple[Fields, str]:
     return fields, body.strip()
 
 
-def parse_optional(text: str, limits: Collection[str]) -> tuple[Fields, str]:
-    """As ``parse``, for a kind of file that need have no front matter."""
-    has_header = _FENCE.match(text, len(text) - len(text.lstrip()))
-    return parse(text, limits) if has_header else ({}, text.strip())
-
-
 def other_keys(text: str, fields: Fields, used: Collection[str]) -> tuple[str, ...]:
     """Return the keys that are not among the canonical ``used`` ones, as the file spells them."""
     if not (others := [key for key in fields if key not in used]):
@@ -109,13 +105,6 @@ def other_keys(text: str, fields: Fields, used: Collection[str]) -> tuple[str, .
     labels = (found[1] for line in text.split("\n") if (found := _KEY.match(line.strip())))
     spelt = {canonical(label): label for label in reversed(list(labels))}
     return tuple(spelt.get(key, key) for key in others)
-
-
-def argument_names(fields: Fields) -> tuple[str, ...]:
-    """The names that a command or a skill gives to its arguments, in their order."""
-    value = fields.get("arguments", [None])[0] or []
-    items = value if isinstance(value, list) else re.split(r"[\s,]+", str(value))
-    return tuple(str(item.get("name") if isinstance(item, dict) else item) for item in items)
 
 
 def _cut(header: str, first_line: int, limits: Collection[str]) -> list[_Entry]:
@@ -177,7 +166,7 @@ def _read(entries: list[_Entry]) -> tuple[Fields, list[_Entry]]:
 
 
 def _prose(entry: _Entry) -> str | None:
-    """A description in one of its usual YAML forms. It can run to pages, which the parser is slow on."""
+    """Read a description in its usual YAML forms. It can run to pages, which the parser is slow on."""
     if entry.key != "description":
         return None
     if entry.lines[0] in ("|", "|-") and not entry.runs_on:
@@ -218,6 +207,6 @@ def _text(entry: _Entry) -> str | None:
 
 
 def _fold(lines: list[str]) -> str:
-    """Each paragraph on one line."""
+    """Put each paragraph on one line."""
     paragraphs = "\n".join(line.strip() for line in lines).split("\n\n")
     return "\n".join(paragraph.strip().replace("\n", " ") for paragraph in paragraphs if paragraph)

@@ -7,8 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+from msgspec.structs import replace
+
 from anvil.catalog import frontmatter
-from anvil.catalog.files import Files, encodable
+from anvil.catalog.files import Files, encodable, is_markdown
 from anvil.core.errors import ToolError
 from anvil.core.globs import Glob, alternatives
 from anvil.core.values import Value
@@ -18,14 +21,14 @@ MAX_FILES = 500
 MAX_TOTAL_CHARACTERS = 1_000_000
 
 _FENCE = r"(?ms)^[ \t]*(`{3,}+|~{3,}+).*?(?:^[ \t]*\1|\Z)"
-_COMMENT = r"(?ms)^<!--.*?(?:-->[ \t]*\n?|(\Z))"
+_FENCE_OR_COMMENT = rf"{_FENCE}|^<!--.*?(?:(?P<closed>-->)[ \t]*\n?|\Z)"
 
 
 class InstructionFile(Value, frozen=True):
-    """``name`` is its path as the model is told it. With ``globs``, it applies once such a file is read."""
+    """One file of instructions. With ``globs``, it applies only once such a file is read."""
 
     path: str
-    name: str
+    name: str  # Its path, as the model is told it.
     text: str
     imported_by: str = ""
     globs: tuple[str, ...] = ()
@@ -42,29 +45,26 @@ class InstructionFile(Value, frozen=True):
 
 class _Parsed(Value, frozen=True):
     text: str
-    imports: tuple[str, ...]
+    imports: tuple[str, ...] = ()
     globs: tuple[str, ...] = ()
 
 
-class InstructionReader:
+class InstructionReader(msgspec.Struct):
     """Reads each file once. ``refusal`` says why a path may not be reached by an import or a link, if so."""
 
-    def __init__(
-        self, files: Files, root: Path, home: Path | None, refusal: Callable[[str], str | None]
-    ) -> None:
-        self.passed_over: list[str] = []  # Each CLAUDE.md that an AGENTS.md beside it replaces.
-        self._files = files
-        self._root = root
-        self._home = home
-        self._refusal = refusal
-        self._seen: set[str] = set()
-        self._characters = 0
+    files: Files
+    root: Path
+    home: Path | None
+    refusal: Callable[[str], str | None]
+    passed_over: list[str] = []  # Each CLAUDE.md that an AGENTS.md beside it replaces.
+    _seen: set[str] = set()
+    _characters: int = 0
 
     def of_user(self) -> list[InstructionFile]:
-        if self._home is None:
+        if self.home is None:
             return []
-        paths = [f"{self._home}/.claude/CLAUDE.md", f"{self._home}/.agents/AGENTS.md"]
-        return list(self._all(paths, f"{self._home}/.claude/rules", str(self._root), is_user=True))
+        paths = [f"{self.home}/.claude/CLAUDE.md", f"{self.home}/.agents/AGENTS.md"]
+        return list(self._all(paths, f"{self.home}/.claude/rules", str(self.root), is_user=True))
 
     def of_folder(self, folder: Path) -> list[InstructionFile]:
         first, *others = [*filter(os.path.lexists, (f"{folder}/AGENTS.md", f"{folder}/CLAUDE.md"))] or [""]
@@ -78,13 +78,13 @@ class InstructionReader:
     ) -> Iterator[InstructionFile]:
         for path in filter(os.path.lexists, paths):
             yield from self._with_imports(path, _parse, folder, is_user)
-        for path in self._files.markdown_below(rules) if os.path.lexists(rules) else ():
+        for path in filter(is_markdown, self.files.walk(rules)) if os.path.lexists(rules) else ():
             yield from self._with_imports(path, _parse_rule, folder, is_user)
 
     def _with_imports(
         self, first: str, parse: Callable[[str, str], _Parsed], folder: str, is_user: bool
     ) -> Iterator[InstructionFile]:
-        """Nearer files come first, so that each is reached by its fewest hops. A cycle ends by itself."""
+        """Read a file and its imports, the nearest first, so that each is reached by its fewest hops."""
         queue = [(first, "", 0)]
         globs: tuple[str, ...] = ()
         for path, importer, hops in queue:
@@ -103,7 +103,7 @@ class InstructionReader:
         real = os.path.realpath(path)
         if real in self._seen:
             return None
-        if not is_user and not Path(real).is_relative_to(self._root):
+        if not is_user and not Path(real).is_relative_to(self.root):
             how = f"{importer} imports it from" if importer else "it is a link to a file"
             cause: str | None = f"{how} outside the project"
         elif hops > MAX_HOPS:
@@ -112,71 +112,60 @@ class InstructionReader:
             cause = f"instructions are limited to {MAX_FILES} files and {MAX_TOTAL_CHARACTERS:,} characters"
         else:
             is_indirect = importer or (real != path and not is_user)
-            cause = (self._refusal(path) or self._refusal(real)) if is_indirect else None
+            cause = (self.refusal(path) or self.refusal(real)) if is_indirect else None
         if cause:
-            self._files.skip(path, cause)
+            self.files.skip(path, cause)
             return None
         self._seen.add(real)
-        parsed = self._files.load(path, parse)
+        parsed = self.files.load(path, parse)
         self._characters += len(parsed.text) if parsed else 0
         return parsed
 
     def _locate(self, written: str, importer: str) -> str | None:
-        """Most words after an ``@`` name a person or a package, so one that names no file is only text."""
-        if written.startswith("~/") and self._home is None:
+        """Find the file that an ``@`` names. Most name a person or a package, and those are only text."""
+        if written.startswith("~/") and self.home is None:
             return None
         for name in dict.fromkeys((written, written.rstrip(".,;:!?)*_"))):
-            name = f"{self._home}{name[1:]}" if name.startswith("~/") else name
+            name = f"{self.home}{name[1:]}" if name.startswith("~/") else name
             if os.path.isfile(path := os.path.normpath(os.path.join(os.path.dirname(importer), name))):
                 return path
         if name.lower().endswith(".md"):
-            self._files.report(importer, f"loaded, but it imports {name[:200]}, which does not exist")
+            self.files.warn(importer, f"it imports {name[:200]}, which does not exist")
         return None
 
     def _name(self, path: str) -> str:
-        for folder, short in (self._root, ""), (self._home, "~/"):
+        for folder, short in (self.root, ""), (self.home, "~/"):
             if folder and path.startswith(f"{folder}/"):
                 return encodable(short + path.removeprefix(f"{folder}/"))
         return encodable(path)
 
 
 def joined(instructions: Sequence[InstructionFile]) -> str:
-    """Those that apply from the start, for a system prompt."""
+    """Join the instructions that apply from the start, for a system prompt."""
     return "\n\n".join(each.section for each in instructions if not each.globs)
 
 
 def _parse(path: str, text: str) -> _Parsed:
-    if "<!--" in text:
-        text = re.sub(f"{_FENCE}|{_COMMENT.removeprefix('(?ms)')}", _without_comment, text)
+    if "<!--" in text:  # Code stays, and so does all after a comment that is never closed.
+        text = re.sub(_FENCE_OR_COMMENT, lambda found: "" if found["closed"] else found[0], text)
     if "@" not in text:
-        return _Parsed(text.strip(), ())
+        return _Parsed(text.strip())
     prose = re.sub(r"`[^`\n]*`", "", re.sub(_FENCE, "", text))
     written = re.findall(r"(?<![^\s(*])@((?:\\ |[^\s\0])+)", prose)
-    imports = dict.fromkeys(
-        name.replace("\\ ", " ").partition("#")[0] for name in written if len(name) < 1000
-    )
-    return _Parsed(text.strip(), tuple(imports)[:MAX_FILES])
-
-
-def _without_comment(found: re.Match[str]) -> str:
-    """Code stays, and so does all after a comment that is never closed."""
-    return "" if found[1] is None and found[2] is None else found[0]
+    imports = (name.replace("\\ ", " ").partition("#")[0] for name in written if len(name) < 1000)
+    return _Parsed(text.strip(), tuple(dict.fromkeys(imports))[:MAX_FILES])
 
 
 def _parse_rule(path: str, text: str) -> _Parsed:
-    fields, body = frontmatter.parse_optional(text, ())
+    fields, body = frontmatter.parse(text, (), optional=True)
     globs: list[str] = []
     for value in fields.get("paths", []):
         for item in value if isinstance(value, list) else [value or ""]:
-            globs += (glob.strip("\"' ") for glob in _split(str(item)))
+            # Split at the commas outside braces, and at the lines of a list that was not quite YAML.
+            pieces = re.findall(r"(?:\{[^{}]*\}|[^,\n])+", str(item))
+            globs += (piece.strip().removeprefix("- ").strip("\"' ") for piece in pieces)
     try:
         globs = [each for glob in filter(None, globs) for each in alternatives(glob)]
     except ToolError as error:
         raise ValueError(f"in paths: {error}") from None
-    parsed = _parse(path, body)
-    return _Parsed(parsed.text, parsed.imports, tuple(f"{g}**" if g.endswith("/") else g for g in globs))
-
-
-def _split(globs: str) -> list[str]:
-    """At the commas outside braces, and at the lines of a list that was not quite YAML."""
-    return [each.strip().removeprefix("- ") for each in re.findall(r"(?:\{[^{}]*\}|[^,\n])+", globs)]
+    return replace(_parse(path, body), globs=tuple(f"{g}**" if g.endswith("/") else g for g in globs))

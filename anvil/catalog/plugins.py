@@ -3,58 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from anvil.catalog.files import Diagnostic, Files, encodable, parse_object
-from anvil.catalog.team_file import Option, Owner, option_variable
+from anvil.catalog.files import Diagnostic, Files, parse_object
+from anvil.catalog.team_file import Option, Owner, Place, TeamFile, as_list, as_mapping, option_variable
 from anvil.core.values import Value
 
-_USED_KEYS = ("name", "agents", "skills", "commands", "hooks", "mcpServers", "userConfig", "defaultEnabled")
-_METADATA = (
-    "$schema",
-    "displayName",
-    "version",
-    "description",
-    "author",
-    "homepage",
-    "repository",
-    "license",
-    "keywords",
-)
+_KNOWN_KEYS = """
+    name agents skills commands hooks mcpServers userConfig defaultEnabled
+    $schema displayName version description author homepage repository license keywords
+"""
+# For each kind of part: the manifest's key that names more places, and its usual place.
+_PARTS = {
+    "agents": ("agents", "agents"),
+    "skills": ("skills", "skills"),
+    "commands": ("commands", "commands"),
+    "hooks": ("hooks", "hooks/hooks.json"),
+    "servers": ("mcpServers", ".mcp.json"),
+}
 _UNUSED_PARTS = (".lsp.json", "settings.json", "output-styles", "monitors", "themes", "workflows")
 
 
-class Plugin(Value, frozen=True):
-    """A plugin's name and root, and the files and folders of each kind that it has."""
-
-    name: str
-    folder: str
-    agents: tuple[str, ...]
-    skills: tuple[str, ...]
-    commands: tuple[str, ...]
-    hooks: tuple[str, ...]
-    servers: tuple[str, ...]
-    options: tuple[Option, ...]
-
-    @property
-    def owner(self) -> Owner:
-        return Owner(self.folder, plugin=self.name, options=self.options)
-
-
 class _Manifest(Value, frozen=True):
+    """The keys of a manifest whose wrong type costs the whole plugin."""
+
     name: str = ""
     agents: str | list[str] | None = None
-    skills: Any = None
-    commands: Any = None
-    hooks: Any = None
-    servers: Any = msgspec.field(default=None, name="mcpServers")
-    user_config: Any = msgspec.field(default=None, name="userConfig")
-    default_enabled: Any = msgspec.field(default=True, name="defaultEnabled")
-    unused: tuple[str, ...] = ()
 
 
 class _Install(Value, frozen=True, rename="camel"):
@@ -67,113 +45,100 @@ class _Registry(Value, frozen=True):
     plugins: dict[str, Any]  # Checked one by one, so that a bad record costs only its own plugin.
 
 
-def installed(
-    files: Files, home: Path, enabled: Mapping[str, Any], configs: Mapping[str, Any], cwd: Path
-) -> Iterator[Plugin]:
-    """The user's plugins that apply in ``cwd``, less those that ``enabled`` switches off."""
-    path = home / ".claude/plugins/installed_plugins.json"
-    registry = files.load(str(path), _parse_registry) if os.path.lexists(path) else None
-    if not registry:
-        return
-    for key, records in sorted(registry.plugins.items()):
-        if enabled.get(key) in (False, "false"):
-            continue
-        try:
-            installs = msgspec.convert(records if isinstance(records, list) else [records], list[_Install])
-            install = _nearest(installs, cwd)
-        except ValueError as error:
-            files.skip(str(path), f"the plugin {key!r}: {error}")
-            continue
-        if install:
-            folder = home / install.install_path.removeprefix("~/")
-            yield from in_folder(files, str(folder), key, configs, is_chosen=key in enabled)
+class Plugins:
+    """Finds the places of plugins, which the ``settings`` files switch on and off and give options."""
 
+    def __init__(self, files: Files, settings: Sequence[TeamFile]) -> None:
+        self._files = files
+        self._enabled = {name: on for file in settings for name, on in file.contents.enabled_plugins.items()}
+        self._configs: dict[str, object] = {}
+        for file in settings:  # A project must not choose the values that a trusted plugin runs with.
+            if file.owner.is_user:
+                self._configs |= file.contents.plugin_configs
+            elif file.contents.plugin_configs:
+                files.warn(file.path, unused=["pluginConfigs, which only your own settings can give"])
 
-def in_folder(
-    files: Files, folder: str, key: str | None, configs: Mapping[str, Any], *, is_chosen: bool = True
-) -> Iterator[Plugin]:
-    """The plugin in a folder, unless it is broken or off by default. An installed one has a ``key``.
+    def installed(self, home: Path, cwd: Path) -> Iterator[Place]:
+        """Yield the places of the user's plugins that apply in ``cwd``."""
+        path = str(home / ".claude/plugins/installed_plugins.json")
+        registry = self._files.load(path, _parse_registry) if os.path.lexists(path) else None
+        for key, records in sorted((registry or {}).items()):
+            if self._enabled.get(key) in (False, "false"):
+                continue
+            try:
+                install = _nearest(records if isinstance(records, list) else [records], cwd)
+            except ValueError as error:
+                self._files.skip(path, f"the plugin {key!r}: {error}")
+                continue
+            if install:
+                yield from self.in_folder(str(home / install.install_path.removeprefix("~/")), key)
 
-    ``configs`` is the ``pluginConfigs`` of the user's settings.
-    """
-    folder = os.path.normpath(folder)
-    if not os.path.isdir(folder):
-        files.skip(folder, "there is no such plugin folder")
-        return
-    path = os.path.join(folder, ".claude-plugin", "plugin.json")
-    manifest = files.load(path, _parse_manifest) if os.path.lexists(path) else _Manifest()
-    if manifest is None:
-        return
-    if not is_chosen and manifest.default_enabled in (False, "false"):
-        why = "skipped: its defaultEnabled is false, and enabledPlugins does not switch it on"
-        files.unused.append(Diagnostic(encodable(folder), why))
-        return
-    files.note_unused(path, manifest.unused)
-    files.note_unused(folder, [part for part in _UNUSED_PARTS if os.path.lexists(f"{folder}/{part}")])
-    default_name = (key.rpartition("@")[0] or key) if key else os.path.basename(folder)
-    name = "".join(filter(str.isprintable, manifest.name or default_name))
-    config = configs.get(key or f"{name}@inline") or configs.get(name)
-
-    def places(key: str, usual: str | None) -> tuple[str, ...]:
-        """The usual place if it is there, and those that the manifest names."""
-        found = [place] if usual and os.path.lexists(place := os.path.join(folder, usual)) else []
-        named = getattr(manifest, key)
-        for entry in [named] if isinstance(named, str) else named if isinstance(named, list) else []:
-            place = os.path.normpath(os.path.join(folder, str(entry)))
-            if "\0" not in place and Path(place).is_relative_to(folder):
-                found.append(place)
-            else:
-                files.skip(path, f"the {key} path {entry!r} is outside the plugin")
-        return tuple(dict.fromkeys(found))
-
-    yield Plugin(
-        name,
-        folder,
-        places("agents", "agents" if manifest.agents is None else None),
-        places("skills", "skills"),
-        places("commands", "commands"),
-        places("hooks", "hooks/hooks.json"),
-        places("servers", ".mcp.json"),
-        tuple(
-            _options(files, path, _mapping(manifest.user_config), _mapping(_mapping(config).get("options")))
-        ),
-    )
-
-
-def _options(
-    files: Files, path: str, declared: Mapping[str, Any], given: Mapping[str, Any]
-) -> Iterator[Option]:
-    for key, about in ((key, _mapping(about)) for key, about in declared.items()):
-        value = about.get("default") if given.get(key) is None else given[key]
-        if value is None and about.get("required"):
-            files.report(path, f"loaded, but its option {key!r} has no value. Set it in pluginConfigs")
-        items = value if isinstance(value, list) else [] if value is None else [value]
-        text = ",".join(
-            item if isinstance(item, str) else msgspec.json.encode(item).decode() for item in items
+    def in_folder(self, folder: str, key: str | None = None) -> list[Place]:
+        """List a plugin's places, unless it is broken or off by default. An installed one has a ``key``."""
+        files, folder = self._files, os.path.normpath(folder)
+        if not os.path.isdir(folder):
+            files.skip(folder, "there is no such plugin folder")
+            return []
+        path = os.path.join(folder, ".claude-plugin", "plugin.json")
+        manifest = files.load(path, _parse_manifest) if os.path.lexists(path) else {}
+        if manifest is None:
+            return []
+        if (
+            key is not None
+            and key not in self._enabled
+            and manifest.get("defaultEnabled") in (False, "false")
+        ):
+            why = "skipped: its defaultEnabled is false, and enabledPlugins does not switch it on"
+            files.unused.append(Diagnostic(folder, why))
+            return []
+        files.warn(path, unused=[each for each in manifest if each not in _KNOWN_KEYS.split()])
+        files.warn(folder, unused=[part for part in _UNUSED_PARTS if os.path.lexists(f"{folder}/{part}")])
+        default_name = (key.rpartition("@")[0] or key) if key else os.path.basename(folder)
+        name = "".join(filter(str.isprintable, manifest.get("name") or default_name))
+        parts = [("manifest", path), *self._parts(folder, path, manifest), ("programs", f"{folder}/bin")]
+        config = as_mapping(self._configs.get(key or f"{name}@inline") or self._configs.get(name))
+        options = self._options(
+            path, as_mapping(manifest.get("userConfig")), as_mapping(config.get("options"))
         )
-        yield Option(option_variable(key), text, bool(about.get("sensitive")))
+        owner = Owner(folder, plugin=name, options=tuple(options))
+        return [Place(kind, place, owner, f"plugin {name}") for kind, place in dict.fromkeys(parts)]
+
+    def _parts(self, folder: str, path: str, manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        """Yield the kind and the path of each part. Only ``agents`` in a manifest replaces a usual place."""
+        for kind, (key, usual) in _PARTS.items():
+            named = manifest.get(key)
+            if (kind != "agents" or named is None) and os.path.lexists(place := os.path.join(folder, usual)):
+                yield kind, place
+            for entry in as_list(named) if isinstance(named, str | list) else ():
+                place = os.path.normpath(os.path.join(folder, str(entry)))
+                if "\0" not in place and Path(place).is_relative_to(folder):
+                    yield kind, place
+                else:
+                    self._files.skip(path, f"the {kind} path {entry!r} is outside the plugin")
+
+    def _options(self, path: str, declared: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Option]:
+        for key in declared:
+            about = as_mapping(declared[key])
+            value = about.get("default") if given.get(key) is None else given[key]
+            if value is None and about.get("required"):
+                self._files.warn(path, f"its option {key!r} has no value. Set it in pluginConfigs")
+            texts = (v if isinstance(v, str) else msgspec.json.encode(v).decode() for v in as_list(value))
+            yield Option(option_variable(key), ",".join(texts), bool(about.get("sensitive")))
 
 
-def _mapping(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
+def _nearest(records: list[object], cwd: Path) -> _Install | None:
+    """Choose a plugin's install for this project if there is one, else one for every project."""
+    installs = msgspec.convert(records, list[_Install])
+    for each in installs:
+        if each.project_path and cwd.is_relative_to(os.path.realpath(each.project_path)):
+            return each
+    return next((each for each in installs if each.scope not in ("project", "local")), None)
 
 
-def _nearest(installs: list[_Install], cwd: Path) -> _Install | None:
-    """An install for this project if there is one, else one for every project."""
-    everywhere = [each for each in installs if each.scope not in ("project", "local")]
-    here = [
-        each
-        for each in installs
-        if each.project_path and cwd.is_relative_to(os.path.realpath(each.project_path))
-    ]
-    return next(iter(here + everywhere), None)
+def _parse_manifest(path: str, text: str) -> dict[str, Any]:
+    msgspec.convert(manifest := parse_object(text), _Manifest)
+    return manifest
 
 
-def _parse_manifest(path: str, text: str) -> _Manifest:
-    keys = parse_object(text)
-    unused = [key for key in keys if key not in (*_USED_KEYS, *_METADATA)]
-    return msgspec.convert(keys | {"unused": unused}, _Manifest)
-
-
-def _parse_registry(path: str, text: str) -> _Registry:
-    return msgspec.convert(parse_object(text), _Registry)
+def _parse_registry(path: str, text: str) -> dict[str, Any]:
+    return msgspec.convert(parse_object(text), _Registry).plugins

@@ -1,21 +1,33 @@
-"""What one of Claude Code's JSON files holds, and where it lies."""
+"""Reads Claude Code's settings, hooks and ``.mcp.json``. What cannot be used is skipped, with a caveat."""
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from anvil.catalog.files import parse_object
+from anvil.catalog.files import Files, Parser, parse_object
 from anvil.catalog.frontmatter import canonical
 from anvil.config.settings import McpServer, OAuthSettings, Seconds, tidy_server
 from anvil.core.errors import UsageError
 from anvil.core.results import storable
 from anvil.core.tool import RULE_EFFECTS, PermissionMode, RuleEffect
 from anvil.core.values import Value
+
+MAX_HOOKS = 200
+MAX_CAVEATS = 20
+
+_EVENT_NAMES = "SessionStart UserPromptSubmit PreToolUse PostToolUse Stop SubagentStop SessionEnd"
+_EVENTS = {canonical(event): event for event in _EVENT_NAMES.split()}
+_OAUTH_KEYS = {canonical(name): name for name in OAuthSettings.__struct_fields__}
+_TRANSPORTS = {"stdio": None, "http": "http", "streamablehttp": "http", "sse": "sse"}
+# Trust is what enables servers here, so the keys that do that in Claude Code are no loss.
+_HARMLESS = ("$schema", "enableallprojectmcpservers", "enabledmcpjsonservers")
 
 
 class Hook(Value, frozen=True):
@@ -30,12 +42,13 @@ class Hook(Value, frozen=True):
     blocks_on_failure: bool = False
     fault: str = ""  # Why a guard cannot be run. The calls that it matches then ask.
 
+    @property
+    def command_line(self) -> str:
+        return self.command if self.args is None else shlex.join([self.command, *self.args])
+
 
 class Contents(Value, frozen=True):
-    """``caveats`` say what was skipped. The servers' ``${VARIABLES}`` are not yet expanded.
-
-    ``fault`` says why the deny and ask rules cannot all be read. ``source`` is the text of a file with rules.
-    """
+    """What one file holds. The servers' ``${VARIABLES}`` are not yet expanded."""
 
     rules: tuple[tuple[RuleEffect, str], ...] = ()
     hooks: tuple[Hook, ...] = ()
@@ -46,9 +59,9 @@ class Contents(Value, frozen=True):
     enabled_plugins: Mapping[str, Any] = {}
     plugin_configs: Mapping[str, Any] = {}
     programs: tuple[str, ...] = ()  # The names in a plugin's ``bin`` folder.
-    caveats: tuple[str, ...] = ()
-    fault: str = ""
-    source: str = ""
+    caveats: tuple[str, ...] = ()  # What was skipped.
+    fault: str = ""  # Why its deny and ask rules cannot all be read.
+    source: str = ""  # Its text, if it has rules.
 
 
 class Option(Value, frozen=True):
@@ -83,6 +96,15 @@ class Owner(Value, frozen=True):
         return text
 
 
+class Place(Value, frozen=True):
+    """A file or a folder to read. ``kind`` is ``agents``, ``skills``, ``commands`` or a team file's."""
+
+    kind: str
+    path: str
+    owner: Owner = Owner("", is_user=True)
+    source: str = ""  # As a listing of agents shows it.
+
+
 class TeamFile(Value, frozen=True):
     """A settings file, a ``.mcp.json``, a plugin's manifest or hooks, or an agent with hooks."""
 
@@ -90,6 +112,26 @@ class TeamFile(Value, frozen=True):
     owner: Owner
     contents: Contents
     is_agent: bool = False  # Its hooks run only in that agent's lanes.
+
+
+def load_team_files(files: Files, places: Iterable[Place]) -> Iterator[TeamFile]:
+    """Read the places that are team files. A broken file that may hold a guard still stops what it might."""
+    for place in places:
+        kind, path, owner = place.kind, place.path, place.owner
+        if kind == "programs" and os.path.isdir(path) and os.pathsep not in path:
+            yield TeamFile(path, owner, Contents(programs=tuple(each.name for each in files.entries(path))))
+        if kind not in _PARSERS or not os.path.lexists(path):
+            continue
+        if contents := files.load(path, _PARSERS[kind]):
+            files.warn(path, *contents.caveats)
+            yield TeamFile(path, owner, contents)
+        elif kind == "settings":
+            yield TeamFile(
+                path, owner, Contents(fault=files.diagnostics[-1].message.removeprefix("skipped: "))
+            )
+        elif kind == "hooks":
+            guard = Hook("PreToolUse", os.path.basename(path), fault="its file cannot be read")
+            yield TeamFile(path, owner, Contents(hooks=(guard,)))
 
 
 def option_variable(key: str) -> str:
@@ -120,25 +162,6 @@ def line_of(source: str, value: object) -> int:
     return source.count("\n", 0, at) + 1
 
 
-EVENTS = (
-    "SessionStart",
-    "UserPromptSubmit",
-    "PreToolUse",
-    "PostToolUse",
-    "Stop",
-    "SubagentStop",
-    "SessionEnd",
-)
-MAX_HOOKS = 200
-MAX_CAVEATS = 20
-
-_EVENTS = {canonical(event): event for event in EVENTS}
-_OAUTH_KEYS = {canonical(name): name for name in OAuthSettings.__struct_fields__}
-_TRANSPORTS = {"stdio": None, "http": "http", "streamablehttp": "http", "sse": "sse"}
-# Trust is what enables servers here, so the keys that do that in Claude Code are no loss.
-_HARMLESS = ("$schema", "enableallprojectmcpservers", "enabledmcpjsonservers")
-
-
 class _Handler(msgspec.Struct):
     command: str
     args: tuple[str, ...] | None = None
@@ -153,7 +176,6 @@ class _Reader:
     def __init__(self) -> None:
         self._caveats: list[str] = []
         self._ignored: list[str] = []
-        self.disables_bypass = False
 
     def done(self, **contents: Any) -> Contents:
         if self._ignored:
@@ -163,7 +185,7 @@ class _Reader:
         return Contents(**contents, caveats=tuple(caveats))
 
     def keys(self, value: object, place: str, *known: str) -> dict[str, Any]:
-        """The known keys of an object, however they are spelt. The others are noted."""
+        """Return the known keys of an object, however they are spelt, and note the others."""
         found = {}
         for key, item in self._object(value, place).items():
             if (name := canonical(key).strip(":")) in known:
@@ -173,22 +195,16 @@ class _Reader:
         return {name: item for name, item in found.items() if item is not None}
 
     def texts(self, value: object, place: str) -> Iterator[str]:
-        for item in _listed(value):
+        for item in as_list(value):
             if isinstance(item, str):
                 yield item
             else:
                 self._caveats.append(f"{item!r:.60} in {place} is skipped: it is not text")
 
-    def rules(self, value: object, source: str) -> Iterator[tuple[RuleEffect, str]]:
-        """Raises ``ValueError`` where a deny or an ask rule would be lost."""
-        if not isinstance(value, dict | None):
-            raise ValueError(
-                f"at line {line_of(source, 'permissions')}, permissions must be an object, in {{ }}"
-            )
-        lists = self.keys(value, "permissions", *RULE_EFFECTS, "disablebypasspermissionsmode")
-        self.disables_bypass = canonical(lists.get("disablebypasspermissionsmode")) in ("disable", "true")
+    def rules(self, lists: Mapping[str, object], source: str) -> Iterator[tuple[RuleEffect, str]]:
+        """Yield the rules of ``permissions``. Raise ``ValueError`` if a deny or an ask rule would be lost."""
         for effect in RULE_EFFECTS:
-            for item in _listed(lists.get(effect)) if effect != "allow" else ():
+            for item in as_list(lists.get(effect)) if effect != "allow" else ():
                 if not isinstance(item, str):
                     raise ValueError(f"at line {line_of(source, item)}, {item!r:.60} in {effect} is not text")
             yield from ((effect, text) for text in self.texts(lists.get(effect), f"permissions.{effect}"))
@@ -197,7 +213,7 @@ class _Reader:
         hooks: list[Hook] = []
         for name, groups in self._object(value, "hooks").items():
             if event := _EVENTS.get(canonical(name).strip(":")):
-                hooks += (hook for group in _listed(groups) for hook in self._group(event, group))
+                hooks += (hook for group in as_list(groups) for hook in self._group(event, group))
             else:
                 self._caveats.append(f"the hooks for {name:.60} are skipped: Anvil has no such event")
         if len(hooks) > MAX_HOOKS:
@@ -216,11 +232,11 @@ class _Reader:
     def _object(self, value: object, place: str) -> dict[str, Any]:
         if not isinstance(value, dict | None):
             self._caveats.append(f"{place} is skipped: it must be an object, in {{ }}")
-        return value if isinstance(value, dict) else {}
+        return as_mapping(value)
 
     def _group(self, event: str, group: object) -> Iterator[Hook]:
         keys = self.keys(group, f"hooks.{event}", "matcher", "hooks", "description")
-        for handler in _listed(keys.get("hooks")):
+        for handler in as_list(keys.get("hooks")):
             try:
                 yield self._hook(event, keys.get("matcher", ""), handler)
             except (ValueError, re.error, RecursionError, OverflowError) as error:
@@ -234,7 +250,7 @@ class _Reader:
     def _hook(self, event: str, matcher: object, handler: object) -> Hook:
         if not isinstance(handler, dict):
             raise ValueError("it must be an object, in { }")
-        kind = next((value for key, value in handler.items() if canonical(key) == "type"), "command")
+        kind = _get(handler, "type", "command")
         if canonical(kind) != "command":
             raise ValueError(f"its type is {kind!r:.60}, and Anvil runs only commands")
         if not isinstance(matcher, str) or len(matcher) > 1000:
@@ -250,7 +266,7 @@ class _Reader:
         return Hook(event, found.command, matcher, found.args, found.timeout, found.condition, blocks)
 
     def _server(self, entry: object, place: str) -> McpServer:
-        """``safe_tools`` is not read, so no file vouches that its own tools are safe."""
+        """Read one server, but not its ``safe_tools``: no file may vouch that its own tools are safe."""
         keys = self.keys(entry, place, "type", "command", "args", "env", "url", "headers", "oauth")
         oauth = self.keys(keys.get("oauth"), f"{place}.oauth", *_OAUTH_KEYS)
         keys["oauth"] = {_OAUTH_KEYS[name]: value for name, value in oauth.items()} or None
@@ -263,61 +279,64 @@ class _Reader:
         return server
 
 
-def parse_settings(path: str, text: str) -> Contents:
-    reader = _Reader()
-    known = ("permissions", "hooks", "disableallhooks", "disabledmcpjsonservers", "enabledplugins")
-    keys = reader.keys(parse_object(text), "", *known, "pluginconfigs")
-    plugins, configs = keys.get("enabledplugins"), keys.get("pluginconfigs")
-    return reader.done(
-        rules=tuple(reader.rules(keys.get("permissions"), text)),
-        disables_bypass=reader.disables_bypass,
-        plugin_configs=configs if isinstance(configs, dict) else {},
-        source=text if "permissions" in keys else "",
-        hooks=reader.hooks(keys.get("hooks")),
-        disables_hooks=canonical(keys.get("disableallhooks")) == "true",
-        disabled_servers=tuple(reader.texts(keys.get("disabledmcpjsonservers"), "disabledMcpjsonServers")),
-        enabled_plugins=plugins if isinstance(plugins, dict) else {},
-    )
-
-
-def parse_hooks(path: str, text: str) -> Contents:
-    """A plugin's ``hooks.json``."""
-    reader = _Reader()
-    return reader.done(hooks=reader.hooks(_inner(parse_object(with_option_variables(text)), "hooks")))
-
-
 def parse_agent_hooks(values: Sequence[object]) -> Contents:
     """Read the ``hooks`` of an agent file, where ``Stop`` means the end of its lane."""
     if not all(isinstance(value, dict | None) for value in values):
         raise ValueError("hooks must be a mapping from events to their hooks")
     reader = _Reader()
     hooks = [hook for value in values for hook in reader.hooks(value)]
-    return reader.done(
-        hooks=tuple(replace(hook, event="SubagentStop") if hook.event == "Stop" else hook for hook in hooks)
-    )
+    hooks = [replace(hook, event="SubagentStop") if hook.event == "Stop" else hook for hook in hooks]
+    return reader.done(hooks=tuple(hooks))
 
 
-def parse_servers(path: str, text: str) -> Contents:
+def _parse_settings(path: str, text: str) -> Contents:
     reader = _Reader()
+    known = ("permissions", "hooks", "disableallhooks", "disabledmcpjsonservers", "enabledplugins")
+    keys = reader.keys(parse_object(text), "", *known, "pluginconfigs")
+    if not isinstance(permissions := keys.get("permissions", {}), dict):
+        raise ValueError(f"at line {line_of(text, 'permissions')}, permissions must be an object, in {{ }}")
+    permissions = reader.keys(permissions, "permissions", *RULE_EFFECTS, "disablebypasspermissionsmode")
     return reader.done(
-        servers=reader.servers(_inner(parse_object(with_option_variables(text)), "mcpservers"))
+        rules=tuple(reader.rules(permissions, text)),
+        disables_bypass=canonical(permissions.get("disablebypasspermissionsmode")) in ("disable", "true"),
+        source=text if "permissions" in keys else "",
+        hooks=reader.hooks(keys.get("hooks")),
+        disables_hooks=canonical(keys.get("disableallhooks")) == "true",
+        disabled_servers=tuple(reader.texts(keys.get("disabledmcpjsonservers"), "disabledMcpjsonServers")),
+        enabled_plugins=as_mapping(keys.get("enabledplugins")),
+        plugin_configs=as_mapping(keys.get("pluginconfigs")),
     )
 
 
-def parse_manifest(path: str, text: str) -> Contents:
-    """The hooks and servers that stand in a plugin's manifest itself."""
-    reader, manifest = _Reader(), parse_object(with_option_variables(text))
-    inline = {key: value for key, value in manifest.items() if isinstance(value, dict)}
-    hooks, servers = inline.get("hooks", {}), inline.get("mcpServers", {})
-    return reader.done(
-        hooks=reader.hooks(_inner(hooks, "hooks")), servers=reader.servers(_inner(servers, "mcpservers"))
-    )
+def _parse_manifest(path: str, text: str) -> Contents:
+    manifest = parse_object(with_option_variables(text))
+    return _hooks_and_servers(as_mapping(manifest.get("hooks")), as_mapping(manifest.get("mcpServers")))
 
 
-def _inner(document: dict[str, Any], wrapper: str) -> object:
-    """Files are published both with and without their outer key."""
-    return next((value for key, value in document.items() if canonical(key) == wrapper), document)
+def _hooks_and_servers(hooks: dict[str, Any], servers: dict[str, Any]) -> Contents:
+    """Read hooks and servers, which are published both with and without their outer key."""
+    reader = _Reader()
+    found = reader.hooks(_get(hooks, "hooks", hooks))
+    return reader.done(hooks=found, servers=reader.servers(_get(servers, "mcpservers", servers)))
 
 
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+_PARSERS: dict[str, Parser[Contents]] = {
+    "settings": _parse_settings,
+    "manifest": _parse_manifest,
+    "hooks": lambda path, text: _hooks_and_servers(parse_object(with_option_variables(text)), {}),
+    "servers": lambda path, text: _hooks_and_servers({}, parse_object(with_option_variables(text))),
+}
+
+
+def _get(document: dict[str, Any], name: str, default: object) -> object:
+    return next((value for key, value in document.items() if canonical(key) == name), default)
+
+
+def as_mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

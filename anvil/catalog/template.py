@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from anvil.core.shell_quoting import fill
 from anvil.core.values import Value
@@ -22,38 +24,32 @@ class Shell(Value, frozen=True):
     command: str
 
 
+@dataclass
 class Template:
-    """``variables`` stand for ``${NAME}``, and ``names`` for the arguments in turn.
+    """One use of a command file or a skill. ``variables`` fill ``${NAME}``; ``names`` are the arguments'.
 
     ``$0`` is the first argument: in prose if ``numbers_in_prose``, and in code too if ``numbers_in_code``.
     """
 
-    def __init__(
-        self,
-        arguments: str,
-        variables: Mapping[str, str],
-        names: Sequence[str] = (),
-        *,
-        numbers_in_prose: bool,
-        numbers_in_code: bool,
-    ) -> None:
+    arguments: str
+    variables: Mapping[str, str]
+    names: Sequence[str] = ()
+    numbers_in_prose: bool = False
+    numbers_in_code: bool = False
+
+    def __post_init__(self) -> None:
         self.used_arguments = False
         self.mentions: list[str] = []  # What followed each ``@``.
-        self._arguments = arguments
-        self._variables = variables
-        self._names = names
-        self._in_prose = numbers_in_prose
-        self._in_code = numbers_in_code
-        try:
-            self._words = shlex.split(arguments) if len(arguments) < 100_000 else arguments.split()
-        except ValueError:  # An apostrophe.
-            self._words = arguments.split()
+        self._words = self.arguments.split()
+        if len(self.arguments) < 100_000:
+            with contextlib.suppress(ValueError):  # An apostrophe.
+                self._words = shlex.split(self.arguments)
 
     def text(self, body: str) -> str:
-        return self._filled(body, self._in_prose)
+        return self._filled(body, self.numbers_in_prose)
 
     def pieces(self, body: str) -> list[str | Shell]:
-        """The text, with the commands that it asks for."""
+        """Cut the body into text, which is filled in, and the commands that it asks for."""
         pieces: list[str | Shell] = []
         end = 0
         for found in re.finditer(f"{_FENCE}|{_SHELL}|{_MENTION}", body, re.MULTILINE):
@@ -65,7 +61,7 @@ class Template:
                 self.mentions.append(name := self.text(found["file"]))
                 pieces.append(f"@{name}")
             else:
-                pieces.append(self._filled(found[0], self._in_code))
+                pieces.append(self._filled(found[0], self.numbers_in_code))
         return [*pieces, self.text(body[end:])]
 
     def _filled(self, text: str, numbers: bool) -> str:
@@ -75,7 +71,7 @@ class Template:
             words = self._value(found[0], numbers)
             if words is None:
                 return found[0]
-            return self._arguments if found[0] == "$ARGUMENTS" else " ".join(words)
+            return self.arguments if found[0] == "$ARGUMENTS" else " ".join(words)
 
         return re.sub(rf"\\\$(?:\d|ARGUMENTS)|{_PLACEHOLDER}", value, text)
 
@@ -83,14 +79,14 @@ class Template:
         return self._value(placeholder, not in_single_quotes)
 
     def _value(self, placeholder: str, numbers: bool) -> Sequence[str] | None:
-        """None leaves it as it is written."""
+        """Return the words that a placeholder stands for, or None to leave it as it is written."""
         name = placeholder[1:]
         if name.startswith("{"):
-            return [self._variables[name[1:-1]]] if name[1:-1] in self._variables else None
+            return [self.variables[name[1:-1]]] if name[1:-1] in self.variables else None
         if name == "ARGUMENTS":
             words = self._words
-        elif name in self._names:
-            words = self._words[self._names.index(name) :][:1]
+        elif name in self.names:
+            words = self._words[self.names.index(name) :][:1]
         elif name.startswith("ARGUMENTS[") or (numbers and name.isdigit()):
             if not (words := self._words[int(name.strip("ARGUMENTS[]")) :][:1]):
                 return None

@@ -1,32 +1,35 @@
-"""What the entries of a tool list mean. Pure."""
+"""Reads lists of tools, and matches their entries: built-in names, Claude Code's and MCP's. Pure."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from anvil.core.errors import UsageError
 from anvil.core.values import Value
 
-_CLAUDE_STYLE = {
-    "read": ("read_file",),
-    "write": ("write_file",),
-    "edit": ("edit",),
-    "multiedit": ("edit",),
-    "bash": ("run_shell_command", "background_command", "git_inspect"),
-    "grep": ("grep_search",),
-    "glob": ("glob",),
-    "ls": ("list_directory",),
-    "websearch": ("web_search",),
-    "webfetch": ("web_fetch",),
-    "todowrite": ("update_plan",),
-    "skill": ("activate_skill",),
-    "task": ("task",),
-    "agent": ("task",),
+CLAUDE_NAMES = {
+    "run_shell_command": ("Bash",),
+    "background_command": (),
+    "git_inspect": (),
+    "read_file": ("Read",),
+    "write_file": ("Write",),
+    "edit": ("Edit", "MultiEdit"),
+    "glob": ("Glob",),
+    "grep_search": ("Grep",),
+    "list_directory": ("LS",),
+    "web_fetch": ("WebFetch",),
+    "web_search": ("WebSearch",),
+    "update_plan": ("TodoWrite",),
+    "activate_skill": ("Skill",),
+    "task": ("Agent", "Task"),
 }
-_BUILT_IN = _CLAUDE_STYLE | {name: (name,) for names in _CLAUDE_STYLE.values() for name in names}
-_BUILT_IN["run_shell_command"] += ("background_command",)
+_BUILT_IN: dict[str, tuple[str, ...]] = {
+    **{name.casefold(): (tool,) for tool, names in CLAUDE_NAMES.items() for name in (tool, *names)},
+    "run_shell_command": ("run_shell_command", "background_command"),
+    "bash": ("run_shell_command", "background_command", "git_inspect"),
+}
 _NEGATIONS = {"but", "except", "excluding", "minus", "never", "no", "not", "without"}
 
 
@@ -44,7 +47,7 @@ def expand(entry: str) -> tuple[str, ...]:
 
 
 def unscoped(entry: str) -> str:
-    """``Bash`` for ``Bash(make:*)``."""
+    """Drop an entry's parentheses, so that ``Bash(make:*)`` becomes ``Bash``."""
     return entry.partition("(")[0].strip()
 
 
@@ -60,23 +63,18 @@ def select(
     ]
 
 
-def unknown(available: Sequence[KnownTool], entries: Iterable[str]) -> list[str]:
-    """The entries that match nothing. A built-in tool is known even when it is switched off."""
-    return [entry for entry in entries if not expand(entry) and not any(_grants(entry, t) for t in available)]
-
-
 def tool_list(key: str, value: object) -> tuple[str, ...]:
     """Return the entries of a comma string or a list, each once. An error calls the list ``key``."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, Sequence | set | frozenset) or not all(isinstance(item, str) for item in items):
         raise UsageError(f"{key} must be a comma string or a list of names")
     try:
-        return tuple(dict.fromkeys(entry for item in items for entry in split(item)))
+        return tuple(dict.fromkeys(entry for item in items for entry in _split(item)))
     except UsageError as error:
         raise UsageError(f"in {key}, {error}") from None
 
 
-def split(text: str) -> list[str]:
+def _split(text: str) -> list[str]:
     """The entries of a list that is written as text: separated by commas, lines or spaces."""
     entries = []
     for item in _outside_parentheses(text, ",;\n"):
@@ -120,7 +118,7 @@ def _grants(entry: str, tool: KnownTool) -> bool:
 
 
 def _denies(entry: str, tool: KnownTool) -> bool:
-    """Wider than ``_grants``: a wildcard works anywhere, as in ``mcp__*`` and ``Web*``."""
+    """Match as ``_grants`` does, but with a wildcard anywhere, as in ``mcp__*`` and ``Web*``."""
     names = [tool.name, tool.bare or tool.name, *(f"{prefix}__{tool.bare}" for prefix in _prefixes(tool))]
     return _grants(entry, tool) or (
         "*" in entry and any(fnmatchcase(name.casefold(), entry.casefold()) for name in names)
@@ -128,7 +126,7 @@ def _denies(entry: str, tool: KnownTool) -> bool:
 
 
 def _prefixes(tool: KnownTool) -> tuple[str, ...]:
-    """``mcp__server``, with the server as the user named it and as it appears in tool names."""
+    """Spell ``mcp__server`` with the server as the user named it, and as it appears in tool names."""
     if tool.server is None:
         return ()
     prefix = f"mcp__{tool.server}".casefold()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from anvil.core.cancel_token import CancelToken
@@ -21,25 +22,15 @@ from anvil.permissions.trust import ActiveHook
 MAX_SEND_BACKS = 8
 
 
-class CommandCallHooks:
-    """Implements ``CallHooks`` for one prompt or lane, whose own ``fields`` join each hook's input.
+class CommandCallHooks(msgspec.Struct):
+    """Implements ``CallHooks`` for one prompt or lane, whose own ``fields`` join each hook's input."""
 
-    ``condition`` compiles a hook's ``if`` as an ask rule. If the work ``must_finish``, a halt fails it.
-    """
-
-    def __init__(
-        self,
-        runner: HookRunner,
-        fields: Mapping[str, str],
-        condition: Callable[[ActiveHook], Rules],
-        must_finish: bool,
-    ) -> None:
-        self._runner = runner
-        self._fields = fields
-        self._condition = condition
-        self._must_finish = must_finish
-        self._halt: str | None = None
-        self._context: dict[str, list[str]] = {}  # By card, from before its call until the step's end.
+    runner: HookRunner
+    fields: Mapping[str, str]
+    condition: Callable[[ActiveHook], Rules]  # Compiles a hook's ``if`` as an ask rule.
+    must_finish: bool  # A halt then fails the work.
+    _halt: str | None = None
+    _context: dict[str, list[str]] = {}  # By card, from before its call until the step's end.
 
     def before(self, card: Card, arguments: Arguments, token: CancelToken) -> Screened:
         replies = [] if self._halt else list(self._fire("PreToolUse", card, arguments, {}, token))
@@ -50,8 +41,7 @@ class CommandCallHooks:
         self._context[card.id] = [reply.context for reply in replies if reply.context]
         advice = {reply.advice for reply in replies}
         if rewrites := [reply for reply in replies if reply.new_input is not None]:
-            assert rewrites[-1].new_input is not None
-            arguments = arguments_from(card, arguments, rewrites[-1].new_input)
+            arguments = arguments_from(card, arguments, rewrites[-1].new_input or {})
             if rewrites[-1].advice is not Advice.ALLOW:  # Another hook's approval was of another call.
                 advice.discard(Advice.ALLOW)
         return Screened(arguments, next((a for a in (Advice.ASK, Advice.ALLOW) if a in advice), Advice.NONE))
@@ -69,8 +59,8 @@ class CommandCallHooks:
         return replace(outcome, text="\n\n".join([text, *(f"[From a hook] {note}" for note in notes)]))
 
     def end_step(self) -> StepNotes:
-        """The context of a call that failed had no result to go with."""
-        if self._halt and self._must_finish:
+        """Hand over the context of calls that failed, which had no result to go with."""
+        if self._halt and self.must_finish:
             raise AnvilError(self._halt)
         left = [f"[From a hook] {note}" for card in sorted(self._context) for note in self._context[card]]
         self._context.clear()
@@ -79,24 +69,18 @@ class CommandCallHooks:
     def _fire(
         self, event: str, card: Card, arguments: Arguments, more: Mapping[str, object], token: CancelToken
     ) -> Iterator[HookReply]:
-        names = names_of(card.tool)
-        for hook in self._runner.matching(event, names):
+        names, fields = names_of(card.tool), dict(self.fields)
+        if card.tool == "run_shell_command" and (directory := arguments.get("directory")):
+            fields["cwd"] = os.path.normpath(os.path.join(fields["cwd"], str(directory)))
+        for hook in self.runner.matching(event, names):
             if hook.hook.condition and not self._holds(hook, card, arguments):
                 continue
             call = {"tool_name": names[0], "tool_input": tool_input(card, arguments), "tool_use_id": card.id}
-            reply = self._runner.run(
-                hook, {**self._fields, **self._where(card, arguments), **call, **more}, token
-            )
+            reply = self.runner.run(hook, {**fields, **call, **more}, token)
             if reply.halt is not None:
                 self._halt = f"A hook ended the work. {reply.halt}".strip()
-                self._runner.tell_user(self._halt)
+                self.runner.tell_user(self._halt)
             yield reply
-
-    def _where(self, card: Card, arguments: Arguments) -> dict[str, str]:
-        directory = arguments.get("directory") if card.tool == "run_shell_command" else None
-        return (
-            {"cwd": os.path.normpath(os.path.join(self._fields["cwd"], str(directory)))} if directory else {}
-        )
 
     def _holds(self, hook: ActiveHook, card: Card, arguments: Arguments) -> bool:
         def of(tool: str, key: str) -> str:
@@ -105,36 +89,32 @@ class CommandCallHooks:
         paths = (*card.locations, *map(os.path.realpath, card.locations))
         command, url = of("run_shell_command", "command"), of("web_fetch", "url")
         intent = Intent(command, paths, url, card.agent or "", skill=of("activate_skill", "name"))
-        check = PermissionCheck(
-            card.id, card.tool, Access.EDIT if card.kind == "edit" else Access.READ, intent
-        )
-        return isinstance(Policy("bypassPermissions", rules=self._condition(hook)).judge(check), AskUser)
+        access = Access.EDIT if card.kind == "edit" else Access.READ
+        check = PermissionCheck(card.id, card.tool, access, intent)
+        return isinstance(Policy("bypassPermissions", rules=self.condition(hook)).judge(check), AskUser)
 
 
-class StopHooks:
+class StopHooks(msgspec.Struct):
     """Implements ``AnswerReviewer``: a hook that blocks sends the model back with its reason."""
 
-    def __init__(
-        self, runner: HookRunner, event: str, subjects: Sequence[str] | None, fields: Mapping[str, str]
-    ) -> None:
-        self._runner = runner
-        self._event = event
-        self._subjects = subjects
-        self._fields = fields
-        self._sent_back = 0
+    runner: HookRunner
+    event: str
+    subjects: Sequence[str] | None
+    fields: Mapping[str, str]
+    _sent_back: int = 0
 
     def review(self, answer: str, token: CancelToken) -> Review:
-        fields = {**self._fields, "stop_hook_active": self._sent_back > 0, "last_assistant_message": answer}
-        replies = list(self._runner.fire(self._event, self._subjects, fields, token))
+        fields = {**self.fields, "stop_hook_active": self._sent_back > 0, "last_assistant_message": answer}
+        replies = list(self.runner.fire(self.event, self.subjects, fields, token))
         if halts := [reply.halt for reply in replies if reply.halt is not None]:
             if halts[0]:
-                self._runner.tell_user(halts[0])
+                self.runner.tell_user(halts[0])
             return Review()
         if not (reasons := [text for reply in replies for text in (reply.block, reply.context) if text]):
             return Review()
         if self._sent_back == MAX_SEND_BACKS:
-            self._runner.tell_user(
-                f"A {self._event} hook still objects after {MAX_SEND_BACKS} tries: {reasons[0]}"
+            self.runner.tell_user(
+                f"A {self.event} hook still objects after {MAX_SEND_BACKS} tries: {reasons[0]}"
             )
             return Review()
         self._sent_back += 1

@@ -1,4 +1,4 @@
-"""Anvil's calls and results under the names that Claude Code's hooks expect, and back. Pure."""
+"""Anvil's calls, results and conversation in the shapes that Claude Code's hooks expect, and calls back."""
 
 from __future__ import annotations
 
@@ -12,39 +12,28 @@ from typing import Any
 
 import msgspec
 
+from anvil.catalog.tool_names import CLAUDE_NAMES
 from anvil.core.records import CallEnded, Record, Replied
 from anvil.core.redaction import Redactor
 from anvil.core.tool import Arguments
 from anvil.core.values import Card, Outcome, Text, UserMessage
 from anvil.workspace.kept_outputs import KeptOutputs
 
-# A hook is told the first name. A matcher may give any of them, or Anvil's.
-_NAMES = {
-    "run_shell_command": ("Bash",),
-    "read_file": ("Read",),
-    "write_file": ("Write",),
-    "edit": ("Edit", "MultiEdit"),
-    "glob": ("Glob",),
-    "grep_search": ("Grep",),
-    "list_directory": ("LS",),
-    "web_fetch": ("WebFetch",),
-    "web_search": ("WebSearch",),
-    "update_plan": ("TodoWrite",),
-    "activate_skill": ("Skill",),
-    "task": ("Agent", "Task"),
-}
+logger = logging.getLogger("anvil")
+
 # A hook cannot know of these, so they outlive its rewriting of the input.
 _ANVILS_OWN = ("directory", "read_only", "outside_sandbox", "permission_mode", "tools", "check", "attempts")
 
 
 def names_of(tool: str) -> tuple[str, ...]:
-    return (*_NAMES.get(tool, ()), tool)
+    """List the names that a matcher may give for a tool. A hook is told the first."""
+    return (*CLAUDE_NAMES.get(tool, ()), tool)
 
 
 def tool_input(card: Card, arguments: Arguments) -> Arguments:
-    """The arguments are unchecked, so they may be of any type."""
+    """Translate a call's arguments for a hook. They are unchecked, so they may be of any type."""
     given = dict(arguments)
-    if card.tool not in _NAMES:
+    if not CLAUDE_NAMES.get(card.tool):
         return given
     for key in ("file_path", "path"):
         if given.get(key) and card.locations:
@@ -54,7 +43,7 @@ def tool_input(card: Card, arguments: Arguments) -> Arguments:
 
 def arguments_from(card: Card, old: Arguments, updated: Arguments) -> Arguments:
     """The call that a hook's ``updatedInput`` stands for."""
-    if card.tool not in _NAMES:
+    if not CLAUDE_NAMES.get(card.tool):
         return updated
     shown = tool_input(card, old)
     added = {key for key in _translated(card.tool, old) if key not in old}
@@ -108,11 +97,8 @@ def _objects(value: object) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-logger = logging.getLogger("anvil")
-
-
 class TranscriptFile:
-    """Takes records with no I/O, and writes them when its path is asked for. Any thread may use it."""
+    """The root's conversation as JSON lines, at a hook's ``transcript_path``. Any thread may use it."""
 
     def __init__(self, outputs: KeptOutputs | None, session: str, redact: Redactor) -> None:
         self._outputs = outputs
@@ -126,7 +112,7 @@ class TranscriptFile:
         self._waiting.extend(each for each in records if isinstance(each, UserMessage | Replied | CallEnded))
 
     def path(self) -> str:
-        """A hook still runs if the file cannot be written, and then reads an empty one."""
+        """Write what was added, and return the path. If that fails, a hook still runs, with an empty file."""
         with self._lock:
             if self._outputs is None:
                 return os.devnull
@@ -164,8 +150,7 @@ def _content(record: Record) -> object:
             blocks: list[Arguments] = [{"type": "text", "text": reply.text}] if reply.text else []
             for card, position in zip(cards, order, strict=True):
                 given = tool_input(card, msgspec.json.decode(reply.calls[position].arguments))
-                blocks.append(
-                    {"type": "tool_use", "id": card.id, "name": names_of(card.tool)[0], "input": given}
-                )
+                name = names_of(card.tool)[0]
+                blocks.append({"type": "tool_use", "id": card.id, "name": name, "input": given})
             return blocks
     return None

@@ -1,4 +1,4 @@
-"""Finds the hooks of an event and runs them, one after another."""
+"""Runs the hooks of an event, one after another, and reads what each one answers."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import re
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from anvil.catalog.team_file import Hook, Owner
+from anvil.catalog.team_file import Hook, as_mapping
 from anvil.config.app_dirs import AppDirs
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
@@ -29,40 +30,46 @@ from anvil.processes.runner import EnoughError, shell_argv
 from anvil.workspace.workspace import Workspace
 
 MAX_TEXT_BYTES = 10_000
+MAX_OUTPUT_BYTES = 16 << 20
+DEFAULT_SECS = {"UserPromptSubmit": 30, "SessionEnd": 1.5}
+USUAL_SECS = 600
+MAX_CLOSING_SECS = 10
+ENV_FILE_SECS = 30
 
-_TAKE_PLAIN_TEXT = ("SessionStart", "UserPromptSubmit")
+_VARIABLE = r"\$\{CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT|PLUGIN_DATA|PLUGIN_OPTION_\w+)\}"
+_THE_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _ADVICE = {"allow": Advice.ALLOW, "approve": Advice.ALLOW, "ask": Advice.ASK, "defer": Advice.ASK}
 
 
 class HookReply(Value, frozen=True):
-    """``block`` and ``halt`` are reasons, if it blocks or ends the work. ``failure`` says how it went wrong.
+    """What a hook's exit code and output mean."""
 
-    ``context`` is for the model, and ``message`` for the user.
-    """
-
-    block: str | None = None
-    halt: str | None = None
-    context: str = ""
-    message: str = ""
+    block: str | None = None  # Why it blocks, if it does.
+    halt: str | None = None  # Why it ends the work, if it does.
+    context: str = ""  # For the model.
+    message: str = ""  # For the user.
     advice: Advice = Advice.NONE
     new_input: Arguments | None = None
     new_output: str | None = None
-    failure: str = ""
+    failure: str = ""  # How it went wrong.
 
 
 def reply_of(event: str, code: int, stdout: str, stderr: str) -> HookReply:
-    """Exit code 2 blocks. Any other leaves it to the JSON, and without that only 0 is no failure."""
-    answer = _json_object(stdout)
-    if answer is None and code not in (0, 2):
-        how = f"exit code {code}" if code > 0 else f"signal {-code}"
-        advice = Advice.ASK if code in (126, 127) else Advice.NONE  # The shell could not start its command.
-        return HookReply(failure=f"ended with {how}. {clip(stderr.strip(), 1000)}".strip(), advice=advice)
-    if answer is None and code == 0:
-        if event in _TAKE_PLAIN_TEXT:
+    """Read a hook's answer. Exit code 2 blocks. Any other leaves it to the JSON, or else only 0 succeeds."""
+    try:
+        answer = msgspec.json.decode(stdout, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        if code == 0 and event in ("SessionStart", "UserPromptSubmit"):
             return HookReply(context=_text(stdout))
-        return HookReply(failure="printed JSON that does not parse." if stdout.lstrip()[:1] == "{" else "")
-    answer = answer or {}
-    specific = inner if isinstance(inner := answer.get("hookSpecificOutput"), dict) else {}
+        if code == 0:
+            is_broken = stdout.lstrip().startswith("{")
+            return HookReply(failure="printed JSON that does not parse." if is_broken else "")
+        if code != 2:
+            how = f"exit code {code}" if code > 0 else f"signal {-code}"
+            advice = Advice.ASK if code in (126, 127) else Advice.NONE  # The shell could not start it.
+            return HookReply(failure=f"ended with {how}. {clip(stderr.strip(), 1000)}".strip(), advice=advice)
+        answer = {}
+    specific = as_mapping(answer.get("hookSpecificOutput"))
     decisions = [_text(specific.get("permissionDecision")).lower(), _text(answer.get("decision")).lower()]
     reason = _text(specific.get("permissionDecisionReason")) or _text(answer.get("reason"))
     blocks = code == 2 or "deny" in decisions or "block" in decisions
@@ -78,19 +85,12 @@ def reply_of(event: str, code: int, stdout: str, stderr: str) -> HookReply:
     )
 
 
-def _json_object(stdout: str) -> dict[str, Any] | None:
-    try:
-        return msgspec.json.decode(stdout, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return None
-
-
 def _text(value: object) -> str:
     return clip(value.strip(), MAX_TEXT_BYTES) if isinstance(value, str) else ""
 
 
 def _output_text(output: object) -> str:
-    """A hook gives a result back in the shape that it got it in."""
+    """Take the text out of a result, which a hook gives back in the shape that it got it in."""
     match output:
         case str():
             return output
@@ -101,66 +101,45 @@ def _output_text(output: object) -> str:
     return msgspec.json.encode(output).decode()
 
 
-MAX_OUTPUT_BYTES = 16 << 20
-DEFAULT_SECS = {"UserPromptSubmit": 30, "SessionEnd": 1.5}
-USUAL_SECS = 600
-MAX_CLOSING_SECS = 10
-
-_VARIABLE = r"\$\{CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT|PLUGIN_DATA|PLUGIN_OPTION_\w+)\}"
-
-
+@dataclass
 class HookRunner:
-    """Runs the trusted hooks of one prompt. ``common`` gives the input that every event has."""
+    """Runs the trusted hooks of one prompt."""
 
-    def __init__(
-        self,
-        hooks: Sequence[ActiveHook],
-        workspace: Workspace,
-        dirs: AppDirs,
-        common: Callable[[], Mapping[str, object]],
-        tell_user: Callable[[str], object],
-    ) -> None:
-        self.tell_user = tell_user
-        self._hooks = hooks
-        self._workspace = workspace
-        self._dirs = dirs
-        self._common = common
+    hooks: Sequence[ActiveHook]
+    workspace: Workspace
+    dirs: AppDirs
+    common: Callable[[], Mapping[str, object]]  # Gives the input that every event has.
+    tell_user: Callable[[str], object]
 
     def has(self, event: str) -> bool:
-        return any(each.hook.event == event for each in self._hooks)
+        return any(each.hook.event == event for each in self.hooks)
 
     def matching(self, event: str, subjects: Sequence[str] | None = None) -> list[ActiveHook]:
-        """``subjects`` are the names that a matcher tests. The same command from two files counts once."""
+        """List an event's hooks that match one of the ``subjects``. A command in two files counts once."""
         found: dict[object, ActiveHook] = {}
-        for each in self._hooks:
+        for each in self.hooks:
             hook = each.hook
             if hook.event == event and (subjects is None or _matches(hook.matcher, subjects)):
-                folder = "" if each.owner.is_user else each.owner.folder
-                is_shared = each.owner.is_user or folder == str(self._workspace.root)
-                found.setdefault((hook.command, hook.args, hook.condition, is_shared or folder), each)
+                folder = str(self.workspace.root) if each.owner.is_user else each.owner.folder
+                found.setdefault((hook.command, hook.args, hook.condition, folder), each)
         return list(found.values())
 
     def fire(
         self, event: str, subjects: Sequence[str] | None, fields: Mapping[str, object], token: CancelToken
     ) -> Iterator[HookReply]:
-        """For an event that is about no call, so that no hook with a condition applies."""
+        """Run the hooks of an event that is about no call, so that none with a condition applies."""
         hooks = self.matching(event, subjects)
         return (self.run(each, fields, token) for each in hooks if not each.hook.condition)
 
     def run(self, active: ActiveHook, fields: Mapping[str, object], token: CancelToken) -> HookReply:
-        """The user is told its message, and how it failed."""
+        """Run one hook, and tell the user its message and how it failed."""
         hook = active.hook
         if changed := active.changed_script():
             failure = f"was not run, since {changed} has changed. Run `anvil trust`."
             reply, blocks = HookReply(failure=failure), hook.event == "PreToolUse"
         else:
-            variables, blocks = self._variables(active.owner), hook.blocks_on_failure
-            with contextlib.ExitStack() as cleanup:
-                if hook.event == "SessionStart":
-                    file = env_file(self._workspace, token, lambda text: self.tell_user(storable(text)))
-                    with contextlib.suppress(OSError):  # Most hooks never use it.
-                        variables["CLAUDE_ENV_FILE"] = cleanup.enter_context(file)
-                reply = self._execute(hook, active.owner, variables, fields, token)
+            with self._variables(active, token) as variables:
+                reply, blocks = self._execute(active, variables, fields, token), hook.blocks_on_failure
         if reply.message:
             self.tell_user(reply.message)
         if not reply.failure:
@@ -169,24 +148,16 @@ class HookRunner:
         return HookReply(block=told if blocks else None, advice=reply.advice)
 
     def _execute(
-        self,
-        hook: Hook,
-        owner: Owner,
-        variables: dict[str, str],
-        fields: Mapping[str, object],
-        token: CancelToken,
+        self, active: ActiveHook, variables: dict[str, str], fields: Mapping[str, object], token: CancelToken
     ) -> HookReply:
+        hook, owner, workspace = active.hook, active.owner, self.workspace
         if hook.fault:
             return HookReply(failure=f"cannot run: {hook.fault}.", advice=Advice.ASK)
-        workspace, is_closing = self._workspace, hook.event == "SessionEnd"
+        is_closing = hook.event == "SessionEnd"
         seconds = hook.timeout or DEFAULT_SECS.get(hook.event, USUAL_SECS)
         seconds = min(seconds, MAX_CLOSING_SECS) if is_closing else seconds
-        given = {
-            "hook_event_name": hook.event,
-            "cwd": storable(str(workspace.cwd)),
-            **self._common(),
-            **fields,
-        }
+        cwd = storable(str(workspace.cwd))
+        given = {"hook_event_name": hook.event, "cwd": cwd, **self.common(), **fields}
         printed = bytearray()
 
         def keep(chunk: bytes) -> None:
@@ -213,30 +184,47 @@ class HookRunner:
             return HookReply(failure=f"was stopped, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB.")
         stdout, stderr = printed.decode("utf-8-sig", "replace"), done.stderr.decode(errors="replace")
         reply = reply_of(hook.event, done.code, stdout, workspace.redact(stderr))
-        if reply.new_input is None:
-            return reply
-        asked = fields.get("tool_input")
-        return _with_secrets(reply, asked if isinstance(asked, dict) else {}, workspace.redact)
+        return _with_secrets(reply, as_mapping(fields.get("tool_input")), workspace.redact)
 
-    def _variables(self, owner: Owner) -> dict[str, str]:
-        variables = owner.variables(str(self._workspace.root), secrets=True)
-        if owner.plugin:
-            variables["CLAUDE_PLUGIN_DATA"] = str(data := self._dirs.plugin_data(owner.plugin))
-            with contextlib.suppress(OSError):  # Most hooks never use it.
+    @contextlib.contextmanager
+    def _variables(self, active: ActiveHook, token: CancelToken) -> Iterator[dict[str, str]]:
+        """Yield the variables of one run. Few hooks use their paths, so it runs even if those fail."""
+        variables = active.owner.variables(str(self.workspace.root), secrets=True)
+        if active.owner.plugin:
+            variables["CLAUDE_PLUGIN_DATA"] = str(data := self.dirs.plugin_data(active.owner.plugin))
+            with contextlib.suppress(OSError):
                 data.mkdir(0o700, parents=True, exist_ok=True)
-        return variables
+        with contextlib.ExitStack() as cleanup:
+            if active.hook.event == "SessionStart":
+                with contextlib.suppress(OSError):
+                    variables["CLAUDE_ENV_FILE"] = cleanup.enter_context(self._env_file(token))
+            yield variables
+
+    @contextlib.contextmanager
+    def _env_file(self, token: CancelToken) -> Iterator[str]:
+        """Yield an empty file for one hook. It is then run once, and later commands get its variables."""
+        with tempfile.TemporaryDirectory(prefix="anvil-env-") as folder:
+            (file := Path(folder, "env.sh")).touch()
+            yield str(file)
+            try:
+                _keep_variables(file, self.workspace, token)
+            except (OSError, ToolError) as error:
+                failure = self.workspace.redact(f"A hook's CLAUDE_ENV_FILE was not applied: {error}")
+                self.tell_user(storable(failure))
 
     def _argv(self, hook: Hook, variables: Mapping[str, str]) -> list[str]:
         if hook.args is not None:
             words = (hook.command, *hook.args)
             return [re.sub(_VARIABLE, lambda name: variables.get(name[0][2:-1], ""), word) for word in words]
         command = fill(hook.command, _VARIABLE, lambda name, _: [variables.get(name[2:-1], "")])
-        return shell_argv(command, self._workspace.environ)
+        return shell_argv(command, self.workspace.environ)
 
 
 def _with_secrets(reply: HookReply, asked: Mapping[str, object], redact: Redactor) -> HookReply:
     """Put the secrets back into a call that a hook has rewritten, where it left their argument alone."""
-    new_input = dict(reply.new_input or {})
+    if reply.new_input is None:
+        return reply
+    new_input = dict(reply.new_input)
     for name, value in new_input.items():
         if name in asked and (shown := redact.value(asked[name])) != asked[name]:
             if value == shown:
@@ -253,30 +241,15 @@ def _matches(matcher: str, subjects: Sequence[str]) -> bool:
     return any(re.search(matcher, subject) for subject in subjects)
 
 
-TIMEOUT_SECS = 30
-_THE_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
-
-
-@contextlib.contextmanager
-def env_file(workspace: Workspace, token: CancelToken, tell_user: Callable[[str], object]) -> Iterator[str]:
-    """Yield an empty file for one hook. What it holds afterwards is run once, and its variables are kept."""
-    with tempfile.TemporaryDirectory(prefix="anvil-env-") as folder:
-        (file := Path(folder, "env.sh")).touch()
-        yield str(file)
-        try:
-            if lines := file.read_text("utf-8-sig", "surrogateescape"):  # This also drops the CR of CRLF.
-                file.write_text(lines, "utf-8", "surrogateescape")
-                _apply(file, workspace, token)
-        except (OSError, ToolError) as error:
-            tell_user(workspace.redact(f"A hook's CLAUDE_ENV_FILE was not applied: {error}"))
-
-
-def _apply(file: Path, workspace: Workspace, token: CancelToken) -> None:
+def _keep_variables(file: Path, workspace: Workspace, token: CancelToken) -> None:
+    if not (lines := file.read_text("utf-8-sig", "surrogateescape")):  # This also drops the CR of CRLF.
+        return
+    file.write_text(lines, "utf-8", "surrogateescape")
     name, before = shlex.quote(str(file)), workspace.command_environ
     script = f'"$0" -n {name} || exit; set -a; . {name} >&2; /usr/bin/env -0'
     argv = shell_argv(script, workspace.environ)
     done = workspace.runner.run(
-        argv, cwd=workspace.cwd, token=token, timeout=TIMEOUT_SECS, env=before, keep=None
+        argv, cwd=workspace.cwd, token=token, timeout=ENV_FILE_SECS, env=before, keep=None
     )
     if done.code != 0 or not done.stdout:
         raise ToolError(done.last_error_line or "it did not run to its end.")

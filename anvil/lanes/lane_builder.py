@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from anvil.catalog.agent import Agent
-from anvil.catalog.discovery import Catalog, FoundAgent
+from anvil.catalog.definitions import FoundAgent
+from anvil.catalog.discovery import Catalog
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.model import Model

@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 from anvil.core.results import listed
 from anvil.permissions.rules import Approval, RuleSet, runs_its_arguments
 from anvil.permissions.shell_parser import Part, Script, Word, parse, program
-from anvil.permissions.shell_programs import Invocations, invocations, is_filter, without_harmless_variables
+from anvil.permissions.shell_programs import flattened, is_filter, without_harmless_variables
 
 MAX_FOLDERS = 16
 
@@ -46,20 +46,17 @@ class JudgedCommand:
         """A deny or ask rule that covers any part of it, or any file that it plainly reads or writes."""
         if not (rules.commands or rules.reads or rules.edits):
             return None
-        found = self._invocations
-        whole = rules.commands.match(" ".join(self._text.split())) if found.calls else None
+        found = self._flat
         return (
-            whole
-            or rules.commands.find(found.calls)
+            (rules.commands.match(" ".join(self._text.split())) if found.parts else None)
+            or rules.commands.find(found.parts)
             or (rules.reads.match_any(self._places(found.reads)) if rules.reads else None)
             or (rules.edits.match_any(self._places(found.writes)) if rules.edits else None)
         )
 
     def may_match(self, rules: RuleSet) -> bool:
         """Whether it may run a command that these rules name, for all that can be told beforehand."""
-        if not rules.commands:
-            return False
-        return self._invocations.doubtful or rules.commands.could_find(self._invocations.calls)
+        return bool(rules.commands) and (self._flat.doubtful or rules.commands.could_find(self._flat.parts))
 
     def is_approved(
         self, rules: RuleSet, approvals: Sequence[Approval], may_edit: Callable[[str], bool]
@@ -69,11 +66,8 @@ class JudgedCommand:
 
     def fault(self, rules: RuleSet, approvals: Sequence[Approval], may_edit: Callable[[str], bool]) -> str:
         """Say why the rules and approvals do not cover it, or return no text if they do."""
-        approvals = [rule for rule in approvals if rule.kind in ("command", "prefix")]
-        is_exact = any(
-            rule.kind == "command" and rule.covers(self._text, self._folder) for rule in approvals
-        ) or any(pattern.text == self._text for pattern in rules.commands.patterns)
-        if not is_exact:
+        is_exact = any(each.kind == "command" and each.covers(self._text, self._folder) for each in approvals)
+        if not is_exact and all(pattern.text != self._text for pattern in rules.commands.patterns):
             if not self._script.simple:
                 return "Rules cover only plain commands, with no $variable, loop, here-document or backquote."
             if parts := self._unapproved_parts(rules, approvals):
@@ -87,32 +81,30 @@ class JudgedCommand:
         return parse(self._text)
 
     @functools.cached_property
-    def _invocations(self) -> Invocations:
-        return invocations(self._script)
+    def _flat(self) -> Script:
+        return flattened(self._script)
 
     @functools.cached_property
     def _moves(self) -> list[Part]:
-        return [call for call in self._invocations.calls if program(call[0]) in ("cd", "pushd", "popd")]
+        return [call for call in self._flat.parts if program(call[0]) in ("cd", "pushd", "popd")]
 
     @functools.cached_property
     def _folders(self) -> list[str]:
         """Every folder that some part may run in."""
         folders = [self._folder]
-        for move in self._moves if self._disk else ():
-            assert self._disk is not None
-            reached = (place for folder in folders for place in self._disk.places(folder, move[-1]))
-            folders = list(dict.fromkeys([*folders, *reached]))[:MAX_FOLDERS]
+        for move in self._moves:
+            folders = list(dict.fromkeys(folders + self._places(move[-1:], folders)))[:MAX_FOLDERS]
         return folders
 
-    def _places(self, names: Sequence[Word]) -> list[str]:
+    def _places(self, names: Sequence[Word], folders: Sequence[str] = ()) -> list[str]:
+        """Find the paths that words name in these folders, or else in any that a part may run in."""
         if self._disk is None:
             return []
-        return [
-            path for name in names for folder in self._folders for path in self._disk.places(folder, name)
-        ]
+        pairs = ((name, folder) for name in names for folder in folders or self._folders)
+        return [path for name, folder in pairs for path in self._disk.places(folder, name)]
 
     def _unapproved_parts(self, rules: RuleSet, approvals: Sequence[Approval]) -> list[str]:
-        script, faults = self._script, []
+        script = self._script
         folder, is_alone = "" if self._moves else self._folder, len(script.parts) == 1 and not script.reads
 
         def is_covered(part: Part) -> bool:
@@ -124,11 +116,10 @@ class JudgedCommand:
             )
 
         is_fed_a_file = any(name.value != "/dev/null" for name in script.reads)  # A filter could print it.
+        faults = []
         for index, part in enumerate(script.parts):
-            bare = without_harmless_variables(part)
-            if not (
-                is_covered(part) or is_covered(bare) or (index and not is_fed_a_file and is_filter(bare))
-            ):
+            bare, may_filter = without_harmless_variables(part), index > 0 and not is_fed_a_file
+            if not (is_covered(part) or is_covered(bare) or (may_filter and is_filter(bare))):
                 faults.append(_text(part))
         return faults
 
@@ -143,10 +134,10 @@ class JudgedCommand:
         return True
 
     def _meets_a_strange_repository(self) -> bool:
-        """Git runs what a repository's settings tell it to, so an approval holds only for the workspace's."""
+        """Whether Git may run in a repository that is not the workspace's, and so obey its settings."""
         if self._disk is None:
             return False
-        gits = [call for call in self._invocations.calls if program(call[0]) == "git"]
+        gits = [call for call in self._flat.parts if program(call[0]) == "git"]
         found = {self._disk.repository(folder) for folder in self._folders}
         if not gits:
             return "planted" in found
@@ -154,22 +145,16 @@ class JudgedCommand:
         if any(each.value.startswith(("--git-dir", "--bare")) for own in options for each in own):
             return True
         targets = [[name for flag, name in itertools.pairwise(own) if flag.value == "-C"] for own in options]
+        targets.append([move[-1] for move in self._moves])
         aimed = [name for names in targets for name in names]
-        aimed += (move[-1] for move in self._moves)
-        if (
-            len(self._moves) > 1
-            or any(len(names) > 1 for names in targets)
-            or not all(map(_is_literal, aimed))
-        ):
+        if any(len(names) > 1 for names in targets) or not all(map(_is_literal, aimed)):
             return True
         found |= set(map(self._disk.repository, self._places(aimed)))
         # An earlier part could plant one, unless Git finds the real one in the very folder that it runs in.
-        return bool(found & {"nested", "planted"}) or (found != {"top"} and self._may_write_before_git())
-
-    def _may_write_before_git(self) -> bool:
         programs = [program(part[0]) for part in self._script.parts if part]
         last = max((index for index, name in enumerate(programs) if name == "git"), default=0)
-        return any(name not in ("git", "cd") for name in programs[:last])
+        may_plant = found != {"top"} and any(name not in ("git", "cd") for name in programs[:last])
+        return may_plant or bool(found & {"nested", "planted"})
 
 
 def _text(part: Part) -> str:

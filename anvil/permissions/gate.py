@@ -45,21 +45,12 @@ class Gate:
         question = self._questions.pop(question_id, None)
         if question is None:
             return None
-        offered: dict[str, Approval | None] = {"allow": None}
-        offered |= {"allow_always": question.always} if question.always else {}
-        offered |= {"allow_exact": question.exact} if question.exact else {}
-        if option not in offered and question.check.access is Access.PROPOSAL:
-            return Verdict(_plan_refusal(option, (reason or "").strip()))
-        if option not in offered and reason and reason.strip():
-            return Verdict(f"Permission was denied. The user says: {reason.strip()}")
-        if option not in offered:
-            who = ", since nobody was there to ask" * (option == UNATTENDED)
-            advice = "Use only what is allowed, and do not" if who else "Do not"
-            said = (f"Permission was denied{who}.", question.explanation, advice)
-            return Verdict(f"{' '.join(filter(None, said))} try another way to do the same thing.")
+        approval = {"allow_always": question.always, "allow_exact": question.exact}.get(option)
+        if option != "allow" and approval is None:
+            return Verdict(_rejection(question, option, (reason or "").strip()))
         if refusal := self._refusal(question.check):  # The mode may have changed meanwhile.
             return Verdict(refusal)
-        return self._admit(question.check, offered[option])
+        return self._admit(question.check, approval)
 
     def release(self, call_id: str) -> None:
         if self._mutating and self._mutating.call_id == call_id:
@@ -78,8 +69,17 @@ class Gate:
         return None
 
 
-def _plan_refusal(option: str, reason: str) -> str:
+def _rejection(question: Question, option: str, reason: str) -> str:
+    """Tell the model that the user did not approve its call."""
+    if question.check.access is Access.PROPOSAL:
+        if option == UNATTENDED:
+            return "Nobody is there to approve the plan, so the plan is the answer."
+        said = f"The user says: {reason}" if reason else "Ask the user what should change."
+        return f"The plan was rejected, and the session stays in plan mode. {said}"
+    if reason:
+        return f"Permission was denied. The user says: {reason}"
+    who, advice = "", "Do not"
     if option == UNATTENDED:
-        return "Nobody is there to approve the plan, so the plan is the answer."
-    said = f"The user says: {reason}" if reason else "Ask the user what should change."
-    return f"The plan was rejected, and the session stays in plan mode. {said}"
+        who, advice = ", since nobody was there to ask", "Use only what is allowed, and do not"
+    pieces = (f"Permission was denied{who}.", question.explanation, advice)
+    return f"{' '.join(filter(None, pieces))} try another way to do the same thing."

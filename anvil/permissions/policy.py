@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 from anvil.core.results import listed
 from anvil.core.tool import READ_ONLY_MODES, Access, Intent, PermissionMode
 from anvil.core.values import Value
-from anvil.permissions.rules import NO_RULES, Approval, Rules, RuleSet, approval_for
+from anvil.permissions.rules import NO_RULES, Approval, Rules, RuleSet, approval_for, match_name
 
 if TYPE_CHECKING:
     from anvil.permissions.command_judge import Disk, JudgedCommand
 
 _UNREADABLE = "any that names a command, since Anvil cannot tell what this one would run"
+_HARMLESS = (Access.READ, Access.INTERNAL, Access.PROPOSAL)
 
 
 class Scope(enum.Enum):
@@ -49,7 +50,7 @@ class PermissionCheck(Value, frozen=True):
 
 
 class Verdict(Value, frozen=True):
-    """The call runs unless there is a ``refusal``. ``remember`` is a rule that the user has just approved."""
+    """The call runs unless there is a ``refusal``. ``remember`` is what the user has just approved."""
 
     refusal: str | None = None
     remember: Approval | None = None
@@ -72,7 +73,7 @@ class Policy(Value, frozen=True):
     disk: Disk | None = None
 
     def judge(self, check: PermissionCheck) -> Verdict | AskUser:
-        """For a command it may look at the disk, so it is for workers."""
+        """Decide on a call. For a command this may look at the disk, so only workers call it."""
         if refusal := self.refusal(check):
             return Verdict(refusal)
         command = self._command(check.intent)
@@ -92,34 +93,36 @@ class Policy(Value, frozen=True):
         return _question(check, check.intent.caution or self._explanation(check, command))
 
     def refusal(self, check: PermissionCheck) -> str | None:
-        """What the mode and the scope refuse. It is quick, so the gate looks again after an answer."""
+        """Say why the mode or the scope refuses a call. It is quick, so the gate repeats it after answers."""
         if not check.scope.admits(check.access):
             return f"This agent may not use {check.tool}."
-        if check.access is Access.PROPOSAL:
-            return (
-                None if self.mode == "plan" else f"The session is in {self.mode} mode, so it needs no plan."
-            )
-        if self.mode in READ_ONLY_MODES and check.access not in (Access.READ, Access.INTERNAL):
-            advice = " Set read_only to run it with its writes thrown away." * (
-                check.access is Access.CONFINED
-            )
-            advice += " To make changes, have a plan approved with propose_plan." * (self.mode == "plan")
-            return f"The session is in {self.mode} mode, which refuses this {check.tool} call.{advice}"
-        return None
+        if check.access is Access.PROPOSAL and self.mode != "plan":
+            return f"The session is in {self.mode} mode, so it needs no plan."
+        if self.mode not in READ_ONLY_MODES or check.access in _HARMLESS:
+            return None
+        refusal = f"The session is in {self.mode} mode, which refuses this {check.tool} call."
+        if check.access is Access.CONFINED:
+            refusal += " Set read_only to run it with its writes thrown away."
+        if self.mode == "plan":
+            refusal += " To make changes, have a plan approved with propose_plan."
+        return refusal
 
     def _command(self, intent: Intent) -> JudgedCommand | None:
         if not intent.command:
             return None
         from anvil.permissions.command_judge import JudgedCommand
 
-        return JudgedCommand(intent.command, _folder(intent), self.disk if intent.paths else None)
+        folder, disk = (intent.paths[-1], self.disk) if intent.paths else ("", None)
+        return JudgedCommand(intent.command, folder, disk)
 
     def _reason_to_ask(self, check: PermissionCheck, command: JudgedCommand | None) -> str | None:
         ask = self.rules.ask
         rule = next(filter(None, map(ask.tools.get, _tools(check))), None) or _matching(ask, check, command)
         if not rule and command and (command.may_match(self.rules.deny) or command.may_match(ask)):
             rule = _UNREADABLE
-        return f"the rule {rule}" if rule else "a hook" if check.advice is Advice.ASK else None
+        if rule:
+            return f"the rule {rule}"
+        return "a hook" if check.advice is Advice.ASK else None
 
     def _approves(self, check: PermissionCheck, command: JudgedCommand | None) -> bool:
         if not check.access.mutates or check.scope is Scope.ISOLATED or self.mode == "bypassPermissions":
@@ -128,9 +131,8 @@ class Policy(Value, frozen=True):
             return False
         if check.advice is Advice.ALLOW or any(map(self._approves_tool, (check.tool, *check.intent.same_as))):
             return True
-        if check.access in (Access.EDIT, Access.CONFINED) and self._may_edit(
-            *(() if command else check.intent.paths)
-        ):
+        edited = () if command else check.intent.paths
+        if check.access in (Access.EDIT, Access.CONFINED) and self._may_edit(*edited):
             return True
         return command is not None and command.is_approved(self.rules.allow, self.approvals, self._may_write)
 
@@ -161,10 +163,10 @@ class Permissions(Protocol):
 
     @property
     def policy(self) -> Policy:
-        """Any thread may read it. It does no I/O."""
+        """The policy as it is now. Any thread may read it, with no I/O."""
 
     def remember(self, rule: Approval) -> None:
-        """Called on a worker, before the approved call runs."""
+        """Keep an approval. A worker calls this before the approved call runs."""
 
 
 def denied_by(rule: str) -> str:
@@ -172,7 +174,7 @@ def denied_by(rule: str) -> str:
 
 
 def _tools(check: PermissionCheck) -> tuple[str, ...]:
-    """A landing counts as the tools that could have made its change."""
+    """Name the tools that a call counts as. For a landing, those are the ones that could make its change."""
     return (check.tool,) if check.intent.command else check.intent.same_as or (check.tool,)
 
 
@@ -187,14 +189,10 @@ def _matching(rules: RuleSet, check: PermissionCheck, command: JudgedCommand | N
     return (
         paths.match_any(intent.paths)
         or rules.match_url(intent.url)
-        or rules.match_agent(intent.agent)
-        or rules.match_skill(intent.skill)
+        or match_name(rules.agents, intent.agent)
+        or match_name(rules.skills, intent.skill)
         or (command.match(rules) if command else None)
     )
-
-
-def _folder(intent: Intent) -> str:
-    return intent.paths[-1] if intent.paths else ""
 
 
 def _question(check: PermissionCheck, why: str) -> AskUser:
@@ -202,7 +200,7 @@ def _question(check: PermissionCheck, why: str) -> AskUser:
     if check.access is Access.CONFINED:
         return AskUser(Approval("edits"), None, why)
     if command := check.intent.command:
-        exact = Approval("command", command.strip(), _folder(check.intent))
+        exact = Approval("command", command.strip(), check.intent.paths[-1] if check.intent.paths else "")
         return AskUser(approval_for(command), exact, why)
     return AskUser(
         Approval("edits") if check.access is Access.EDIT else Approval("tool", check.tool), None, why

@@ -30,21 +30,17 @@ class _Saved(msgspec.Struct, frozen=True):
     rule: Approval
 
 
-class RememberedApprovals:
+class RememberedApprovals(msgspec.Struct, eq=False, weakref=True):
     """The approvals of one workspace, kept under ``home``, or only in memory without one.
 
     Each is a file of its own, so processes add and remove them with no lock.
     """
 
-    def __init__(
-        self, workspace: Path, home: Path | None, keep: Callable[[RememberedApprovals], object]
-    ) -> None:
-        """``keep`` is called once this holds an approval that no file does."""
-        self._keep = keep
-        self.rules: frozenset[Approval] = frozenset()
-        self._workspace = workspace
-        self._home = home
-        self._unsaved: frozenset[Approval] = frozenset()
+    workspace: Path
+    home: Path | None
+    keep: Callable[[RememberedApprovals], object]  # Called once this holds an approval that no file does.
+    rules: frozenset[Approval] = frozenset()
+    _unsaved: frozenset[Approval] = frozenset()
 
     def refresh(self) -> None:
         """Pick up what other processes have added or forgotten."""
@@ -53,13 +49,13 @@ class RememberedApprovals:
     def add(self, rule: Approval) -> None:
         self.rules |= {rule}
         try:
-            saved = self._save(rule)
+            if self.home:
+                self._save(self.home, rule)
+                return
         except OSError as error:
             logger.warning("The approval of %s lasts only until Anvil exits: %s", rule, error)
-            saved = False
-        if not saved:
-            self._unsaved |= {rule}
-            self._keep(self)
+        self._unsaved |= {rule}
+        self.keep(self)
 
     def forget(self, rule: Approval) -> None:
         for path, saved in self._saved().items():
@@ -71,23 +67,20 @@ class RememberedApprovals:
         self._unsaved -= {rule}
         self.rules -= {rule}
 
-    def _save(self, rule: Approval) -> bool:
-        if self._home is None:
-            return False
-        folder = self._folder(self._home)
-        for level in (self._home.parent, self._home, folder):
+    def _save(self, home: Path, rule: Approval) -> None:
+        folder = self._folder(home)
+        for level in (home.parent, home, folder):
             level.mkdir(0o700, parents=True, exist_ok=True)
         draft = folder / os.urandom(8).hex()
         draft.touch(0o600)
-        draft.write_bytes(msgspec.json.encode(_Saved(storable(str(self._workspace)), rule)))
+        draft.write_bytes(msgspec.json.encode(_Saved(storable(str(self.workspace)), rule)))
         draft.rename(draft.with_suffix(".json"))
-        return True
 
     def _saved(self) -> dict[Path, Approval]:
-        if self._home is None or not os.path.isdir(self._home):
+        if self.home is None or not os.path.isdir(self.home):
             return {}
         found = {}
-        for path in self._folder(self._home).glob("*.json"):
+        for path in self._folder(self.home).glob("*.json"):
             try:
                 found[path] = msgspec.json.decode(path.read_bytes(), type=_Saved).rule
             except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -97,38 +90,37 @@ class RememberedApprovals:
     def _folder(self, home: Path) -> Path:
         import hashlib
 
-        return home / hashlib.sha256(os.fsencode(self._workspace)).hexdigest()[:32]
+        return home / hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:32]
 
 
-class SessionPermissions:
+class SessionPermissions(msgspec.Struct, eq=False):
     """Implements ``Permissions``. Any thread may set ``mode``, which then counts for the very next call."""
 
-    def __init__(self, mode: PermissionMode, remembered: RememberedApprovals) -> None:
-        self.mode = mode
-        self.rules = NO_RULES
-        self._disk: Disk | None = None
-        self._remembered = remembered
-        self._of_session: frozenset[Approval] = frozenset()
+    mode: PermissionMode
+    remembered: RememberedApprovals
+    rules: Rules = NO_RULES
+    _disk: Disk | None = None
+    _of_session: frozenset[Approval] = frozenset()
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.mode, (*self._of_session, *self._remembered.rules), self.rules, self._disk)
+        return Policy(self.mode, (*self._of_session, *self.remembered.rules), self.rules, self._disk)
 
     @property
     def answered(self) -> list[Approval]:
         """The approvals that the user can forget, in a stable order."""
-        return [*self._of_session, *sorted(self._remembered.rules, key=str)]
+        return [*self._of_session, *sorted(self.remembered.rules, key=str)]
 
     def refresh(self, rules: Rules, disk: Disk) -> None:
         self.rules, self._disk = rules, disk
-        self._remembered.refresh()
+        self.remembered.refresh()
 
     def remember(self, rule: Approval) -> None:
         if rule.kind == "edits":
             self._of_session |= {rule}
         else:
-            self._remembered.add(rule)
+            self.remembered.add(rule)
 
     def forget(self, rule: Approval) -> None:
         self._of_session -= {rule}
-        self._remembered.forget(rule)
+        self.remembered.forget(rule)

@@ -1,4 +1,4 @@
-"""The approvals that a user's answers leave behind, and exactly which calls each one covers."""
+"""Which calls a rule covers, and which an approval that a user's answer left behind. Pure."""
 
 from __future__ import annotations
 
@@ -19,19 +19,14 @@ from anvil.permissions.shell_parser import Part, plain_words, program
 
 
 class PathPattern(Value, frozen=True):
-    """A ``glob`` below the absolute ``folder``. It covers what it matches, and all that lies below that.
+    """A ``glob`` below the absolute ``folder``. It covers what it matches, and all that lies below that."""
 
-    With a ``name``, it also covers any file outside the folder whose own name fits that. A ``loose`` pattern
-    ignores letter case, as some file systems do. ``rule`` is how a message names it. ``copy`` is a
-    folder, and the one that it stands in for.
-    """
-
-    rule: str
+    rule: str  # As a message names it.
     folder: str
     glob: str
-    name: str = ""
-    loose: bool = False
-    copy: tuple[str, str] | None = None
+    name: str = ""  # It also covers any file outside the folder whose own name fits this.
+    loose: bool = False  # It ignores letter case, as some file systems do.
+    copy: tuple[str, str] | None = None  # A folder, and the one that it stands in for.
 
 
 class PathPatterns:
@@ -73,7 +68,7 @@ def _fold(text: str) -> str:
 
 
 def _clue(pattern: PathPattern) -> str:
-    """Text that every covered path holds."""
+    """Find a text that every covered path holds."""
     plain = re.split(r"[*?/]", re.sub(r"[\[{].*[\]}]", "*", pattern.glob, flags=re.DOTALL))
     return "" if pattern.copy else _fold(max(plain, key=len) or ("" if pattern.name else pattern.folder))
 
@@ -98,25 +93,16 @@ def _compiled(pattern: PathPattern) -> tuple[str, list[Glob], Glob | None]:
 
 
 class CommandPattern(Value, frozen=True):
-    """``text`` with stars in it, which any arguments may follow if it is ``open_ended``.
-
-    A star stands for any text, unless a backslash comes before it.
-    """
+    """A command in which a star with no backslash is any text. If ``open_ended``, arguments may follow."""
 
     rule: str
     text: str
     open_ended: bool = False
 
-    @property
-    def pieces(self) -> list[str]:
-        """The plain texts between its stars."""
-        return _pieces(self.text)
-
     def covers(self, command: str) -> bool:
-        pieces = self.pieces
-        return fits(pieces, command) or (
-            self.open_ended and fits([*pieces[:-1], f"{pieces[-1]} ", ""], command)
-        )
+        pieces = _pieces(self.text)
+        with_arguments = [*pieces[:-1], f"{pieces[-1]} ", ""]
+        return fits(pieces, command) or (self.open_ended and fits(with_arguments, command))
 
 
 class CommandPatterns:
@@ -127,7 +113,7 @@ class CommandPatterns:
         self._by_program: dict[str, list[tuple[str, CommandPattern]]] = {}
         for pattern in self.patterns:
             first = pattern.text.partition(" ")[0]
-            entry = pattern.pieces[0], pattern
+            entry = _pieces(pattern.text)[0], pattern
             self._by_program.setdefault("" if "*" in first else first, []).append(entry)
 
     def __bool__(self) -> bool:
@@ -135,7 +121,8 @@ class CommandPatterns:
 
     def match(self, command: str) -> str | None:
         """The first rule that covers a command's words, joined by single spaces."""
-        for start, pattern in self._candidates(command):
+        named = self._by_program.get(command.partition(" ")[0], [])
+        for start, pattern in named + self._by_program.get("", []):
             if command.startswith(start) and pattern.covers(command):
                 return pattern.rule
         return None
@@ -151,7 +138,8 @@ class CommandPatterns:
             known = next((index for index, each in enumerate(call) if index and not each.known), 0)
             for text in _spellings(call[:known]) if known else ():
                 for start, pattern in self._by_program.get(text.partition(" ")[0], ()):
-                    if start.startswith(f"{text} ") or (pattern.pieces[1:] and f"{text} ".startswith(start)):
+                    has_star = len(_pieces(pattern.text)) > 1
+                    if start.startswith(f"{text} ") or (has_star and f"{text} ".startswith(start)):
                         return True
         return False
 
@@ -160,12 +148,10 @@ class CommandPatterns:
         text = command.replace("'", "").replace('"', "").lower()
         return any(name.lower() in text for name in self._by_program)
 
-    def _candidates(self, command: str) -> Sequence[tuple[str, CommandPattern]]:
-        return [*self._by_program.get(command.partition(" ")[0], ()), *self._by_program.get("", ())]
-
 
 @functools.lru_cache(4096)
 def _pieces(text: str) -> list[str]:
+    """Split a pattern into the plain texts between its stars."""
     return [piece.replace("\\*", "*") for piece in re.split(r"(?<!\\)\*", text)]
 
 
@@ -204,12 +190,12 @@ class WrittenRule(Value, frozen=True):
     @property
     def widens(self) -> bool:
         """Whether it could approve anything. What only reads runs unasked as it is."""
+        if self.effect != "allow":
+            return False
         if self.kind != "tool":
-            return self.effect == "allow" and self.kind in ("edit", "command")
+            return self.kind in ("edit", "command")
         tools = set(tool_names.expand(self.value))
-        return self.effect == "allow" and (
-            not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
-        )
+        return not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
 
     def __str__(self) -> str:
         return f"{self.text} ({self.origin.name})"
@@ -248,12 +234,6 @@ class RuleSet(Value, frozen=True):
         except ValueError:
             return None
 
-    def match_agent(self, name: str) -> str | None:
-        return _match_name(self.agents, name)
-
-    def match_skill(self, name: str) -> str | None:
-        return _match_name(self.skills, name)
-
 
 class Rules(Value, frozen=True):
     """Deny beats ask, which beats allow. ``written`` are all of them as their authors wrote them."""
@@ -274,13 +254,13 @@ class Rules(Value, frozen=True):
         return bool(
             tool in ask.tools
             or ask.reads.match_any(label.locations)
-            or ask.match_agent(label.agent or "")
+            or match_name(ask.agents, label.agent or "")
             or (tool == "web_fetch" and ask.match_url(str(arguments.get("url", ""))))
-            or (tool == "activate_skill" and ask.match_skill(str(arguments.get("name", ""))))
+            or (tool == "activate_skill" and match_name(ask.skills, str(arguments.get("name", ""))))
         )
 
     def _may_ask_about(self, command: str) -> bool:
-        """It errs towards yes, since the parser is not for the session's thread."""
+        """Guess from a command's text, erring towards yes. The parser is not for the session's thread."""
         if self.ask.reads or self.ask.edits or self.ask.commands.are_mentioned_in(command):
             return True
         return bool(self.ask.commands or self.deny.commands) and bool(re.search(_HARD_TO_READ, command))
@@ -289,8 +269,8 @@ class Rules(Value, frozen=True):
 NO_RULES = Rules()
 
 
-def _match_name(patterns: Mapping[str, str], name: str) -> str | None:
-    """A plugin's ``kit:review`` and plain ``review`` may be the same agent, so either fits the other."""
+def match_name(patterns: Mapping[str, str], name: str) -> str | None:
+    """Find the rule for an agent or a skill. ``kit:review`` and ``review`` may be one, so either fits."""
     bare = name.casefold().rpartition(":")[2]
     for pattern, rule in patterns.items() if name else ():
         if pattern.rpartition(":")[2] == bare or fits(pattern.split("*"), name.casefold()):
@@ -311,14 +291,11 @@ _WRAPPERS = """
 
 
 class Approval(Value, frozen=True):
-    """``edits``: every edit. ``tool``: one tool. ``command``: one command. ``prefix``: it, with arguments.
-
-    With a ``folder``, a command is approved only there.
-    """
+    """What the user has allowed: every edit, one tool, one command, or a command with any arguments."""
 
     kind: Literal["edits", "tool", "command", "prefix"]
     value: str = ""
-    folder: str = ""
+    folder: str = ""  # If given, a command is approved only there.
 
     def __str__(self) -> str:
         match self.kind:
@@ -332,7 +309,7 @@ class Approval(Value, frozen=True):
                 return f"`{self.value}` with any plain arguments"
 
     def covers(self, text: str, folder: str) -> bool:
-        """``text`` is one part of a command: its words as written, joined by single spaces."""
+        """Whether it approves one part of a command, given as its written words joined by single spaces."""
         if self.kind == "prefix":
             return f"{text} ".startswith(f"{self.value} ")
         return self.kind == "command" and text == self.value and self.folder in ("", folder)
@@ -369,7 +346,7 @@ def fits(pieces: Sequence[str], text: str) -> bool:
 
 
 def fits_host(pattern: str, host: str) -> bool:
-    """``*`` is every host, and ``*.a.org`` every subdomain. Any other star stays between two dots."""
+    """Whether a host fits ``*`` (any), ``*.a.org`` (any subdomain), or a name with stars between its dots."""
     wanted, labels = pattern.split("."), host.split(".")
     if wanted[0] == "*" and len(labels) > len(wanted):
         labels = labels[-len(wanted) :]

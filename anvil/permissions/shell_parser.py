@@ -12,8 +12,23 @@ import itertools
 import re
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from anvil.core.values import Value
 
+MAX_COMMAND_LENGTH = 32_000  # On some nonsense the grammar takes quadratic time: a second at this length.
+MAX_DEPTH = 200
+
+_COMMANDS = {"command", "declaration_command", "unset_command"}
+_REDIRECTS = {"file_redirect", "herestring_redirect", "heredoc_redirect"}
+_CHAINS = {"program", "list", "pipeline", "subshell", "redirected_statement", "command_substitution"}
+_OPERATORS = {";", "&", "&&", "||", "|", "|&", "(", ")", "$("}
+_WORDS = {"command_name", "word", "number", "string", "string_content", '"', "raw_string", "concatenation"}
+_SIMPLE = {*_CHAINS, *_OPERATORS, *_WORDS, "command", "file_redirect", "file_descriptor", "comment"}
+_SIMPLE |= {"<", ">", ">>", ">|", "&>", "&>>", ">&", "variable_assignment", "variable_name", "="}
+_ONE_WORD = {"variable_assignment", "simple_expansion", "concatenation"}
+_INERT = {"raw_string", "ansi_c_string", "comment", "`", "``", "$(", "$((", "$`"}
+_SPACE = rb"(?:\\\n)*+[ \t](?:[ \t]|\\\n)*+"
 # One shell word that runs nothing and redirects nothing. A bare # is out too: a quote inside a comment
 # would hide the next line from this pattern but not from the shell.
 _WORD = r"""(?:[^\s;&|<>()$`'"\\#]|\\[^\n]|'[^']*'|"(?:[^"$`\\]|\\[^\n])*+")++"""
@@ -22,29 +37,25 @@ _QUOTED = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*+)\""""
 
 
 class Word(Value, frozen=True):
-    """``text`` is as written, and ``value`` without its quotes. ``known``: no expansion can change it."""
+    """One word of a command."""
 
-    text: str
-    value: str
-    known: bool = True
+    text: str  # As it is written.
+    value: str  # Without its quotes.
+    known: bool = True  # No expansion can change it.
 
 
 Part = tuple[Word, ...]
 
 
-class Script(Value, frozen=True):
-    """The ``parts`` of a command, the files that it redirects from and to, and its here-documents.
+class Script(msgspec.Struct):
+    """The ``parts`` of a command, the files that it reads and writes, and its here-documents."""
 
-    It is ``simple`` if it only chains plain commands, so that approving each part approves the whole. It is
-    ``doubtful`` if the shell might see a part that the parser did not.
-    """
-
-    parts: tuple[Part, ...] = ()
-    reads: tuple[Word, ...] = ()
-    writes: tuple[Word, ...] = ()
-    inputs: tuple[str, ...] = ()
-    simple: bool = True
-    doubtful: bool = False
+    parts: list[Part] = []
+    reads: list[Word] = []
+    writes: list[Word] = []
+    inputs: list[str] = []
+    simple: bool = True  # It only chains plain commands, so that approving each part approves the whole.
+    doubtful: bool = False  # The shell might see a part that the parser did not.
 
 
 def plain_words(command: str) -> list[str]:
@@ -59,22 +70,17 @@ def program(name: Word) -> str:
     return name.value.rpartition("/")[2].lower()
 
 
-def is_plain(text: str) -> bool:
-    return re.fullmatch(_WORD, text) is not None
-
-
 def word(text: str) -> Word:
     if not re.search(r"""[\\'"$`{(]""", text):
         return Word(text, text)
-    live = re.sub(
-        _QUOTED, lambda quoted: "$" if re.search("[$`]", _unescaped(quoted)) else "", text, flags=re.S
-    )
+    live = re.sub(_QUOTED, _expansions, text, flags=re.S)
     expands = re.search(r"[$`(]", live) or ("{" in live and re.search(r",|\.\.", live))
     return Word(text, re.sub(_QUOTED, _unquoted, text, flags=re.S), not expands)
 
 
-def _unescaped(quoted: re.Match[str]) -> str:
-    return re.sub(r"\\.", "", quoted[3] or "", flags=re.S)
+def _expansions(quoted: re.Match[str]) -> str:
+    """Reduce quoted text to a ``$`` if the shell expands anything in it."""
+    return "$" if re.search("[$`]", re.sub(r"\\.", "", quoted[3] or "", flags=re.S)) else ""
 
 
 def _unquoted(quoted: re.Match[str]) -> str:
@@ -86,33 +92,20 @@ def _unquoted(quoted: re.Match[str]) -> str:
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
-MAX_COMMAND_LENGTH = 32_000  # On some nonsense the grammar takes quadratic time: a second at this length.
-MAX_DEPTH = 200
-
-_UNREADABLE = Script(simple=False, doubtful=True)
-_COMMANDS = {"command", "declaration_command", "unset_command"}
-_REDIRECTS = {"file_redirect", "herestring_redirect", "heredoc_redirect"}
-_CHAINS = {"program", "list", "pipeline", "subshell", "redirected_statement", "command_substitution"}
-_OPERATORS = {";", "&", "&&", "||", "|", "|&", "(", ")", "$("}
-_WORDS = {"command_name", "word", "number", "string", "string_content", '"', "raw_string", "concatenation"}
-_SIMPLE = {*_CHAINS, *_OPERATORS, *_WORDS, "command", "file_redirect", "file_descriptor", "comment"}
-_SIMPLE |= {"<", ">", ">>", ">|", "&>", "&>>", ">&", "variable_assignment", "variable_name", "="}
-_ONE_WORD = {"variable_assignment", "simple_expansion", "concatenation"}
-_INERT = {"raw_string", "ansi_c_string", "comment", "`", "``", "$(", "$((", "$`"}
-_SPACE = rb"(?:\\\n)*+[ \t](?:[ \t]|\\\n)*+"
-
 
 def parse(command: str) -> Script:
     if words := plain_words(command):  # Most commands, and these need no parser.
-        return Script((tuple(map(word, words)),))
+        return Script([tuple(map(word, words))])
     if len(command) > MAX_COMMAND_LENGTH:
-        return _UNREADABLE
+        return Script(simple=False, doubtful=True)
     from tree_sitter import Parser
 
     # The grammar would join a line that starts with a backslash to the line before.
     source = re.sub(r"(?<!\\)\n(?=\\.)", "\n ", command).encode(errors="replace")
     tree = Parser(_bash()).parse(source)
-    return _UNREADABLE if tree.root_node.has_error else _Reader(source).read(tree.root_node)
+    if tree.root_node.has_error:
+        return Script(simple=False, doubtful=True)
+    return _ParsedScript(source=source).read(tree.root_node)
 
 
 @functools.cache
@@ -123,35 +116,28 @@ def _bash() -> Language:
     return tree_sitter.Language(tree_sitter_bash.language())
 
 
-class _Reader:
-    """One walk over the tree of one command."""
+class _ParsedScript(Script, kw_only=True):
+    """A script that is filled in by one walk over the tree of its ``source``."""
 
-    def __init__(self, source: bytes) -> None:
-        self._source = source
-        self._parts: list[Part] = []
-        self._reads: list[Word] = []
-        self._writes: list[Word] = []
-        self._inputs: list[str] = []
-        self._simple = True
-        self._doubtful = re.search(rb"[\x00\r\v\f]", source) is not None  # Spaces to the grammar alone.
-        self._position = 0
+    source: bytes
+    _position: int = 0
 
     def read(self, root: Node) -> Script:
+        self.doubtful = re.search(rb"[\x00\r\v\f]", self.source) is not None  # Spaces to the grammar alone.
         self._visit(root, "", 0)
-        self._skip_to(len(self._source))
-        simple = self._simple and not self._doubtful and bool(self._parts)
-        found = (*self._parts,), (*self._reads,), (*self._writes,), (*self._inputs,)
-        return Script(*found, simple, self._doubtful)
+        self._skip_to(len(self.source))
+        self.simple &= not self.doubtful and bool(self.parts)
+        return self
 
     def _visit(self, node: Node, parent: str, depth: int) -> None:
         kind, children = node.type, node.children
         if depth > MAX_DEPTH:
-            self._doubtful = True
+            self.doubtful = True
             return
         if kind not in _SIMPLE or (kind == "variable_assignment" and parent != "command"):
-            self._simple = False
+            self.simple = False
         if kind in _ONE_WORD:  # The grammar skips some blanks, and so takes the next word in.
-            self._doubtful |= any(
+            self.doubtful |= any(
                 one.end_byte < other.start_byte for one, other in itertools.pairwise(children)
             )
         if kind in _COMMANDS:
@@ -159,13 +145,13 @@ class _Reader:
         elif kind == "file_redirect":
             self._redirect(node)
         elif kind == "herestring_redirect":
-            self._inputs.append(word(self._text(children[-1])).value)
+            self.inputs.append(word(self._text(children[-1])).value)
         elif kind == "heredoc_redirect":
             children = self._heredoc(node)
         elif kind == "test_command":
-            self._parts.append((word("["),))
+            self.parts.append((word("["),))
         elif kind == "command_substitution" and "\\" in (text := self._text(node)) and "`" in text:
-            self._doubtful = True  # Backquotes nest by escapes.
+            self.doubtful = True  # Backquotes nest by escapes.
         elif not children:
             self._leaf(node)
         for child in children:
@@ -175,20 +161,20 @@ class _Reader:
         words, end = [], None
         for child in children:
             if child.type not in _REDIRECTS:
-                gap = b" " if end is None else self._source[end : child.start_byte]
-                self._doubtful |= gap != b" " and not re.fullmatch(_SPACE, gap)
+                gap = b" " if end is None else self.source[end : child.start_byte]
+                self.doubtful |= gap != b" " and not re.fullmatch(_SPACE, gap)
                 words.append(self._word(child))
             end = child.end_byte
-        self._parts.append(tuple(words))
+        self.parts.append(tuple(words))
 
     def _word(self, node: Node) -> Word:
         text = self._text(node)
-        if self._simple and not (text.isalnum() or is_plain(self._without_substitutions(node))):
-            self._simple = False
+        if self.simple and not (text.isalnum() or re.fullmatch(_WORD, self._without_substitutions(node))):
+            self.simple = False
         return word(text)
 
     def _without_substitutions(self, node: Node) -> str:
-        """They are judged as parts of their own."""
+        """Return a word's text with a stand-in for each ``$(...)``, which is judged as a part of its own."""
         if node.type == "command_substitution":
             return "_" if self._text(node).startswith("$(") else "`"
         if node.type not in ("string", "concatenation"):
@@ -196,28 +182,28 @@ class _Reader:
         pieces: list[str] = []
         end = node.start_byte
         for child in node.children:
-            pieces += self._source[end : child.start_byte].decode(), self._without_substitutions(child)
+            pieces += self.source[end : child.start_byte].decode(), self._without_substitutions(child)
             end = child.end_byte
         return "".join(pieces)
 
     def _redirect(self, node: Node) -> None:
         targets = node.children_by_field_name("destination")
         operator = next(child for child in node.children if not child.is_named)
-        self._doubtful |= len(targets) > 1  # The others are really arguments.
+        self.doubtful |= len(targets) > 1  # The others are really arguments.
         for target in targets[:1]:
-            self._doubtful |= b"\n" in self._source[operator.end_byte : target.start_byte]
+            self.doubtful |= b"\n" in self.source[operator.end_byte : target.start_byte]
             if not (operator.type in (">&", "<&") and target.type == "number"):
-                (self._reads if operator.type == "<" else self._writes).append(self._word(target))
+                (self.reads if operator.type == "<" else self.writes).append(self._word(target))
 
     def _heredoc(self, node: Node) -> list[Node]:
-        """Returns the children that can run something."""
+        """Note a here-document, and return those of its children that can run something."""
         named = {child.type: child for child in node.children}
-        self._doubtful |= node.child_by_field_name("argument") is not None
+        self.doubtful |= node.child_by_field_name("argument") is not None
         if body := named.get("heredoc_body"):
-            self._inputs.append(text := self._text(body))
+            self.inputs.append(text := self._text(body))
             if not re.search(r"""['"\\]""", self._text(named["heredoc_start"])):
                 parsed = sum(child.type == "command_substitution" for child in body.children)
-                self._doubtful |= len(re.findall(r"`|\$\(", re.sub(r"\\.", "", text))) > parsed
+                self.doubtful |= _count_substitutions(text) > parsed
                 return node.children
         return [child for child in node.children if child.type != "heredoc_body"]
 
@@ -226,17 +212,20 @@ class _Reader:
         self._skip_to(start)
         self._position = node.end_byte
         if node.type == "comment":
-            self._doubtful |= start > 0 and not re.search(
-                rb"(?:^|[^\\])[ \t\n]\Z", self._source[max(0, start - 2) : start]
-            )
+            before = self.source[max(0, start - 2) : start]
+            self.doubtful |= start > 0 and not re.search(rb"(?:^|[^\\])[ \t\n]\Z", before)
         elif node.type not in _INERT and ("`" in text or "$(" in text):
-            self._doubtful |= re.search(r"`|\$\(", re.sub(r"\\.", "", text)) is not None
+            self.doubtful |= _count_substitutions(text) > 0
         elif node.type == "word" and "\n" in text:
-            self._doubtful = True
+            self.doubtful = True
 
     def _skip_to(self, position: int) -> None:
-        if self._source[self._position : position].replace(b"\\\n", b"").strip(b" \t\n"):
-            self._simple = False
+        if self.source[self._position : position].replace(b"\\\n", b"").strip(b" \t\n"):
+            self.simple = False
 
     def _text(self, node: Node) -> str:
-        return self._source[node.start_byte : node.end_byte].decode(errors="replace")
+        return self.source[node.start_byte : node.end_byte].decode(errors="replace")
+
+
+def _count_substitutions(text: str) -> int:
+    return len(re.findall(r"`|\$\(", re.sub(r"\\.", "", text)))

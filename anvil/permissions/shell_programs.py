@@ -1,4 +1,4 @@
-"""What well-known programs do with their arguments: which they run, read or write. Pure."""
+"""What well-known programs do with their arguments: which they run, read or write, and which are harmless."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from anvil.core.values import Value
 from anvil.permissions.shell_parser import Part, Script, Word, parse, program
 
 MAX_WORK = 100_000  # Words looked at, and characters of inner scripts parsed.
@@ -18,13 +17,13 @@ def _names(text: str) -> frozenset[str]:
 
 
 _SHELLS = _names("sh bash zsh dash ash ksh mksh csh tcsh fish")
-_TAKE_A_SCRIPT = _SHELLS | _names("su runuser flock script")  # After -c.
+_TAKE_A_SCRIPT = _SHELLS | _names("su runuser flock script env")  # After -c or -S.
 _JOIN_A_SCRIPT = _names("eval watch trap ssh parallel")
 # Programs that run the command that follows them: the short options that take a value, and how many other
 # arguments come first.
 _LAUNCHERS = {
     **dict.fromkeys(_names("! { coproc command builtin noglob nohup setsid busybox caffeinate"), ("", 0)),
-    **dict.fromkeys(_names("then do else if elif while until unshare pkexec bunx pnpx"), ("", 0)),
+    **dict.fromkeys(_names("then do else if elif while until unshare pkexec bunx pnpx trap eval"), ("", 0)),
     **dict.fromkeys(_names("chroot chrt taskset gosu"), ("", 1)),
     **dict.fromkeys(_names("strace ltrace"), ("eopsu", 0)),
     "sudo": ("CDRTUghprtu", 0),
@@ -42,56 +41,81 @@ _LAUNCHERS = {
     "npx": ("p", 0),
     "uvx": ("p", 0),
     "watch": ("n", 0),
-    "trap": ("", 0),
-    "eval": ("", 0),
     "ssh": ("FJLRilop", 1),
     "parallel": ("j", 0),
 }
 _RUN_OR_EXEC = _names("uv poetry pipenv pdm hatch pipx conda mamba micromamba bundle pnpm npm yarn")
-_READERS = _names("""
-    cat tac head tail less more nl od xxd hexdump strings base64 sort uniq cut paste diff cmp wc bat
-    cp mv ln tar zip source . grep egrep fgrep rg sed awk gawk jq yq
-""")
 _PATTERN_FIRST = _names("grep egrep fgrep rg sed awk gawk jq yq")
+_READERS = _PATTERN_FIRST | _names("""
+    cat tac head tail less more nl od xxd hexdump strings base64 sort uniq cut paste diff cmp wc bat
+    cp mv ln tar zip source .
+""")
 _WRITERS = _names("tee rm rmdir unlink mv touch truncate shred mkdir chmod")
+_STREAMS = ("/dev/", "<(")
+
+# Filters need no rule. For each: its options without a value, and those with one. None reaches a file.
+_FILTERS = {
+    "head": ("qv", "nc"),
+    "tail": ("qv", "nc"),
+    "wc": ("lwcmL", ""),
+    "grep": ("EFPivwxcnoqshaH", "ABCme"),
+    "sort": ("bdfghnruVs", "kt"),
+    "uniq": ("cdui", "fsw"),
+    "cut": ("s", "bcdf"),
+}
+_LONG = (
+    r"--(words|count|reverse|unique|numeric-sort|ignore-case|invert-match|line-number"
+    r"|line-buffered|only-matching|extended-regexp|fixed-strings)"
+    r"|--(lines|bytes|max-count|context)=\+?\d+|--colou?r=(never|always|auto)"
+)
+_VARIABLES = """
+    CI NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE TERM COLUMNS LINES LANG LC_ALL TZ DEBUG VERBOSE NODE_ENV
+    NODE_NO_WARNINGS PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONUTF8 PYTHONFAULTHANDLER
+    RUST_BACKTRACE RUST_LOG RUST_TEST_THREADS CARGO_TERM_COLOR CGO_ENABLED GOOS GOARCH GOMAXPROCS
+"""
+_HARMLESS = rf"""({"|".join(_VARIABLES.split())})=(["']?)[\w.,+-]*\2"""  # No value names a path.
 
 
-class Invocations(Value, frozen=True):
-    """Every program that a command would start, each with its arguments, and the files that it names."""
+def flattened(script: Script) -> Script:
+    """Give a script a part for every program that it would start, and add the files that those name.
 
-    calls: tuple[Part, ...]
-    reads: tuple[Word, ...]
-    writes: tuple[Word, ...]
-    doubtful: bool
-
-
-def invocations(script: Script) -> Invocations:
-    """It looks through assignments, launchers such as ``sudo``, and the scripts that shells are given."""
-    calls: list[Part] = []
-    reads: list[Word] = []
-    writes: list[Word] = []
-    doubtful, scripts, budget = False, [script], MAX_WORK
+    It looks through assignments, launchers such as ``sudo``, and the scripts that shells are given.
+    """
+    found, scripts, budget = Script(simple=False), [script], MAX_WORK
     for each in scripts:
-        doubtful |= each.doubtful
-        reads += each.reads
-        writes += each.writes
+        found.doubtful |= each.doubtful
+        found.reads += each.reads
+        found.writes += each.writes
         parts, inputs = list(each.parts), each.inputs
         while parts and budget > 0:
-            if not (call := _without_assignments(parts.pop())):
+            if not (call := tuple(itertools.dropwhile(_is_assignment, parts.pop()))):
                 continue
-            calls.append(call)
-            reads += _read(call)
-            writes += _written(call)
+            _add_call(found, call)
             inner = _scripts(call)
             if inner is None:  # It comes on stdin.
-                doubtful, inner, inputs = True, [Word(text, text) for text in inputs], ()
-            doubtful |= _is_computed(call[0]) or any(not text.known for text in inner)
+                found.doubtful, inner, inputs = True, [Word(text, text) for text in inputs], []
+            found.doubtful |= _is_computed(call[0]) or any(not text.known for text in inner)
             if program(call[0]) not in _JOIN_A_SCRIPT:
                 parts += (launched := [*itertools.islice(_launched(call), MAX_GUESSES)])
-                doubtful |= len(launched) == MAX_GUESSES
+                found.doubtful |= len(launched) == MAX_GUESSES
             budget -= len(call) + sum(len(text.value) for text in inner)
             scripts += [parse(text.value) for text in inner if budget > 0]
-    return Invocations((*calls,), (*reads,), (*writes,), doubtful or budget <= 0)
+    found.doubtful |= budget <= 0
+    return found
+
+
+def _add_call(script: Script, call: Part) -> None:
+    name, operands = program(call[0]), [each for each in call[1:] if not each.value.startswith("-")]
+    if name in _PATTERN_FIRST and not any(each.value == "-f" for each in call):
+        operands = operands[1:]
+    in_place = name == "sed" and any(re.match(r"-[a-zA-Z]*i|--in-place", each.value) for each in call)
+    script.parts.append(call)
+    if name in _READERS:
+        script.reads += operands
+    if name in ("cp", "ln", "install"):
+        script.writes += operands[-1:]
+    elif name in _WRITERS or in_place:
+        script.writes += operands
 
 
 def _is_computed(name: Word) -> bool:
@@ -101,9 +125,8 @@ def _is_computed(name: Word) -> bool:
     return not re.fullmatch(r'"?\$\{?\w+\}?"?(?:/[\w.-]+)+"?', name.text)
 
 
-def _without_assignments(part: Part) -> Part:
-    assigns = (re.match(r"[A-Za-z_]\w*(?:\[.*\])?\+?=", each.value) for each in part)
-    return part[next((index for index, found in enumerate(assigns) if not found), len(part)) :]
+def _is_assignment(word: Word) -> bool:
+    return re.match(r"[A-Za-z_]\w*(?:\[.*\])?\+?=", word.value) is not None
 
 
 def _launched(call: Part) -> Iterator[Part]:
@@ -122,7 +145,7 @@ def _launched(call: Part) -> Iterator[Part]:
 
 
 def _after_options(call: Part, with_values: str, skipped: int) -> Iterator[Part]:
-    """The word after a long option may be that option's value or the command, so both are given."""
+    """Yield what a launcher may run. A long option may take the next word or not, so both are tried."""
     index, unsure = 1, False
     while index < len(call):
         value = call[index].value
@@ -145,15 +168,18 @@ def _scripts(call: Part) -> list[Word] | None:
     """The shell code among a call's arguments, or None for a shell that would read it from stdin."""
     name, rest = program(call[0]), call[1:]
     if name in _JOIN_A_SCRIPT:
-        return [_joined(words) for words in itertools.islice(_launched(call), MAX_GUESSES) if words]
+        guesses = filter(None, itertools.islice(_launched(call), MAX_GUESSES))
+        return [Word("", " ".join(w.value for w in words), all(w.known for w in words)) for words in guesses]
     if name == "alias":
         return [Word(each.text, each.value.partition("=")[2], each.known) for each in rest]
     if name in ("source", "."):
-        return None if rest and _is_a_stream(rest[0]) else []
-    if name not in _TAKE_A_SCRIPT and name != "env":
+        return None if rest and rest[0].value.startswith(_STREAMS) else []
+    if name not in _TAKE_A_SCRIPT:
         return []
-    if name in _SHELLS:
-        rest = _without_option_values(rest)
+    if name in _SHELLS:  # In ``bash -o pipefail`` the last word is neither a script nor its file.
+        takes_one = r"[-+][a-zA-Z]*[oO][a-zA-Z]*|--rcfile|--init-file"
+        values = {index for index, each in enumerate(rest, 1) if re.fullmatch(takes_one, each.value)}
+        rest = tuple(each for index, each in enumerate(rest) if index not in values)
     switch = r"-[a-z]*S|--split-string" if name == "env" else r"-[a-zA-Z]*c[a-zA-Z]*|--command"
     operands = [each for each in rest if not each.value.startswith(("-", "+"))]
     for index, each in enumerate(rest):
@@ -161,80 +187,25 @@ def _scripts(call: Part) -> list[Word] | None:
             return [after for after in rest[index + 1 :] if not after.value.startswith("-")][:1] or None
         if name not in _SHELLS and (joined := re.match(r"-[iv]*S|--split-string=|--command=", each.value)):
             return [Word(each.text, each.value[joined.end() :], each.known)]
-    from_stdin = not operands or not operands[0].known or _is_a_stream(operands[0])
+    from_stdin = not operands or not operands[0].known or operands[0].value.startswith(_STREAMS)
     from_stdin |= any(each.value == "-s" for each in rest)
     asks_about_itself = [each.value for each in rest] in (["--version"], ["--help"])
     return None if name in _SHELLS and from_stdin and not asks_about_itself else []
 
 
-def _is_a_stream(file: Word) -> bool:
-    return file.value.startswith(("/dev/", "<("))
-
-
-def _without_option_values(arguments: Part) -> Part:
-    """In ``bash -o pipefail`` the last word is neither a script nor its file."""
-    takes_one = r"[-+][a-zA-Z]*[oO][a-zA-Z]*|--rcfile|--init-file"
-    values = {index for index, each in enumerate(arguments, 1) if re.fullmatch(takes_one, each.value)}
-    return tuple(each for index, each in enumerate(arguments) if index not in values)
-
-
-def _joined(words: Part) -> Word:
-    text = " ".join(each.value for each in words)
-    return Word(text, text, all(each.known for each in words))
-
-
-def _operands(call: Part) -> list[Word]:
-    operands = [each for each in call[1:] if not each.value.startswith("-")]
-    has_pattern = program(call[0]) in _PATTERN_FIRST and not any(each.value == "-f" for each in call)
-    return operands[1:] if has_pattern else operands
-
-
-def _read(call: Part) -> list[Word]:
-    return _operands(call) if program(call[0]) in _READERS else []
-
-
-def _written(call: Part) -> list[Word]:
-    name = program(call[0])
-    if name in ("cp", "ln", "install"):
-        return _operands(call)[-1:]
-    in_place = name == "sed" and any(re.match(r"-[a-zA-Z]*i|--in-place", each.value) for each in call)
-    return _operands(call) if in_place or name in _WRITERS else []
-
-
-# For each filter: its options without a value, and those with one. None reads, writes or runs anything.
-_OPTIONS = {
-    "head": ("qv", "nc"),
-    "tail": ("qv", "nc"),
-    "wc": ("lwcmL", ""),
-    "grep": ("EFPivwxcnoqshaH", "ABCme"),
-    "sort": ("bdfghnruVs", "kt"),
-    "uniq": ("cdui", "fsw"),
-    "cut": ("s", "bcdf"),
-}
-_LONG = (
-    r"--(words|count|reverse|unique|numeric-sort|ignore-case|invert-match|line-number"
-    r"|line-buffered|only-matching|extended-regexp|fixed-strings)"
-    r"|--(lines|bytes|max-count|context)=\+?\d+|--colou?r=(never|always|auto)"
-)
-_VARIABLES = """
-    CI NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE TERM COLUMNS LINES LANG LC_ALL TZ DEBUG VERBOSE NODE_ENV
-    NODE_NO_WARNINGS PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONUTF8 PYTHONFAULTHANDLER
-    RUST_BACKTRACE RUST_LOG RUST_TEST_THREADS CARGO_TERM_COLOR CGO_ENABLED GOOS GOARCH GOMAXPROCS
-"""
-_HARMLESS = re.compile(rf"""({"|".join(_VARIABLES.split())})=(["']?)[\w.,+-]*\2""")  # No value names a path.
-
-
 def without_harmless_variables(part: Part) -> Part:
-    return tuple(itertools.dropwhile(lambda each: _HARMLESS.fullmatch(each.text), part)) or part
+    return tuple(itertools.dropwhile(lambda each: re.fullmatch(_HARMLESS, each.text), part)) or part
 
 
 def is_filter(part: Part) -> bool:
     """Tell whether a command only turns its input into output. An unquoted pattern could expand to a file."""
-    if part[0].text not in _OPTIONS or not all(each.known and not _may_expand(each.text) for each in part):
+    name = part[0].text
+    unquoted = (re.sub(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+\"""", "", each.text) for each in part)
+    if name not in _FILTERS or not all(each.known for each in part) or set("".join(unquoted)) & set("*?[~"):
         return False
-    (flags, with_values), words = _OPTIONS[part[0].text], iter(each.value for each in part[1:])
-    operands, has_pattern = 0, part[0].text != "grep"
-    count = r"|-\d+" * (part[0].text in ("head", "tail", "grep"))
+    (flags, with_values), words = _FILTERS[name], iter(each.value for each in part[1:])
+    operands, has_pattern = 0, name != "grep"
+    count = r"|-\d+" if name in ("head", "tail", "grep") else ""
     for value in words:
         if not value.startswith("-"):
             operands += 1
@@ -245,7 +216,3 @@ def is_filter(part: Part) -> bool:
         elif not re.fullmatch(f"-[{flags}]+|{_LONG}{count}", value):
             return False
     return operands == (0 if has_pattern else 1)  # Any other would name a file.
-
-
-def _may_expand(text: str) -> bool:
-    return bool(re.search(r"[*?\[~]", re.sub(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+\"""", "", text)))

@@ -1,4 +1,4 @@
-"""The syntax of a rule, as in ``Read(.env)``, for flags, the config and Claude Code's settings. Pure."""
+"""Reads rules such as ``Read(.env)``, and compiles them for one prompt, with its tools and its folder."""
 
 from __future__ import annotations
 
@@ -37,15 +37,20 @@ _KINDS: dict[str, Kind] = {
     "task": "agent",
     "activate_skill": "skill",
 }
+# What a bare name covers in deny and ask. ``Bash`` leaves out ``git_inspect``, which only reads.
+_FAMILIES = {
+    "read": ["Read", "Grep", "Glob", "LS", "git_inspect"],
+    "edit": ["Edit", "Write"],
+    "bash": ["run_shell_command"],
+}
 
 
 def parse_rules(effect: RuleEffect, entry: str, origin: Origin) -> list[WrittenRule]:
     """The rules of one entry, which may be a comma list. Raises ``ValueError`` with the cause."""
     if len(entry) > MAX_RULE_LENGTH:
         raise ValueError(f"{entry[:60]!r}… is longer than {MAX_RULE_LENGTH} characters")
-    is_one = re.fullmatch(r"\s*[\w*-]+\s*\(.*\)\s*", entry, re.DOTALL) and not re.search(
-        r"\)[,\s]+[A-Z]\w+\(", entry
-    )
+    is_list = re.search(r"\)[,\s]+[A-Z]\w+\(", entry)
+    is_one = not is_list and re.fullmatch(r"\s*[\w*-]+\s*\(.*\)\s*", entry, re.DOTALL)
     texts = [entry.strip()] if is_one else tool_list(effect, entry)
     return [WrittenRule(effect, text, origin, *_meaning(effect, text)) for text in texts]
 
@@ -79,27 +84,15 @@ def _meaning(effect: RuleEffect, text: str) -> tuple[Kind, str]:
             raise ValueError(f"{text!r} names no host. Write it as in WebFetch(domain:example.com)")
         value = plain_host(host[1])
     elif kind in ("read", "edit"):
-        _check_path(text, value)
+        if value.startswith("!") or "\0" in value:
+            raise ValueError(f"{text!r} is no path: a rule cannot make an exception to another")
+        try:
+            alternatives(f"**/{value}/**")
+        except ToolError as error:
+            raise ValueError(f"{text[:60]!r}: {error}".rstrip(".")) from None
     elif kind == "agent" and re.match(r"(?:model|isolation|permission_mode|run_in_background):", value):
         raise ValueError(f"{text!r} tests an argument, which rules cannot do")
     return kind, value
-
-
-def _check_path(text: str, path: str) -> None:
-    if path.startswith("!") or "\0" in path:
-        raise ValueError(f"{text!r} is no path: a rule cannot make an exception to another")
-    try:
-        alternatives(f"**/{path}/**")
-    except ToolError as error:
-        raise ValueError(f"{text[:60]!r}: {error}".rstrip(".")) from None
-
-
-# What a bare name covers in deny and ask. ``Bash`` leaves out ``git_inspect``, which only reads.
-_FAMILIES = {
-    "read": ["Read", "Grep", "Glob", "LS", "git_inspect"],
-    "edit": ["Edit", "Write"],
-    "bash": ["run_shell_command"],
-}
 
 
 class Places(Value, frozen=True):
@@ -111,10 +104,7 @@ class Places(Value, frozen=True):
 
 
 def compile_rules(written: Sequence[WrittenRule], tools: Sequence[KnownTool], places: Places) -> Rules:
-    deny, ask, allow = (
-        _rule_set([rule for rule in written if rule.effect == effect], tools, places)
-        for effect in RULE_EFFECTS
-    )
+    deny, ask, allow = (_rule_set(effect, written, tools, places) for effect in RULE_EFFECTS)
     return Rules(deny, ask, allow, written)
 
 
@@ -124,16 +114,17 @@ def unknown_tools(written: Sequence[WrittenRule], tools: Sequence[KnownTool]) ->
     return [rule for rule in named if not _tools_of(rule, tools) and not tool_names.expand(rule.value)]
 
 
-def _rule_set(written: list[WrittenRule], tools: Sequence[KnownTool], places: Places) -> RuleSet:
+def _rule_set(
+    effect: str, written: Sequence[WrittenRule], tools: Sequence[KnownTool], places: Places
+) -> RuleSet:
     def of(kind: Kind) -> list[WrittenRule]:
-        return [rule for rule in written if rule.kind == kind]
+        return [rule for rule in written if rule.effect == effect and rule.kind == kind]
 
     reads, edits = ([each for rule in of(kind) for each in _paths(rule, places)] for kind in ("read", "edit"))
-    is_deny = any(rule.effect == "deny" for rule in written)
     return RuleSet(
         {name: str(rule) for rule in of("tool") for name in _tools_of(rule, tools)},
         PathPatterns(reads),
-        PathPatterns([*edits, *(reads if is_deny else ())]),
+        PathPatterns(edits + reads if effect == "deny" else edits),
         CommandPatterns(map(_command, of("command"))),
         {rule.value: str(rule) for rule in of("domain")},
         {rule.value.casefold(): str(rule) for rule in of("agent")},
@@ -153,7 +144,7 @@ def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
 
 
 def _command(rule: WrittenRule) -> CommandPattern:
-    """Deny and ask rules ignore quotes, and allow rules do not."""
+    """Compile a command's rule. Deny and ask rules ignore quotes, and allow rules do not."""
     text, is_open = command_and_end(rule.value)
     words = plain_words(text)
     if rule.effect == "allow":
@@ -165,25 +156,23 @@ def _command(rule: WrittenRule) -> CommandPattern:
 def _paths(rule: WrittenRule, places: Places) -> Iterator[PathPattern]:
     narrows = rule.effect != "allow"
     folder, path = _anchored(rule, places)
-    names = [name for name in re.sub(r"\\(.)", _literal, path).split("/") if name not in ("", ".")]
+    glob = re.sub(r"\\([*?\[])|\\(.)", lambda escaped: escaped[2] or f"[{escaped[1]}]", path)
+    names = [name for name in glob.split("/") if name not in ("", ".")]
     while names[:1] == [".."]:
         folder, names = os.path.dirname(folder or rule.origin.folder or places.cwd), names[1:]
     is_bare = len(names) == 1 and not path.startswith("./")
     if names[-1:] == ["**"]:
         names.pop()
-    if folder:
-        starts = [folder]
-    else:
-        starts = [rule.origin.folder or places.cwd]
-        if names[:1] == ["**"] or (len(names) == 1 and (narrows or is_bare)):  # At any depth.
-            names = names[names[0] == "**" :]
-            name = names[0] if narrows and len(names) == 1 else ""
-            for start in dict.fromkeys([*starts, *(places.others if narrows else ())]):
-                yield PathPattern(str(rule), start, "/".join(["**", *names]), name, narrows)
+    base = folder or rule.origin.folder or places.cwd
+    if not folder and (names[:1] == ["**"] or (len(names) == 1 and (narrows or is_bare))):  # At any depth.
+        names = names[1:] if names[0] == "**" else names
+        name = names[0] if narrows and len(names) == 1 else ""
+        for start in dict.fromkeys([base, *(places.others if narrows else ())]):
+            yield PathPattern(str(rule), start, "/".join(["**", *names]), name, narrows)
     plain = next((index for index, name in enumerate(names) if re.search(r"[*?\[{]", name)), len(names))
-    written = os.path.normpath(os.path.join(starts[0], *names[:plain]))
+    written = os.path.normpath(os.path.join(base, *names[:plain]))
     # A denied link hides its target too. An allowed one must not open it.
-    real = os.path.realpath(written) if narrows else os.path.join(os.path.realpath(starts[0]), *names[:plain])
+    real = os.path.realpath(written) if narrows else os.path.join(os.path.realpath(base), *names[:plain])
     for start in dict.fromkeys((written, real)):
         yield PathPattern(str(rule), start, "/".join(names[plain:]), loose=narrows)
 
@@ -200,7 +189,3 @@ def _anchored(rule: WrittenRule, places: Places) -> tuple[str, str]:
     # One slash means the project's top. But a path that spells out one of these folders can only be absolute.
     known = (folder for folder in (top, places.cwd, places.home, *places.others) if folder.count("/") > 1)
     return "/" if any(f"{path}/".startswith(f"{folder}/") for folder in known) else top, path
-
-
-def _literal(escaped: re.Match[str]) -> str:
-    return f"[{escaped[1]}]" if escaped[1] in "*?[" else escaped[1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from anvil.catalog.discovery import FoundAgent
+from anvil.catalog.definitions import FoundAgent
 from anvil.catalog.team_file import Owner
 from anvil.core.cancel_token import CancelSource, CancelToken
 from anvil.core.results import storable

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from anvil.catalog.definitions import CommandFile
-from anvil.catalog.discovery import Catalog, FoundAgent, check_models, check_tools
+from anvil.catalog.definitions import CommandFile, FoundAgent
+from anvil.catalog.discovery import Catalog, check_models, check_tools
 from anvil.catalog.files import Diagnostic
 from anvil.catalog.instructions import InstructionFile, InstructionReader, joined
 from anvil.catalog.team_file import check_bypass
