@@ -34,7 +34,7 @@ class AsyncChild:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """On leaving, the process gets the end of its input, then TERM, then KILL. Its end is awaited."""
+        """End the process on leaving the block: close its input, send TERM, then KILL, and await its end."""
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._keep_tail)

@@ -73,7 +73,7 @@ class ProcessGroup:
         merge_stderr: bool = False,
         stdin: int | None = None,
     ) -> None:
-        """``stdin`` is a descriptor, in place of a pipe. Raises ``OSError`` or ``ValueError``."""
+        """Start it. ``stdin`` is a descriptor, in place of a pipe. Raises ``OSError`` or ``ValueError``."""
         from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
         self.leader = Popen(

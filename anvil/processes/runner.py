@@ -110,8 +110,6 @@ ADMISSION = Admission()
 
 
 class Finished(Value, frozen=True):
-    """What a run gave."""
-
     code: int | None  # None after a timeout, and -N after signal N.
     stdout: bytes
     stderr: bytes

@@ -73,8 +73,8 @@ def news(commands: BackgroundCommands, first_mode: str = "", mode: Callable[[], 
 class NearbyInstructions(msgspec.Struct):
     """Gives a model the instructions of a subfolder, or a rule for some paths, once it reads a file there."""
 
-    others: CallHooks | None  # It implements ``CallHooks`` for one prompt or lane, around these.
-    here: str  # Where that works. For a worktree lane, it is a copy of ``cwd``.
+    others: CallHooks | None  # The hooks of the prompt or lane, which this wraps.
+    here: str  # Where the prompt or lane works. For a worktree lane, that is a copy of ``cwd``.
     cwd: str
     conditional: Sequence[InstructionFile]  # The files with globs that are known from the start.
     of_folder: Callable[[Path], Sequence[InstructionFile]]  # Reads the files of a folder below ``cwd``.

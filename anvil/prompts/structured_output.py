@@ -29,7 +29,7 @@ PATTERN_SECS = 10
 
 
 class SchemaCheck:
-    """Implements ``OutputCheck``."""
+    """Judges answers against one schema. Implements ``OutputCheck``."""
 
     def __init__(
         self, name: str, schema: object, environ: Mapping[str, str] = {}, convert: Converter | None = None

@@ -198,7 +198,7 @@ class SessionPromptPreparer:
         self, command: CommandFile, arguments: str, config: PromptConfig, finish: Callable[[Hint], Prepared]
     ) -> Prepared:
         """Fill in a command file's text, which may take calls, and give it to ``finish``."""
-        from anvil.prompts.file_commands import CommandExpansion
+        from anvil.prompts.file_commands import expand
 
         workspace, folder = self._session.workspace, Path(command.owner.folder).resolve()
         home = Path(workspace.environ.get("HOME", "/"))
@@ -208,7 +208,7 @@ class SessionPromptPreparer:
             "CLAUDE_SESSION_ID": self._session.id,
             "CLAUDE_SKILL_DIR": str(Path(command.path).parent),
         }
-        return CommandExpansion(command, arguments, variables, workspace, config, finish).start()
+        return expand(command, arguments, variables, workspace, config, finish)
 
     def _work(self, token: CancelToken) -> Work:
         from anvil.lanes.prompt_check import PromptWork

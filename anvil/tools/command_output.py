@@ -150,7 +150,7 @@ class Redrawing:
 
 
 class CommandOutput(contextlib.AbstractContextManager["CommandOutput"]):
-    """Give ``feed`` to the runner as its sink, then take ``text``. A file that no text names is removed."""
+    """Takes output through ``feed``, and gives a result's ``text``. A file that no text names is removed."""
 
     def __init__(self, workspace: Workspace, progress: ProgressFeed | None, limit: int) -> None:
         self._limit = limit

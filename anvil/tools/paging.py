@@ -27,7 +27,7 @@ class Page:
         numbered: bool = False,
         redact: Redactor = NO_KEYS,
     ) -> None:
-        """``skipped`` is how many of those lines the source has itself left out."""
+        """The source has itself left out the first ``skipped`` of the ``offset`` lines."""
         self._offset, self._column, self._limit, self._numbered = offset, column, limit, numbered
         self._lines_to_skip, self._bytes_to_skip = offset - skipped, column
         self._redact = redact  # Only to keep a cut out of a secret, which could then not be recognised.
@@ -38,7 +38,7 @@ class Page:
         self._kept = b""
 
     def feed(self, block: bytes) -> None:
-        """Raises ``EnoughError`` once the page is full."""
+        """Take the next block. Raises ``EnoughError`` once the page is full."""
         self._fed += len(block)
         if self._lines_to_skip:
             skipped = min(block.count(b"\n"), self._lines_to_skip)

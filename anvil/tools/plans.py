@@ -36,7 +36,7 @@ class Proposal(msgspec.Struct):
 
 
 class ProposePlan(BuiltinTool[Proposal]):
-    """A call runs only once the user has allowed it, and then calls ``on_approval``."""
+    """Asks to leave plan mode. It runs only once the user has allowed it, and then calls ``on_approval``."""
 
     call_type = Proposal
     usual_access = Access.PROPOSAL

@@ -27,7 +27,6 @@ from anvil.locks import locked, nearest_folder
 _IN_TRANSIT = ".anvil-draft.tmp"
 _HAS_NAMELESS_FILES = hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd")
 
-
 Place = Callable[[], None]  # Puts a draft in its place. Call it only under the lock.
 
 
@@ -162,9 +161,9 @@ def _draft(path: Path, content: Content | Streamed, transit: Path | None) -> Ite
         _fill(descriptor, path, content)
         yield lambda: os.replace(named, path) if named else _name_and_move(link, path, transit)
     finally:
+        os.close(descriptor)
         if named:
             named.unlink(missing_ok=True)
-        os.close(descriptor)
 
 
 def _fill(descriptor: int, path: Path, content: Content | Streamed) -> None:

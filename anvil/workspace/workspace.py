@@ -168,7 +168,7 @@ class Workspace:
         return self.patches if real.suffix in (".patch", ".bundle") and real.parent == self.patches else None
 
     def is_protected(self, path: Path) -> bool:
-        """Whether a change to it could run code or steer an agent, by its name or through a symlink."""
+        """Whether a change to a path could run code or steer an agent, by its name or through a symlink."""
         real = _real(path)
         if any(_holds(_real(Path(script)), real) for script in self.scripts):
             return True

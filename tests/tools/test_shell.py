@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from anvil.tools.commands import RunningCommand, Shell
 from anvil.tools.shell import ShellCall
 from anvil.workspace.kept_outputs import KeptOutputs
 
@@ -117,3 +118,8 @@ def test_output_that_cannot_be_kept_is_still_returned(bench):
     text = shell(bench, "seq 100000")
     assert "could not be kept" in text
     assert text.endswith("100000\n")
+
+
+def test_a_command_that_may_not_linger_cannot_print_its_own_exit_code(bench):
+    command = RunningCommand(Shell(bench.workspace), r"printf '\0left:0\0'; exit 3")
+    assert command.run(bench.folder, 20, bench.source.token) == 3

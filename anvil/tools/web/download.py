@@ -34,10 +34,8 @@ class StatusError(ToolError):
 
 
 class Page(Value, frozen=True):
-    """``url`` is where the redirects ended. ``media_type`` is empty if the server named none."""
-
-    url: str
-    media_type: str
+    url: str  # Where the redirects ended.
+    media_type: str  # Empty if the server named none.
     charset: str | None
     body: bytes
 

@@ -30,11 +30,9 @@ class Search(Value, frozen=True):
 
 
 class FetchJob(Value, frozen=True, tag=True):
-    """``barred`` maps the hosts that no redirect may lead to, as rules write them, to those rules."""
-
     call: Fetch
     settings: WebSettings
-    barred: Mapping[str, str] = {}
+    barred: Mapping[str, str] = {}  # Each host that no redirect may lead to, as its rule writes it: the rule.
 
 
 class SearchJob(Value, frozen=True, tag=True):
