@@ -81,12 +81,12 @@ class Logins:
         return server
 
     def log_in(self, name: str) -> None:
-        from anvil.mcp.login import log_in
+        from anvil.mcp.oauth import log_in
 
         log_in(name, self.server(name), self._environ, self._file)
 
     def log_out(self, name: str) -> bool:
         """Returns whether there was a login."""
-        from anvil.mcp.login import log_out
+        from anvil.mcp.oauth import log_out
 
         return log_out(self.server(name), self._environ, self._file)

@@ -18,11 +18,11 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import DeniedError, ToolError
 from anvil.core.model import ToolSpec
 from anvil.core.tool import Arguments
-from anvil.mcp import names
+from anvil.locks import acquired
 from anvil.mcp.context import Caller, ServerContext
 from anvil.mcp.listing import Listing
-from anvil.mcp.results import strings_in
 from anvil.mcp.server import Server
+from anvil.mcp.tool import can_stand_bare, digested, qualified, strings_in
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.git import Git, as_variables, walk
 from anvil.workspace.workspace import Workspace
@@ -73,14 +73,14 @@ class _Walk:
         self._served = {caller.token}
 
     def serves(self, caller: Caller, arrived: float) -> bool:
-        """A lane's next query walks again, for the sake of what other programs write."""
+        """Tell whether a query may use this walk. A lane's next may not, as other programs write too."""
         is_shared = caller.changes == self._changes and caller.token not in self._served
         self._served.add(caller.token)
         return arrived <= self.began or (is_shared and arrived < self.began + SHARED_WALK_SECS)
 
 
 class Bifrost(Server):
-    """The one that Anvil itself starts. Its calls run unasked, so it is held to a built-in tool's rules."""
+    """The server that Anvil starts. Its calls run unasked, so it is held to a built-in tool's rules."""
 
     def __init__(self, executable: Path, context: ServerContext, dirs: AppDirs) -> None:
         self.cwd = context.roots[0]
@@ -96,17 +96,11 @@ class Bifrost(Server):
         self._walk: _Walk | None = None
         super().start()
 
-    def named_tools(self, taken: Collection[str], has_namesake: bool) -> list[tuple[str, ToolSpec]]:
-        """A namesake is a server of the user's called ``bifrost``. It keeps the plain ``mcp__`` names."""
-
-        def name(bare: str) -> str:
-            if names.can_stand_bare(bare, taken):
-                return bare
-            if has_namesake:
-                return names.digested(NAME, bare, salt="built in")
-            return names.qualified(NAME, bare, taken)
-
-        return [(name(spec.name), spec) for spec in self.listing.tools]
+    def name_of(self, tool: str, taken: Collection[str], has_namesake: bool) -> str:
+        """Keep the bare name if it is free. A user's server called ``bifrost`` keeps the ``mcp__`` ones."""
+        if can_stand_bare(tool, taken):
+            return tool
+        return digested(NAME, tool, salt="built in") if has_namesake else qualified(NAME, tool, taken)
 
     def call(self, tool: str, arguments: Arguments, caller: Caller) -> dict[str, Any]:
         self._refuse_forbidden_paths(arguments, caller)
@@ -117,16 +111,14 @@ class Bifrost(Server):
         return result | {"structuredContent": None} if tool in WHOLE_AS_TEXT else result
 
     def _take(self, listing: Listing) -> None:
-        """Its instructions only say again what the tools are."""
+        """Take a shortened list, without the instructions, which only say again what the tools are."""
         tools = tuple(shortened(spec) for spec in listing.tools if spec.name != WITHHELD)
         super()._take(Listing(tools, faults=listing.faults))
 
     def _catch_up(self, caller: Caller) -> None:
-        """A read must see earlier writes. A refresh indexes everything anew, so it is the last resort."""
+        """Make the index see earlier writes. A refresh indexes everything anew, so it is the last resort."""
         token, arrived = caller.token, time.monotonic()
-        while not self._refreshing.acquire(timeout=WATCHER_SECS):
-            token.raise_if_cancelled()
-        try:
+        with acquired(self._refreshing, token):
             if self._walk and self._walk.serves(caller, arrived):
                 return
             self._walk, this_walk = None, _Walk(caller)
@@ -137,8 +129,6 @@ class Bifrost(Server):
                 token.wait(WATCHER_SECS)
                 token.raise_if_cancelled()
             self._files, self._walk = files, this_walk
-        finally:
-            self._refreshing.release()
 
     def _environment(self, token: CancelToken) -> Mapping[str, str]:
         import hashlib
@@ -153,7 +143,7 @@ class Bifrost(Server):
         }
 
     def _refuse_forbidden_paths(self, value: Any, caller: Caller) -> None:
-        """Bifrost refuses ``..`` but follows symlinks. Each result names the files that it was read from."""
+        """Check the paths in arguments or in a result, which names its files. Bifrost follows symlinks."""
         own = [place.resolve() for place in (self._dirs.config, self._dirs.data)]
         private = [place for place in own if not self.cwd.is_relative_to(place)]
         private.append(self._dirs.config_file.resolve())
@@ -182,7 +172,7 @@ def _change_times(workspace: Workspace, token: CancelToken) -> dict[str, int]:
 
 
 def _watcher_may_miss(before: dict[str, int], now: dict[str, int]) -> bool:
-    """It falls behind many changes, and never sees what comes or goes with a whole folder."""
+    """Bifrost's watcher falls behind many changes, and never sees what comes or goes with a whole folder."""
     changed = {name for name, _ in before.items() ^ now.items()}
     old, new = ({os.path.dirname(name) for name in files} for files in (before, now))
     return len(changed) > WATCHER_FILES or old != new
@@ -195,7 +185,7 @@ def _tame_git(root: Path, environ: Mapping[str, str], token: CancelToken) -> dic
 
 
 def shortened(spec: ToolSpec) -> ToolSpec:
-    """Every argument stays. Bifrost itself checks their limits, and names the one that was broken."""
+    """Shorten a tool but keep every argument. Bifrost checks their limits, and names one that is broken."""
     description = (SAFE_TOOLS | _SERIAL_TOOLS).get(spec.name) or spec.description[:_UNLISTED_LENGTH]
     return ToolSpec(spec.name, description, _bare(spec.parameters))
 

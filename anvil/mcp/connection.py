@@ -6,28 +6,33 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NoReturn
 
 import anyio
 import mcp_types as wire
 from mcp.client import Client, ClientRequestContext, IncomingMessage
-from mcp.client.oauth import OAuthError
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError, PreRegistrationRequiredError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from anvil.core.cancel_token import CancelSource, Flag
-from anvil.core.elicitation import Elicitation
+from anvil.core.elicitation import Elicitation, ElicitationMode
 from anvil.core.errors import AnvilError, CancelledError, explain
+from anvil.core.model import ToolSpec
 from anvil.core.results import storable
-from anvil.mcp.context import RunningCall, ServerContext
-from anvil.mcp.http import BadRequestError
-from anvil.mcp.listing import ENDLESS, MAX_INSTRUCTIONS_LENGTH, Listing, read_tools
-from anvil.mcp.message_filter import MessageFilter
-from anvil.mcp.oauth import explain_oauth
-from anvil.mcp.transport import ForgottenError, NotRunError, Transport, first_cause
+from anvil.mcp.context import (
+    ForgottenError,
+    LoginNeededError,
+    NotRunError,
+    RunningCall,
+    first_cause,
+)
+from anvil.mcp.listing import MAX_TOOLS, Listing
+from anvil.mcp.transport import BadRequestError, MessageFilter, Transport
 from anvil.version import VERSION
 
 # Since the revision 2026-07-28 a question is part of a call's result, and is asked in that call's own task.
@@ -39,12 +44,14 @@ RELIST_SECS = 30
 REST_SECS = 0.25  # Between two readings of a list that keeps changing.
 RELISTEN_SECS = 2
 DRAIN_SECS = 2
+MAX_PAGES = 1000
+MAX_INSTRUCTIONS_LENGTH = 4000
+ENDLESS = f"its list does not end within {MAX_TOOLS} tools and {MAX_PAGES} pages"
 LOST = "the connection was lost"
 SILENT = f"it did not answer in {START_SECS} s"
 
 # With no handler at all, Python prints the package's tracebacks on stderr. A host's handlers still get them.
 QUIET = logging.NullHandler()
-PACKAGE_LOGGERS = ("mcp", "client")
 
 
 class RefusedError(AnvilError):
@@ -52,20 +59,21 @@ class RefusedError(AnvilError):
 
 
 class Connection:
-    """``listed`` is clear from the news of a new list, at ``unlisted_at``, until it is read."""
+    """Greets a server, follows its list of tools, makes calls, and puts its questions to their users."""
 
-    def __init__(self, name: str, transport: Transport, context: ServerContext) -> None:
-        for logger in PACKAGE_LOGGERS:
+    def __init__(
+        self, name: str, transport: Transport, roots: Sequence[Path], modes: Sequence[ElicitationMode]
+    ) -> None:
+        for logger in ("mcp", "client"):
             logging.getLogger(logger).addHandler(QUIET)
-        self.listed = Flag()
+        self._name, self._transport, self._roots, self._modes = name, transport, roots, modes
+        self.listed = Flag()  # Clear from the news of a new list, at ``unlisted_at``, until that is read.
         self.unlisted_at = 0.0
-        self._transport = transport
-        self._context = context
-        self._questions = Questions(name)
+        self._calls: list[RunningCall] = []
 
     @property
     def is_lost(self) -> bool:
-        return self._screen.ended.is_set()
+        return self._filter.ended.is_set()
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -98,12 +106,22 @@ class Connection:
         raise refusal or cause
 
     async def read_listing(self) -> Listing:
-        self._screen.faults.clear()
+        self._filter.faults.clear()
+        tools: dict[str, ToolSpec] = {}
+        cursor, followed, count, complete = None, set[str | None](), 0, False
         with self._explained(), anyio.move_on_after(START_SECS):
-            tools, complete = await read_tools(self._list_page)
-            faults = (*([] if complete else [ENDLESS]), *self._screen.faults)
-            instructions = (self._client.instructions or "").strip()
-            return Listing(tools, instructions[:MAX_INSTRUCTIONS_LENGTH], faults[:5])
+            while not complete and cursor not in followed and len(followed) < MAX_PAGES and count < MAX_TOOLS:
+                followed.add(cursor)
+                page = await self._list_page(cursor)
+                for tool in page.tools[: MAX_TOOLS - count]:
+                    tools.setdefault(
+                        tool.name, ToolSpec(tool.name, tool.description or "", tool.input_schema)
+                    )
+                count, cursor = count + len(page.tools), page.next_cursor
+                complete = not cursor and count <= MAX_TOOLS
+            faults = (*([] if complete else [ENDLESS]), *self._filter.faults)
+            instructions = (self._client.instructions or "").strip()[:MAX_INSTRUCTIONS_LENGTH]
+            return Listing(tuple(tools[name] for name in sorted(tools)), instructions, faults[:5])
         raise AnvilError(SILENT)
 
     async def serve(self, on_listing: Callable[[Listing], object]) -> NoReturn:
@@ -111,15 +129,15 @@ class Connection:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._follow_listing, on_listing)
             tasks.start_soon(self._subscribe)
-            await self._screen.ended.wait()
+            await self._filter.ended.wait()
             tasks.cancel_scope.cancel()
         with anyio.move_on_after(DRAIN_SECS):  # Each call that was turned away must learn that it was.
-            while self._questions.calls:
+            while self._calls:
                 await anyio.sleep(0.01)
         raise self._loss or AnvilError(self._transport.ending or LOST)
 
     async def call(self, call: RunningCall) -> dict[str, Any]:
-        """Cancelling this tells the server."""
+        """Make one call. Cancelling this tells the server."""
         if self.is_lost:
             raise NotRunError(self._transport.ending or LOST)
         try:  # In the transport, this failure would end the connection.
@@ -129,38 +147,72 @@ class Connection:
             raise AnvilError("the arguments are nested too deeply, or are not valid Unicode") from None
 
         async def progress(progress: float, total: float | None, message: str | None) -> None:
-            if report := call.caller.on_progress:
-                count = f"{progress:.12g} of {total:.12g}" if total else f"{progress:.12g}"
-                report(f"{message} ({count})" if message else count)
+            count = f"{progress:.12g} of {total:.12g}" if total else f"{progress:.12g}"
+            call.caller.on_progress(f"{message} ({count})" if message else count)
 
-        with self._questions.during(call), self._explained():
+        _CALL.set(call)
+        self._calls.append(call)
+        with self._explained():
             try:
                 result = await self._client.call_tool(call.tool, call.arguments, progress_callback=progress)
             except ConnectionClosedError as error:
                 if isinstance(error.__cause__, BadRequestError):
                     await self._check_session()
                 raise
+            finally:
+                self._calls.remove(call)
         return result.model_dump(by_alias=True, exclude_none=True)
 
     def _new_client(self, mode: str) -> Client:
-        self._screen, self._changed = MessageFilter(self._transport), anyio.Event()
+        self._filter, self._changed = MessageFilter(self._transport), anyio.Event()
         self._loss: AnvilError | None = None
-        modes = self._context.elicitation_modes
+        modes = self._modes
         return Client(
-            self._screen.opened(),
+            self._filter.opened(),
             mode=mode,
             client_info=CLIENT,
             message_handler=self._notified,
-            list_roots_callback=self._roots,
-            elicitation_callback=self._questions.ask if modes else None,
+            list_roots_callback=self._list_roots,
+            elicitation_callback=self._ask if modes else None,
             elicitation_capabilities=wire.ElicitationCapability.model_validate({each: {} for each in modes}),
             validate_tool_results=False,  # A server's schema could keep the event loop busy without end.
             cache=None,
         )
 
-    async def _roots(self, context: ClientRequestContext) -> wire.ListRootsResult:
-        roots = [{"uri": root.as_uri(), "name": storable(root.name)} for root in self._context.roots]
+    async def _list_roots(self, context: ClientRequestContext) -> wire.ListRootsResult:
+        roots = [{"uri": root.as_uri(), "name": storable(root.name)} for root in self._roots]
         return wire.ListRootsResult.model_validate({"roots": roots})
+
+    async def _ask(
+        self, context: ClientRequestContext, params: wire.ElicitRequestParams
+    ) -> wire.ElicitResult | wire.ErrorData:
+        call = _CALL.get() or self._only_candidate()
+        if call is None or (handler := call.caller.on_elicitation) is None:
+            return wire.ErrorData(code=wire.INVALID_REQUEST, message="Anvil cannot tell which user to ask.")
+        if isinstance(params, wire.ElicitRequestURLParams):
+            if not params.url.lower().startswith(("http://", "https://")):
+                return wire.ErrorData(code=wire.INVALID_PARAMS, message="The URL must be that of a web page.")
+            question = Elicitation(self._name, params.message, url=params.url)
+        else:
+            question = Elicitation(self._name, params.message, params.requested_schema)
+        asked = CancelSource(call.over.token)
+        call.open_questions += 1
+        try:
+            values = await anyio.to_thread.run_sync(handler, question, asked.token, abandon_on_cancel=True)
+        except CancelledError:
+            return wire.ElicitResult(action="cancel")
+        finally:
+            call.restart_clock()
+            call.open_questions -= 1
+            asked.cancel()
+        if values is None:
+            return wire.ElicitResult(action="decline")
+        return wire.ElicitResult(action="accept", content=None if question.url else dict(values))
+
+    def _only_candidate(self) -> RunningCall | None:
+        """In older revisions a question names no call. One session's must never reach another."""
+        calls = [call for call in self._calls if not call.open_questions] or self._calls
+        return calls[-1] if len({id(call.caller.session) for call in calls}) == 1 else None
 
     async def _list_page(self, cursor: str | None) -> wire.ListToolsResult:
         try:
@@ -194,10 +246,8 @@ class Connection:
 
     async def _subscribe(self) -> None:
         """In the new revision, news of the list comes only to a client that listens for it."""
-        tools = self._client.server_capabilities.tools
-        if self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS or not (
-            tools and tools.list_changed
-        ):
+        tools, revision = self._client.server_capabilities.tools, self._client.protocol_version
+        if revision not in MODERN_PROTOCOL_VERSIONS or not (tools and tools.list_changed):
             return
         missed = False
         while True:
@@ -229,7 +279,7 @@ class Connection:
             cause = self._translated(first_cause(error))
             if isinstance(cause, ForgottenError):
                 self._loss = cause
-                self._screen.ended.set()
+                self._filter.ended.set()
             raise cause from None
 
     def _translated(self, error: BaseException) -> AnvilError:
@@ -253,51 +303,16 @@ class Connection:
         return AnvilError(explain(error))
 
 
-class Questions:
-    """The calls that are running on one connection, any of which may lead to a question."""
-
-    def __init__(self, server: str) -> None:
-        self.calls: list[RunningCall] = []
-        self._server = server
-
-    @contextlib.contextmanager
-    def during(self, call: RunningCall) -> Iterator[None]:
-        _CALL.set(call)
-        self.calls.append(call)
-        try:
-            yield
-        finally:
-            self.calls.remove(call)
-
-    async def ask(
-        self, context: ClientRequestContext, params: wire.ElicitRequestParams
-    ) -> wire.ElicitResult | wire.ErrorData:
-        call = _CALL.get() or self._only_candidate()
-        if call is None or (handler := call.caller.on_elicitation) is None:
-            return wire.ErrorData(code=wire.INVALID_REQUEST, message="Anvil cannot tell which user to ask.")
-        if isinstance(params, wire.ElicitRequestURLParams):
-            if not params.url.lower().startswith(("http://", "https://")):
-                return wire.ErrorData(code=wire.INVALID_PARAMS, message="The URL must be that of a web page.")
-            question = Elicitation(self._server, params.message, url=params.url)
-        else:
-            question = Elicitation(self._server, params.message, params.requested_schema)
-        withdrawn = CancelSource(call.over.token)
-        call.open_questions += 1
-        try:
-            values = await anyio.to_thread.run_sync(
-                handler, question, withdrawn.token, abandon_on_cancel=True
+def explain_oauth(error: OAuthError) -> AnvilError:
+    match error:
+        case AuthorizationRequiredError(challenge=challenge):
+            needs = "it needs a login (HTTP 401 Unauthorized)"
+            if challenge and challenge.insufficient_scope:
+                needs = f"it needs a login that grants {' '.join(challenge.scopes) or 'more'}"
+            return LoginNeededError(needs, challenge.params if challenge else {})
+        case PreRegistrationRequiredError(issuer=issuer):
+            return AnvilError(
+                f"{issuer} registers no clients by itself. Set oauth.client_id and oauth.issuer."
             )
-        except CancelledError:
-            return wire.ElicitResult(action="cancel")
-        finally:
-            call.restart_clock()
-            call.open_questions -= 1
-            withdrawn.cancel()
-        if values is None:
-            return wire.ElicitResult(action="decline")
-        return wire.ElicitResult(action="accept", content=None if question.url else dict(values))
-
-    def _only_candidate(self) -> RunningCall | None:
-        """In older revisions a question names no call. One session's must never reach another."""
-        calls = [call for call in self.calls if not call.open_questions] or self.calls
-        return calls[-1] if len({id(call.caller.session) for call in calls}) == 1 else None
+    detail = error.__cause__ if isinstance(error.__cause__, AnvilError) else error.description
+    return AnvilError(f"{error}: {detail}" if detail else str(error))

@@ -1,34 +1,38 @@
-"""Which MCP servers a session has, and who shares them."""
+"""The MCP servers of a runtime, which sessions share them, and the tools that one session gets of them."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from anvil.config.app_dirs import AppDirs
 from anvil.config.credentials import CredentialFile
 from anvil.config.settings import McpServer, Settings
+from anvil.core.cancel_token import CancelToken
 from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import ClosedError, ConfigError
-from anvil.mcp.attachment import Attachment
-from anvil.mcp.context import ServerContext
+from anvil.core.tool import Arguments, ProgressFeed
+from anvil.mcp.context import Caller, ServerContext
+from anvil.mcp.tool import McpTool
+from anvil.permissions.rules import PathPatterns
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
+    from anvil.mcp.listing import Listing
     from anvil.mcp.server import Server
-
 
 logger = logging.getLogger("anvil")
 
-S = TypeVar("S", bound="Server")
+Warn = Callable[[str], object]
 
 CLOSE_SECS = 1.5  # A process is killed within a second. An import that is under way may need longer.
 ONE_ADDRESS = "needs either a command or a url, and not both"
@@ -74,23 +78,20 @@ class McpHub:
         with self._lock:
             if self._closed:
                 raise ClosedError("The runtime is closed.")
-            named = []
+            used = []
             for name, config in {**self._configured, **servers}.items():
                 if not _has_one_address(config):
                     logger.warning("MCP server %r is skipped: it %s.", name, ONE_ADDRESS)
                     continue
                 from anvil.mcp.server import Server
 
-                server = Server(name, config, context)
-                named.append(self._use(server) if name in servers else self._share(server))
-            builtin = None
+                used.append(self._use(Server(name, config, context), may_share=name not in servers))
+            used.sort(key=lambda server: server.name)
             if self._executable:
                 from anvil.mcp.bifrost import Bifrost
 
-                builtin = self._share(Bifrost(self._executable, context, self._dirs))
-        return Attachment(
-            sorted(named, key=lambda server: server.name), builtin, on_elicitation, self._release
-        )
+                used.append(self._use(Bifrost(self._executable, context, self._dirs), may_share=True))
+        return Attachment(self, used, on_elicitation)
 
     def close(self) -> None:
         """End every server, and wait for that. The event loop must still be open."""
@@ -103,18 +104,17 @@ class McpHub:
         for server in servers:
             server.join(deadline)
 
-    def _share(self, candidate: S) -> S:
-        """The candidate starts only if no session with the same folders has such a server yet."""
-        key = type(candidate), candidate.name, candidate.context.roots, candidate.context.elicitation_modes
-        return cast("S", self._use(self._shared.setdefault(key, candidate)))
-
-    def _use(self, server: Server) -> Server:
+    def _use(self, server: Server, *, may_share: bool) -> Server:
+        """Start a server, or return the like one that a session with the same folders already has."""
+        if may_share:
+            key = type(server), server.name, server.context.roots, server.context.elicitation_modes
+            server = self._shared.setdefault(key, server)
         if not self._users[server]:
             server.start()
         self._users[server] += 1
         return server
 
-    def _release(self, servers: list[Server]) -> None:
+    def release(self, servers: list[Server]) -> None:
         with self._lock:
             self._users -= Counter(servers)
             self._shared = {key: server for key, server in self._shared.items() if server in self._users}
@@ -129,10 +129,76 @@ def _has_one_address(config: McpServer) -> bool:
 
 
 def find_executable() -> Path | None:
-    """Read the distribution's own record. Importing ``importlib.metadata`` would slow every start."""
+    """Find Bifrost by its distribution's record. Importing ``importlib.metadata`` would slow every start."""
     for folder in filter(Path.is_absolute, map(Path, sys.path)):
         for record in folder.glob("brokk_bifrost-*.dist-info/RECORD"):
             for line in record.read_text("utf-8").splitlines():
                 if (path := Path(line.rsplit(",", 2)[0])).name == "bifrost":
                     return (folder / path).resolve()
     return None
+
+
+class Attachment:
+    """The MCP servers that one session uses."""
+
+    def __init__(self, hub: McpHub, servers: list[Server], on_elicitation: ElicitationHandler | None) -> None:
+        self.hidden = PathPatterns()  # Set before each prompt.
+        self._hub, self._servers, self._on_elicitation = hub, servers, on_elicitation
+        self._once, self._telling = threading.Lock(), threading.Lock()
+        self._told: dict[Server, set[str]] = {}
+        self._offered: dict[Server, Listing] = {}
+        self._changes = object()
+
+    def note_change(self) -> None:
+        """Note that the session is about to do something that may change a file."""
+        self._changes = object()
+
+    def has_new_tools(self) -> bool:
+        """Tell, without I/O, whether a server's list has changed since ``tools`` gave it."""
+        return any(server.listing is not listing for server, listing in self._offered.items())
+
+    def tools(
+        self, token: CancelToken, taken: Collection[str], warn: Warn = lambda text: None
+    ) -> list[McpTool]:
+        """Return the next prompt's tools, named apart from ``taken``. Waits for servers that are starting.
+
+        ``warn`` hears once of each trouble with a server.
+        """
+        self._tell(warn, [server for server in self._servers if server.listing.tools])
+        for server in self._servers:
+            server.revive()
+        for server in self._servers:
+            server.wait_for_listing(token)
+        self._tell(warn, self._servers)
+        self.note_change()  # The user may have made one.
+        self._offered = {server: server.listing for server in self._servers}
+
+        def send(
+            server: Server, tool: str, arguments: Arguments, token: CancelToken, feed: ProgressFeed
+        ) -> dict[str, Any]:
+            caller = Caller(token, self, self._changes, self._on_elicitation, feed.report, self.hidden)
+            try:
+                return server.call(tool, arguments, caller)
+            finally:
+                self._tell(warn, [server])
+
+        tools, names = [], Counter(server.name for server in self._servers)
+        for server, listing in self._offered.items():
+            for spec in listing.tools:
+                named = replace(spec, name=server.name_of(spec.name, taken, names[server.name] > 1))
+                is_safe, call = spec.name in server.safe_tools, functools.partial(send, server, spec.name)
+                tools.append(McpTool(named, server.name, spec.name, is_safe, listing.instructions, call))
+        return tools
+
+    def close(self) -> None:
+        """Let go of the servers, without waiting. Those that no other session holds end."""
+        if self._once.acquire(blocking=False):
+            self._hub.release(self._servers)
+
+    def _tell(self, warn: Warn, servers: Sequence[Server]) -> None:
+        with self._telling:
+            for server in servers:
+                standing = set(server.warnings.copy().values())
+                for text in sorted(standing - self._told.get(server, set())):
+                    warn(text)
+                self._told[server] = standing

@@ -16,13 +16,21 @@ from anvil.config.settings import McpServer
 from anvil.core.cancel_token import CancelSource, CancelToken, Flag
 from anvil.core.errors import CancelledError, ConfigError, ToolError
 from anvil.core.tool import Arguments
-from anvil.mcp.context import Caller, RunningCall, ServerContext
+from anvil.mcp.context import (
+    Caller,
+    ForgottenError,
+    LoginNeededError,
+    NotRunError,
+    RunningCall,
+    ServerContext,
+    describe,
+    first_cause,
+)
 from anvil.mcp.listing import Listing
-from anvil.mcp.transport import ForgottenError, LoginNeededError, NotRunError, describe, first_cause
+from anvil.mcp.tool import qualified
 
 if TYPE_CHECKING:
     from anvil.mcp.connection import Connection
-    from anvil.mcp.transport import Transport
 
 logger = logging.getLogger("anvil")
 
@@ -57,10 +65,8 @@ class Server:
     """
 
     def __init__(self, name: str, config: McpServer, context: ServerContext) -> None:
-        self.name = name
-        self.config = config
+        self.name, self.config, self.context = name, config, context
         self.safe_tools: Collection[str] = config.safe_tools
-        self.context = context
         self.listing = Listing()  # It outlives a crash, so that the model's tools do not shift.
         self.warnings: dict[str, str] = {}
         self._stop = CancelSource()
@@ -76,7 +82,7 @@ class Server:
 
     def start(self) -> None:
         self._launcher = threading.Thread(
-            target=self._launch, args=(self._run,), name="anvil-mcp", daemon=True
+            target=self._launch, args=[self._run], name="anvil-mcp", daemon=True
         )
         self._launcher.start()
 
@@ -87,8 +93,12 @@ class Server:
                 self._run = _Run(self._next_patience)
                 self.start()
 
+    def name_of(self, tool: str, taken: Collection[str], has_namesake: bool) -> str:
+        """Return the name under which a model sees one of its tools."""
+        return qualified(self.name, tool, taken)
+
     def wait_for_listing(self, token: CancelToken) -> None:
-        """A server that had tools before is not waited for: its calls wait instead."""
+        """Wait for its list of tools. If it had tools before it ended, its calls wait instead."""
         run = self._run
         if connection := run.connection:
             deadline = connection.unlisted_at + RELIST_SECS
@@ -128,7 +138,7 @@ class Server:
     def _send(self, call: RunningCall) -> dict[str, Any]:
         self.revive()
         run, token = self._run, call.caller.token
-        if not _wait(run.settled, token, lambda: call.deadline):
+        if not _wait(run.settled, token, call.deadline):
             raise self._timed_out()
         if (connection := run.connection) is None:
             if run.was_up and not self._stop.token.cancelled:  # It has ended this very moment.
@@ -139,7 +149,7 @@ class Server:
         future = self.context.event_loop().spawn(lambda: connection.call(call), call.over.token)
         future.add_done_callback(lambda _: done.set())
         try:
-            answered = _wait(done, token, lambda: call.deadline)
+            answered = _wait(done, token, call.deadline)
         finally:
             if not done.is_set():
                 call.over.cancel()
@@ -151,18 +161,16 @@ class Server:
             with contextlib.suppress(CancelledError):  # The call has its result.
                 self.wait_for_listing(token)
         elif connection.is_lost:
-            _wait(run.ended, token, lambda: call.deadline)  # So that the very next call can start it again.
+            _wait(run.ended, token, call.deadline)  # So that the very next call can start it again.
         return future.result()
 
     def _environment(self, token: CancelToken) -> Mapping[str, str]:
-        """What the process inherits. Asked for at each start, on a thread that may block."""
+        """Return the variables that the process inherits. It is called at each start, and may block."""
         return self.context.environ
 
     def _timed_out(self) -> ToolError:
-        return ToolError(
-            f"MCP server {self.name!r} timed out after {self.config.timeout_secs:g} s. "
-            "The call may have had an effect."
-        )
+        what = f"MCP server {self.name!r} timed out after {self.config.timeout_secs:g} s"
+        return ToolError(f"{what}. The call may have had an effect.")
 
     def _launch(self, run: _Run) -> None:
         """Do the slow part of starting on a thread of its own, then hand the connection to the event loop."""
@@ -171,27 +179,22 @@ class Server:
                 self._stop.token.raise_if_cancelled()
                 importlib.import_module(module)
             from anvil.mcp.connection import Connection
+            from anvil.mcp.oauth import saved_auth
+            from anvil.mcp.transport import HttpTransport, StdioTransport
 
-            run.began = time.monotonic()
-            connection = Connection(self.name, self._transport(), self.context)
+            run.began, config, context = time.monotonic(), self.config, self.context
+            transport = (
+                StdioTransport(config, context.roots[0], self._environment(self._stop.token))
+                if config.command
+                else HttpTransport(config, saved_auth(config, context))
+            )
+            connection = Connection(self.name, transport, context.roots, context.elicitation_modes)
             self._stop.token.raise_if_cancelled()
-            future = self.context.event_loop().spawn(lambda: self._hold(run, connection), self._stop.token)
+            future = context.event_loop().spawn(lambda: self._hold(run, connection), self._stop.token)
         except Exception as error:
             self._end(run, error)
         else:
             future.add_done_callback(lambda _: self._end(run, future.exception()))
-
-    def _transport(self) -> Transport:
-        from anvil.mcp.http import HttpTransport, takes_tokens
-        from anvil.mcp.oauth import SavedTokens, user_auth
-        from anvil.mcp.stdio import StdioTransport
-
-        config, context = self.config, self.context
-        if config.url is None or config.command:
-            return StdioTransport(config, context.roots[0], self._environment(self._stop.token))
-        store = SavedTokens(context.credentials, config.url)
-        auth = user_auth(config, context.whole_environ, store) if takes_tokens(config) else None
-        return HttpTransport(config, auth)
 
     async def _hold(self, run: _Run, connection: Connection) -> None:
         async with connection.opened():
@@ -244,7 +247,7 @@ class Server:
             login.name, login.challenge = self.name, {key: value for key, value in kept.items() if value}
 
     def _warn(self, topic: str, text: str) -> None:
-        """An empty text says that all is well again."""
+        """Set the warning on a topic, and log it if it is new. An empty text withdraws it."""
         if not text:
             self.warnings.pop(topic, None)
         elif (text := f"MCP server {self.name!r} {text}") != self.warnings.get(topic):
@@ -253,7 +256,7 @@ class Server:
 
 
 def _wait(flag: Flag, token: CancelToken, deadline: Callable[[], float]) -> bool:
-    """Whether the flag was set in time. The deadline may move while it is awaited."""
+    """Wait for a flag, and tell whether it was set in time. The deadline may move meanwhile."""
     woken = threading.Event()
     withdrawals = [flag.when_set(woken.set), token.on_cancel(woken.set)]
     while (left := deadline() - time.monotonic()) > 0 and not woken.wait(left):

@@ -1,6 +1,6 @@
 import re
 
-from anvil.mcp.names import qualified
+from anvil.mcp.tool import qualified
 from tests.mcp_tools.rig import about, odd, offered
 
 WORDS = ["", "a", "_", "a_", "_a", "a__a", "a.a", "a_a", "é", "a\n", "\ud83d", "a" * 70, "a" * 71]

@@ -1,7 +1,7 @@
 import pytest
 
 from anvil.core.values import Image
-from anvil.mcp.results import MAX_IMAGE_LENGTH, MAX_IMAGES, outcome
+from anvil.mcp.tool import MAX_IMAGE_LENGTH, MAX_IMAGES, outcome
 
 
 def text(words):

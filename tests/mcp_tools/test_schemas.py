@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil.mcp.schema import object_schema
+from anvil.mcp.listing import object_schema
 
 TEXT = {"type": "string"}
 ONE, TWO = {"const": 1}, {"const": 2}
