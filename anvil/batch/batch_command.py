@@ -1,48 +1,41 @@
-"""``anvil batch``."""
+"""``anvil batch``: reads the flags and the jobs, runs what is left to do, and shows how far that has come."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
+import datetime
 import math
 import sqlite3
-import threading
+import sys
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 import anvil
+from anvil.batch.branch import Branches, find_branches
 from anvil.batch.delivery import Delivery
-from anvil.batch.folders import TRIAL, OutFolder, machine_id
+from anvil.batch.folders import TRIAL, OutFolder
+from anvil.batch.git import require_git
 from anvil.batch.job_file import checked_branch, read_jobs
-from anvil.batch.landing import Landing, find_branches
 from anvil.batch.ledger import Ledger
-from anvil.batch.messages import PoolInfo, Terms
+from anvil.batch.messages import Terms
 from anvil.batch.options import PoolOptions, number, pool_options
-from anvil.batch.processes import WorkerProcesses, stop_on_signals
-from anvil.batch.progress import Progress, progress_for, summary
-from anvil.batch.remotes import require_git
+from anvil.batch.pool import Pool, stop_on_signals
 from anvil.batch.report import print_table
-from anvil.batch.results import Results
-from anvil.batch.sources import Sources
+from anvil.batch.results import update_folder, write_results
 from anvil.cli.inputs import read_schema
-from anvil.cli.terminal import complain
+from anvil.cli.terminal import complain, one_line, show_diagnostics
 from anvil.config.settings import DEFAULTS, RUNTIME_OPTIONS
 from anvil.core.cancel_token import CancelSource
 from anvil.locks import file_lock
 from anvil.workspace.removal import remove
 
-if TYPE_CHECKING:
-    from anvil.batch.coordinator import Coordinator
-    from anvil.batch.database import Database
-
-logger = logging.getLogger("anvil")
-
-POLL_SECS = 0.2
-BACKLOG_SECS = 0.1
+LINE_SECS = 30
+WRITE_SECS = 1
 
 # These hold keys, or name programs and files of one machine. A worker elsewhere has its own.
 _OF_ONE_MACHINE = ("providers", "mcp_servers", "trace_jsonl", "agents_dir", "plugin_dir", "add_dir")
@@ -56,41 +49,39 @@ def run_batch(flags: Mapping[str, Any]) -> int:
     for flag, needed in ("after_push", "push"), ("retry_after_push", "after_push"):
         if flag in flags and needed not in flags:
             raise anvil.UsageError(f"--{flag} needs --{needed}.".replace("_", "-"))
-    branch, limit = (
-        checked_branch(flags["branch"]) if "branch" in flags else None,
-        number(flags, "limit", int, 0),
-    )
-    with contextlib.ExitStack() as cleanup:
-        ledger = Ledger(read_jobs(Path(flags["file"]), options.settings.cwd, branch))
-        cleanup.callback(ledger.close)
+    branch = checked_branch(flags["branch"]) if "branch" in flags else None
+    limit, stop = number(flags, "limit", int, 0), CancelSource()
+    ledger = Ledger(out, read_jobs(Path(flags["file"]), options.settings.cwd, branch))
+    with contextlib.closing(ledger), contextlib.ExitStack() as held:
         if "push" in flags and not ledger.planned_branches():
             raise anvil.UsageError(
                 "--push needs jobs with a repo, and --branch NAME or a branch of their own."
             )
-        _claim(out, cleanup)
+        _claim(out, held)
         try:
-            ledger.open(out.ledger)
+            ledger.open()
             _choose(ledger, flags.get("only", ()), limit, retry_failed="retry_failed" in flags)
-            run = _Run(options, terms, out, ledger)
-            why_stopped = run.run()
+            branches = find_branches(ledger)
+            update_folder(ledger)
+            why_stopped = _run_jobs(ledger, branches, options, terms, stop)
             with contextlib.suppress(OSError):  # With nobody to read the table, the push still counts.
                 print_table(out)
-            is_delivered = run.deliver(flags)
+            is_delivered = Delivery(ledger, flags, options, stop.token).deliver(branches)
         except (OSError, sqlite3.Error) as error:
             raise anvil.StoreError(f"The batch's files in {out.path} cannot be used: {error}") from None
         if why_stopped and ledger.counts["pending"]:
             complain(why_stopped)
-        complain(f"{summary(ledger.counts, ledger.spent)}. The results are in {out.results}")
+        complain(f"{_summary(ledger)}. The results are in {out.results}")
         if ledger.counts["failed"]:
             complain("--retry-failed runs the failed jobs again.")
         return 0 if is_delivered and ledger.counts["done"] == ledger.counts.total() else 1
 
 
-def _choose(ledger: Ledger, only: Sequence[str], limit: float | None, *, retry_failed: bool) -> None:
+def _choose(ledger: Ledger, only: Sequence[str], limit: int | None, *, retry_failed: bool) -> None:
     """Apply ``--only``, ``--limit`` and ``--retry-failed``. A job that cannot start does not count as one."""
     if only or limit is not None:
-        unknown, chosen, will_be_done = set(only), list[str](), set[object]()
-        will_be_done.update(entry.job.id for entry in ledger.entries("status = 'done'"))
+        unknown, chosen = set(only), list[str]()
+        will_be_done = {entry.job.id for entry in ledger.entries("status = 'done'")}
         room = math.inf if limit is None else limit
         for entry in ledger.entries():
             unknown.discard(name := str(entry.job.id))
@@ -125,6 +116,7 @@ def _terms(flags: Mapping[str, Any], options: PoolOptions) -> Terms:
 
 
 def _claim(out: OutFolder, held: contextlib.ExitStack) -> None:
+    """Make the folder, and keep other batches out of it until ``held`` closes."""
     if out.results.exists() and not out.ledger.exists():
         raise anvil.UsageError(
             f"{out.results} exists, and no batch wrote it there. Give --out another folder."
@@ -144,145 +136,90 @@ def _claim(out: OutFolder, held: contextlib.ExitStack) -> None:
         pass
 
 
-class _Run:
-    """Puts the parts of one run together, and stops them in order."""
-
-    def __init__(self, options: PoolOptions, terms: Terms, out: OutFolder, ledger: Ledger) -> None:
-        self._options, self._terms, self._out, self._ledger = options, terms, out, ledger
-        self._results = Results(out, ledger)
-        self._stop, self._news = CancelSource(), threading.Event()
-        self._branches = find_branches(ledger)
-        self._hears_signals = False
-
-    def run(self) -> str | None:
-        """Returns why it stopped, if that was early."""
-        ledger, out = self._ledger, self._out
-        ledger.arrange(())
-        self._results.sort_patches()
-        self._results.write()
-        if not ledger.left:
-            return None
-        if ledger.has("cwd") and not self._options.processes:
-            raise anvil.UsageError("Jobs with a cwd run on the batch's machine, so --processes cannot be 0.")
-        if ledger.has("repo"):
-            require_git()
-        self._stop.token.on_cancel(self._news.set)
-        try:
-            return self._run_jobs()
-        except BaseException:
-            ledger.roll_back()  # Half of a landing must not be kept.
-            raise
-        finally:
-            ledger.arrange(())
-            self._results.sort_patches()
-            self._results.write()
-            remove(out.sources)
-            with contextlib.suppress(OSError):
-                for checkout in out.checkouts.iterdir():  # Those that a kill or a takeover left.
-                    if checkout.name.startswith(TRIAL) or ledger.is_done_with(checkout.name):
-                        remove(checkout)
-                out.checkouts.rmdir()
-
-    def deliver(self, flags: Mapping[str, Any]) -> bool:
-        """Push the branches if that is asked for, or else say where they are.
-
-        Returns whether all went well.
-        """
-        branches = [(repo, notes) for (repo, _), notes in self._branches.items() if notes.tip != notes.base]
-        if "push" not in flags:
-            for _, notes in branches:
-                if notes.tip != notes.pushed:
-                    place = self._out.branches / notes.folder
-                    complain(f"The branch {notes.name} of {notes.repo} is in {place} until --push sends it.")
-            return True
-        if not branches:
-            complain("Nothing was pushed, since no job has made a commit.")
-        if not self._hears_signals:
-            stop_on_signals(self._stop.cancel)
-        delivery = Delivery(self._out, self._ledger, flags.get("after_push"), self._options, self._stop.token)
-        try:
-            again = "retry_after_push" in flags
-            return all([delivery.deliver(repo, notes, again=again) for repo, notes in branches])  # noqa: C419
-        except anvil.CancelledError:
-            complain("Stopped before every branch was delivered. The same command goes on from here.")
-            return False
-        finally:
-            with contextlib.suppress(OSError):
-                self._out.checkouts.rmdir()
-
-    def _run_jobs(self) -> str | None:
-        options, ledger = self._options, self._ledger
-        own = PoolInfo(f"batch-{ledger.id}", machine_id(), options.jobs)
-        url = options.database_url or f"sqlite:///{self._out.queue}"
-        spec = options.worker_spec(url, own.queue, str(self._out.path))
-        with (
-            contextlib.closing(WorkerProcesses(spec, options.processes, self._news.set)) as workers,
-            contextlib.closing(progress_for(ledger.left)) as progress,
-        ):
-            stop_on_signals(self._stop.cancel, workers)
-            self._hears_signals = True
+def _run_jobs(
+    ledger: Ledger, branches: Branches, options: PoolOptions, terms: Terms, stop: CancelSource
+) -> str | None:
+    """Run what is left, and return why that ended early. From now on, a signal sets ``stop``."""
+    if not ledger.left:
+        stop_on_signals(stop.cancel)
+        return None
+    if ledger.has("cwd") and not options.processes:
+        raise anvil.UsageError("Jobs with a cwd run on the batch's machine, so --processes cannot be 0.")
+    if ledger.has("repo"):
+        require_git()
+    out = ledger.out
+    try:
+        pool = Pool(
+            options, f"batch-{ledger.id}", options.database_url or f"sqlite:///{out.queue}", str(out.path)
+        )
+        with contextlib.closing(pool), contextlib.closing(_Progress(ledger)) as progress:
+            stop_on_signals(stop.cancel, pool)
             # These take a second to import, which the workers are spending too.
             from anvil.batch.coordinator import Coordinator
-            from anvil.batch.database import Database, OutageError
-            from anvil.batch.queues import Queues
+            from anvil.batch.database import Database
 
-            database = Database(url)
-            with database.explained():
-                database.wait_while_read_only(self._stop.token.wait)
-                database.prepare()
-                database.publish(ledger.id, self._terms, ledger.spent)
-                queues = Queues(database, ledger.id)
-                sources = Sources(self._out.sources, database, ledger.id, self._stop.token)
-                results, token = self._results, self._stop.token
-                landing = Landing(
-                    self._out, ledger, results, sources, options.settings, self._branches, token
-                )
-                parts = ledger, results, database, queues, sources, landing
-                coordinator = Coordinator(
-                    *parts, own, workers.wake, keeps_sessions=self._terms.keeps_sessions
-                )
-                coordinator.reconcile()
-                if options.processes:
-                    queues.create(own.queue, options.jobs, options.processes)
-                workers.begin()
-                with contextlib.suppress(anvil.CancelledError):
-                    self._follow(coordinator, database, workers, progress)
-                workers.close()
-                with contextlib.suppress(
-                    anvil.CancelledError, *OutageError
-                ):  # The next run collects the rest.
-                    coordinator.withdraw()
-            if self._stop.token.cancelled:
-                return "Stopped. The same command goes on from here."
-            return workers.failure or coordinator.halt
+            with Database(pool.url).prepared(stop.token.wait) as database:
+                return Coordinator(ledger, branches, database, pool, terms, stop.token).run(progress.show)
+    except BaseException:
+        ledger.roll_back()  # Half of a landing must not be kept.
+        raise
+    finally:
+        update_folder(ledger)
+        remove(out.sources)
+        with contextlib.suppress(OSError):
+            for checkout in out.checkouts.iterdir():  # Those that a kill or a takeover left.
+                if checkout.name.startswith(TRIAL) or ledger.is_done_with(checkout.name):
+                    remove(checkout)
+            out.checkouts.rmdir()
 
-    def _follow(
-        self, coordinator: Coordinator, database: Database, workers: WorkerProcesses, progress: Progress
-    ) -> None:
-        from anvil.batch.database import OutageError
 
-        token, is_cut_off = self._stop.token, False
-        while not (token.cancelled or workers.failure):
-            self._news.clear()
-            try:
-                if is_cut_off:
-                    coordinator.reconcile(after_outage=True)
-                    is_cut_off = False
-                coordinator.step()
-            except OutageError as error:
-                if not database.is_shared:
-                    raise
-                if not is_cut_off:
-                    logger.warning("%s. Waiting for it.", database.explain(error).rstrip("."))
-                is_cut_off = True
-                token.wait(1)
-                continue
-            if coordinator.is_over:
-                return
-            self._results.refresh()
-            progress.show(
-                summary(self._ledger.counts, self._ledger.spent, coordinator.running), self._ledger.left
-            )
-            if coordinator.has_backlog:  # Collecting many at once is cheaper.
-                token.wait(BACKLOG_SECS)
-            self._news.wait(0 if coordinator.is_busy else POLL_SECS)
+def _summary(ledger: Ledger, running: int = 0) -> str:
+    counts, spent = ledger.counts, ledger.spent
+    parts = [f"{counts['done']:,} done", f"{counts['failed']:,} failed"]
+    parts += [f"{counts['skipped']:,} skipped"] if counts["skipped"] else []
+    parts += [f"{running:,} running"] if running else []
+    parts.append(f"{counts['pending'] - running:,} pending")
+    if spent:  # Zero may only mean that the model has no known price.
+        parts.append(f"${spent:,.2f}" if spent >= 0.1 else f"${spent:.4f}")
+    return ", ".join(parts)
+
+
+class _Progress:
+    """Shows a run in ``results.jsonl`` and on stderr: as a bar on a terminal, or else a line now and then."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._written = ledger, ledger.version
+        self._total = ledger.left  # Of this run. The jobs of earlier ones say nothing of the pace.
+        self._started = self._shown_at = self._write_at = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=4)
+            self._task = self._bar.add_task("Starting", total=self._total)
+            self._bar.start()
+            show_diagnostics(lambda text: console.print(f"anvil: {one_line(text)}"))
+
+    def show(self, running: int) -> None:
+        ledger, now = self._ledger, time.monotonic()
+        if ledger.version != self._written and now > self._write_at:
+            write_results(ledger)
+            # So writing takes a fiftieth of a run at most, however long the file is.
+            pause = max(WRITE_SECS, 50 * (time.monotonic() - now))
+            self._written, self._write_at = ledger.version, time.monotonic() + pause
+        text = _summary(ledger, running)
+        if (ended := self._total - ledger.left) > 0:
+            text += f", {datetime.timedelta(seconds=round((now - self._started) / ended * ledger.left))} left"
+        if self._bar:
+            self._bar.update(self._task, description=text, completed=ended)
+        elif now > self._shown_at + LINE_SECS:
+            self._shown_at = now
+            complain(text)
+
+    def close(self) -> None:
+        if self._bar:
+            show_diagnostics()
+            self._bar.stop()

@@ -10,23 +10,55 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import anvil
-from anvil.batch.job_file import file_name
-from anvil.batch.large_files import LargeFiles
-from anvil.batch.notes import BranchNotes
-from anvil.batch.remotes import Remote
-from anvil.batch.sources import link_objects, private_git
+from anvil.batch.git import (
+    LargeFiles,
+    Remote,
+    link_objects,
+    nul_ended,
+    object_format,
+    private_git,
+    without_secrets,
+)
+from anvil.batch.ledger import BranchNotes, Ledger
 from anvil.changes.merge import Conflict, Merged, merge
 from anvil.changes.store import ChangeStore, Edit
 from anvil.workspace.workspace import Workspace
 
+Branches = dict[tuple[str, str], BranchNotes]  # By the repository and the name that the file of jobs gives.
 
-def new_folder_name(repo: str, branch: str) -> str:
-    project = re.sub(r"/?\.git$", "", repo.rstrip("/")).rpartition("/")[2]
-    return f"{file_name(f'{project[:40]}-{branch}')}-{uuid.uuid4().hex[:8]}.git"
+
+def find_branches(ledger: Ledger) -> Branches:
+    """Match the file's branches with those of earlier runs, and line up done jobs that have a new one."""
+    by_place, found = {(notes.repo, notes.name): notes for notes in ledger.branches()}, Branches()
+    for repo, name in ledger.planned_branches():
+        if notes := by_place.pop((without_secrets(repo), name), None):
+            found[repo, name] = notes
+    unclaimed = {notes.folder: notes for notes in by_place.values()}
+    for entry in list(ledger.entries("branch IS NOT NULL AND patch IS NOT NULL")):
+        place = str(entry.job.repo), str(entry.job.branch)
+        for moved in filter(None, map(unclaimed.get, entry.notes.commits)):  # With the file that names it.
+            if place not in found and moved.name == place[1]:
+                found[place], moved.repo = moved, without_secrets(place[0])
+                ledger.save_branch(moved)
+        has_landed = place in found and found[place].folder in entry.notes.commits
+        if entry.status == "done" and not has_landed and ledger.is_chosen(entry.key):
+            entry.status, entry.notes.is_proposed = "pending", True
+            ledger.save(entry)
+    for entry in list(ledger.entries("branch IS NULL AND status = 'pending' AND patch IS NOT NULL")):
+        entry.report = {**(entry.report or {}), "error": None}
+        ledger.finish(entry, "done")  # It only waited for a branch that it no longer has.
+    for place, notes in found.items():
+        job = next(ledger.entries("repo = ? AND branch = ?", *place, limit=1)).job
+        if (job.revision or "HEAD") != notes.revision and notes.tip != notes.base:
+            raise anvil.UsageError(
+                f"The branch {notes.name} has commits on top of the revision {notes.revision!r}, but the job "
+                f"{job.name} now names another. Give the jobs another branch."
+            )
+    return found
 
 
 class Branch:
-    """For one thread. Methods raise ``ToolError``, ``OSError`` and ``CancelledError``.
+    """A branch's repository, for one thread. Methods raise ``ToolError``, ``OSError`` and ``CancelledError``.
 
     Nothing is ever removed from its repository, so a commit that has not landed needs no ref.
     """
@@ -34,9 +66,7 @@ class Branch:
     def __init__(self, branches: Path, notes: BranchNotes, token: anvil.CancelToken) -> None:
         self.notes, self.folder = notes, (branches / notes.folder).resolve()
         self.git = private_git(self.folder, token)
-        self.workspace = Workspace(
-            self.folder, environ=os.environ
-        )  # It names files. No merge reads the disk.
+        self.workspace = Workspace(self.folder, environ=os.environ)  # Only to name files: none is read.
         self.store = ChangeStore(self.folder, self.folder, os.environ)
         self.large_files = LargeFiles(self.folder)
         self._token = token
@@ -50,7 +80,7 @@ class Branch:
                 raise anvil.ToolError("Git has no author for the commits. Set user.name and user.email.")
             name, email = found.groups() if found else self._identity.values()
             self._identity |= {f"GIT_{role}_NAME": name, f"GIT_{role}_EMAIL": email}
-        self.store.create(object_format="sha256" if len(self.notes.base) == 64 else "sha1")
+        self.store.create(object_format=object_format(self.notes.base))
         (self.folder.parent / ".gitignore").write_text("*\n")
         (self.folder / "HEAD").write_text(f"ref: refs/heads/{self.notes.name}\n")
         link_objects(source, self.folder)
@@ -60,10 +90,7 @@ class Branch:
         self.show_tip()
 
     def show_tip(self) -> None:
-        """Point the ref at the tip, for people to read.
-
-        Unlike Git's own way, a kill leaves no lock behind.
-        """
+        """Point the ref at the tip, for people to read. Unlike with Git's own way, a kill leaves no lock."""
         (ref := self.folder / "refs/heads" / self.notes.name).parent.mkdir(parents=True, exist_ok=True)
         (draft := self.folder / "tip.tmp").write_text(f"{self.notes.tip}\n")
         draft.replace(ref)
@@ -99,12 +126,13 @@ class Branch:
         return Merged(merged.edits, [*merged.conflicts, *blocked.values()], merged.guesses)
 
     def commit(self, parent: str, edits: Sequence[Edit], subject: str, body: str = "") -> str:
-        tree = self._tree(parent, edits)
         message = f"{subject}\n\n{body.replace(chr(0), '').strip()}".strip() + "\n"
-        made = self.git.run(
-            "commit-tree", tree, "-p", parent, stdin=message.encode(errors="replace"), env=self._identity
+        command = ("commit-tree", self._tree(parent, edits), "-p", parent)
+        return (
+            self.git.run(*command, stdin=message.encode(errors="replace"), env=self._identity)
+            .decode()
+            .strip()
         )
-        return made.decode().strip()
 
     def subjects(self, since: str, limit: int, path: Path | None = None) -> list[str]:
         """List the latest commits of the branch after ``since``, or those that changed ``path``."""
@@ -128,7 +156,7 @@ class Branch:
             index.unlink(missing_ok=True)
 
     def _tracked_by_lfs(self, paths: Iterable[Path], parent: str, new_rules: Sequence[Edit]) -> list[Path]:
-        names = b"".join(os.fsencode(f"{self.store.name_of(path)}\0") for path in paths)
+        names = nul_ended(map(self.store.name_of, paths))
         with self._index_of(self._tree(parent, new_rules)) as env:
             listed = self.git.run("check-attr", "--cached", "-z", "--stdin", "filter", stdin=names, env=env)
         found = re.findall(r"([^\0]+)\0filter\0([^\0]*)\0", os.fsdecode(listed))

@@ -7,16 +7,23 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 import anvil
-from anvil.batch.large_files import LargeFiles
+from anvil.batch.git import (
+    GIT_SECS,
+    LargeFiles,
+    copy_repository,
+    link_objects,
+    nul_ended,
+    object_format,
+    project_name,
+    submodules_of,
+)
 from anvil.batch.messages import Change, Submodule
-from anvil.batch.remotes import GIT_SECS
-from anvil.batch.sources import copy_repository, link_objects
 from anvil.changes.apply import write_edits
 from anvil.changes.snapshots import Snapshotter
 from anvil.changes.stamps import statuses
@@ -29,38 +36,34 @@ MAX_PATCH_BYTES = 64 * 1024 * 1024
 
 
 class _Notes(msgspec.Struct):
-    """The trees are snapshots.
-
-    ``work`` is ``seen`` without what checks wrote, and no ``seen`` means one runs.
-    """
+    """What is kept beside a checkout. ``start``, ``work`` and ``seen`` are snapshots."""
 
     commit: str
     start: str
     in_submodules: str
-    attempt: str | None = None
+    attempt: str | None = None  # A name that no other checkout of the job has.
     repair: int = 0
-    work: str | None = None
-    seen: str | None = None
+    work: str | None = None  # The files at the last check, without what any check wrote.
+    seen: str | None = None  # The files after the last check. It is None while that runs.
 
 
 class Checkout:
-    """A repository in ``tree``, with notes beside it. It raises ``ToolError`` and ``OSError``."""
+    """A repository in ``tree``, with notes beside it. It raises ``ToolError`` and ``OSError``.
 
-    def __init__(self, tree: Path, runner: ProcessRunner, token: anvil.CancelToken) -> None:
+    Nothing cancels its work, so a job that timed out still gives its patch.
+    """
+
+    def __init__(self, tree: Path, environ: Mapping[str, str]) -> None:
         self.tree = tree
-        self._runner, self._token = runner, token
+        self._runner, self._token = ProcessRunner(environ), anvil.CancelToken()
         self._start = tree.with_name(".start")  # The notes. They are written last.
-        self._store = ChangeStore(tree.with_name(".changes"), tree, runner.environ)
-        self._snapshots = Snapshotter(self._store, tree, runner)
-        self._changed: tuple[str, str, list[str]] = ("", "", [])  # The trees and the files of the last patch.
-        self._index = tree.with_name(".index")
+        self._store = ChangeStore(tree.with_name(".changes"), tree, environ)
+        self._snapshots = Snapshotter(self._store, tree, self._runner)
 
     @staticmethod
     def place(checkouts: Path, session: str, repo: str) -> Path:
-        """It has the name of its repository, since some projects go by that."""
-        name = re.sub(
-            r"[^\w.-]", "_", re.sub(r"/?\.git$", "", repo.rstrip("/")).rpartition("/")[2], flags=re.A
-        )
+        """Return a job's folder. It has the name of its repository, since some projects go by that."""
+        name = re.sub(r"[^\w.-]", "_", project_name(repo), flags=re.A)
         return checkouts / session / (name.strip(".")[:100] or "repo")
 
     def is_ready(self, repair: int = 0) -> bool:
@@ -69,7 +72,6 @@ class Checkout:
 
     @property
     def attempt(self) -> str | None:
-        """A name that no other checkout of the job has."""
         return self._notes.attempt
 
     def create(self, source: Path, commit: str, *, hide_later: bool, more: Path | None = None) -> None:
@@ -96,36 +98,21 @@ class Checkout:
         for each in submodules:
             if (folder := self.tree / each.path).is_dir() and folder.resolve() == folder:
                 copy_repository(source(each.source), folder / ".git")
-                git = Git(folder, self._runner, self._token, timeout=GIT_SECS)
-                git.run("checkout", "--quiet", "--force", "--detach", each.commit, "--")
+                self._git(folder).run("checkout", "--quiet", "--force", "--detach", each.commit, "--")
                 self._git().run("config", "submodule.active", ".")
 
     def mark_ready(self, commit: str, draft: str | None = None, repair: int = 0) -> None:
-        """Take the files as they are now for the start.
-
-        What the commit ``draft`` changes then counts as work.
-        """
-        notes = _Notes(
-            commit, self._snapshot(commit), self._work_in_submodules(commit), uuid.uuid4().hex, repair
-        )
+        """Take the files as they are now for the start. What the commit ``draft`` changes is then work."""
+        start, in_submodules = self._snapshot(commit), self._work_in_submodules(commit)
         if draft and (names := self._store.differing(commit, draft)):
-            git, listed = self._git(), b"".join(os.fsencode(f"{name}\0") for name in names)
-            restoring = (
-                f"--source={draft}",
-                "--staged",
-                "--worktree",
-                "--pathspec-from-file=-",
-                "--pathspec-file-nul",
-            )
-            git.run("restore", *restoring, stdin=listed, env={"GIT_LITERAL_PATHSPECS": "1"})
-        self._save(notes)
+            options = ("--staged", "--worktree", "--pathspec-from-file=-", "--pathspec-file-nul")
+            literally = {"GIT_LITERAL_PATHSPECS": "1"}
+            self._git().run("restore", f"--source={draft}", *options, stdin=nul_ended(names), env=literally)
+        self._save(_Notes(commit, start, in_submodules, uuid.uuid4().hex, repair))
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """Keep what is written meanwhile out of the patch.
-
-        The files stay, so the model can read a check's log.
-        """
+        """Keep what is written meanwhile out of the patch. The files stay, so the model can read a log."""
         notes = self._notes
         notes.work, notes.seen = self._work(notes, self._snapshot(notes.commit)), None
         self._save(notes)
@@ -140,41 +127,43 @@ class Checkout:
             notes.seen = self._snapshot(notes.commit)
             self._save(notes)
 
-    def patch(self) -> tuple[bytes, Change]:
-        """Return what the session changed, against the commit.
+    def patch(self, secrets: Sequence[bytes] = ()) -> tuple[bytes, Change]:
+        """Return what the session changed, against the commit, without what only setup or a check wrote.
 
-        What only setup or a check wrote is left out.
+        A change that adds one of the ``secrets`` is refused: a patch reaches the database and the report.
         """
         notes = self._notes
         commit, start = notes.commit, notes.start
         if self._work_in_submodules(commit) != notes.in_submodules:
             raise anvil.ToolError("it cannot hold what was changed inside a submodule")
         end = self._work(notes, now := self._snapshot(commit))
-        submodules = tuple(f"{os.fsdecode(name)}/" for name in self._submodules(commit))
+        submodules = tuple(f"{name}/" for name in self._submodules(commit))
         names = [name for name in self._store.differing(start, end) if not f"{name}/".startswith(submodules)]
         caches = [name for name in names if "/__pycache__/" in f"/{name}"]
         new_caches = {
             name for name, old in zip(caches, self._store.read(start, caches), strict=True) if not old
         }
-        names = [name for name in names if name not in new_caches]
-        self._changed = start, end, names
-        if not names:
+        if not (names := [name for name in names if name not in new_caches]):
             return b"", Change(commit, [], 0, 0)
         if end != now:
             write_edits(self.tree, self.tree, self._store.diff(now, end))
-        # The repository's own Git takes the files, so that the patch has the line ends that it would commit.
-        git, there = self._git(self._index), {name for name, _ in statuses(self.tree, names, self._token)}
-        self._index.with_name(".index.lock").unlink(missing_ok=True)  # A kill may have left one.
+        patch, change = self._diff(commit, names)
+        if secrets and (leaks := list(self._files_that_gain(secrets, start, end, names))):
+            raise anvil.ToolError(f"Its change adds a secret to {', '.join(leaks[:10])}.")
+        return patch, change
+
+    def discard(self) -> None:
+        self._start.unlink(missing_ok=True)
+        remove_all_but_held(self.tree.parent)
+
+    def _diff(self, commit: str, names: Sequence[str]) -> tuple[bytes, Change]:
+        """Have the checkout's own Git take the files, so the patch has the line ends it would commit."""
+        git = self._git(GIT_INDEX_FILE=str(self.tree.with_name(".index")))
+        there = {name for name, _ in statuses(self.tree, names, self._token)}
+        self.tree.with_name(".index.lock").unlink(missing_ok=True)  # A kill may have left one.
         git.run("read-tree", commit)
         for option, some in ("--force-remove", set(names) - there), ("--add", there):
-            git.run(
-                "update-index",
-                option,
-                "--replace",
-                "-z",
-                "--stdin",
-                stdin=b"".join(os.fsencode(f"{name}\0") for name in some),
-            )
+            git.run("update-index", option, "--replace", "-z", "--stdin", stdin=nul_ended(some))
         patch = bytearray()
 
         def keep(chunk: bytes) -> None:
@@ -188,23 +177,13 @@ class Checkout:
         added, removed = (sum(int(row[side]) for row in rows if row[side] != "-") for side in (0, 1))
         return bytes(patch), Change(commit, [row[2] for row in rows], added, removed)
 
-    def files_that_gain(self, secrets: Sequence[bytes]) -> list[str]:
-        """Name the files in which the last patch leaves one of these secrets more often than it was."""
-        start, end, names = self._changed
-        sides = (
-            zip(names, self._store.read(start, names), self._store.read(end, names), strict=True)
-            if secrets
-            else ()
-        )
-        return [
-            name
-            for name, old, new in sides
-            if new and any(new.data.count(each) > (old.data.count(each) if old else 0) for each in secrets)
-        ]
-
-    def discard(self) -> None:
-        self._start.unlink(missing_ok=True)
-        remove_all_but_held(self.tree.parent)
+    def _files_that_gain(
+        self, secrets: Sequence[bytes], start: str, end: str, names: list[str]
+    ) -> Iterator[str]:
+        sides = zip(names, self._store.read(start, names), self._store.read(end, names), strict=True)
+        for name, old, new in sides:
+            if new and any(new.data.count(each) > (old.data.count(each) if old else 0) for each in secrets):
+                yield name
 
     @property
     def _notes(self) -> _Notes:
@@ -225,21 +204,18 @@ class Checkout:
         return self._store.with_edits(notes.work, since, self._token)
 
     def _snapshot(self, commit: str) -> str:
-        """The store borrows the checkout's objects, so it holds only what differs from those."""
-        self._store.create(self.tree / ".git/objects", "sha256" if len(commit) == 64 else "sha1")
+        """Take one into a store that borrows the checkout's objects, and so holds only what differs."""
+        self._store.create(self.tree / ".git/objects", object_format(commit))
         return self._snapshots.take(self._token).tree
 
-    def _submodules(self, commit: str) -> list[bytes]:
-        listed = (
-            self._git().run("ls-tree", "-r", "-z", commit) if (self.tree / ".gitmodules").exists() else b""
-        )
-        return re.findall(rb"(?<![^\0])160000 [^\t]+\t([^\0]+)", listed)
+    def _submodules(self, commit: str) -> list[str]:
+        return list(submodules_of(self._git(), commit)) if (self.tree / ".gitmodules").exists() else []
 
     def _work_in_submodules(self, commit: str) -> str:
-        """A digest of what they hold that exists nowhere else. To fetch one is no work."""
+        """Return a digest of what the submodules hold that exists nowhere else. To fetch one is no work."""
         digest = hashlib.sha256()
         for name in self._submodules(commit):
-            folder = self.tree / os.fsdecode(name)
+            folder = self.tree / name
             if (folder / ".git").exists():
                 git = Git(folder, self._runner, self._token, timeout=GIT_SECS)
                 git.run("diff", "--binary", "HEAD", "--", sink=digest.update)
@@ -251,7 +227,7 @@ class Checkout:
                 digest.update(b"".join(map(os.fsencode, sorted(p.name for p in folder.rglob("*")))))
         return digest.hexdigest()
 
-    def _git(self, index: Path | None = None) -> Git:
-        env = {"GIT_DIR": str(self.tree / ".git"), "GIT_WORK_TREE": str(self.tree)}
-        env |= {"GIT_INDEX_FILE": str(index)} if index else {}
-        return Git(self.tree, self._runner, self._token, env, timeout=GIT_SECS)
+    def _git(self, submodule: Path | None = None, **env: str) -> Git:
+        top = submodule or self.tree
+        env |= {"GIT_DIR": str(top / ".git"), "GIT_WORK_TREE": str(top)}
+        return Git(top, self._runner, self._token, env, timeout=GIT_SECS)

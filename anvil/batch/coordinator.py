@@ -8,6 +8,7 @@ The checks of the branches' merge queue go to the same queues, ahead of the jobs
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 import uuid
@@ -18,23 +19,26 @@ import msgspec
 
 import anvil
 from anvil.batch import transcripts
-from anvil.batch.database import SILENCE_SECS, Database
+from anvil.batch.branch import Branches
+from anvil.batch.database import SILENCE_SECS, BatchTables, Database, OutageError, Workflows, session_of
 from anvil.batch.folders import TRIAL
+from anvil.batch.git import without_secrets
 from anvil.batch.job_file import Job
 from anvil.batch.landing import Landing
 from anvil.batch.ledger import Entry, Ledger
-from anvil.batch.messages import Assignment, Outcome, PoolInfo, Span, without_a_result
-from anvil.batch.queues import Queues, session_of
-from anvil.batch.remotes import without_secrets
-from anvil.batch.results import Results
+from anvil.batch.messages import Assignment, Outcome, PoolInfo, Span, Terms, without_a_result
+from anvil.batch.pool import Pool
+from anvil.batch.results import keep_patch
 from anvil.batch.sources import Sources
 from anvil.engine.merge_queue import Key
 
-IN_A_ROW = 3
-REST_SECS = 60
 logger = logging.getLogger("anvil")
 
+POLL_SECS = 0.2
+BACKLOG_SECS = 0.1
 SURVEY_SECS = 0.5
+MAX_MISFIRES = 3
+REST_SECS = 60
 # With no other pool to take them, jobs may as well wait in the queue, where a worker finds them at once.
 AHEAD = 64
 
@@ -51,55 +55,82 @@ class _Sent(msgspec.Struct, frozen=True):
 
 
 class Coordinator:
-    """For one thread. After a ``DatabaseError``, ``reconcile`` rebuilds all that it holds in memory."""
+    """Runs a ledger's jobs on one thread. After an outage, ``_reconcile`` rebuilds what it has in memory."""
 
     def __init__(
         self,
         ledger: Ledger,
-        results: Results,
+        branches: Branches,
         database: Database,
-        queues: Queues,
-        sources: Sources,
-        landing: Landing,
-        own: PoolInfo,
-        wake_own: Callable[[], object],
-        *,
-        keeps_sessions: bool,
+        pool: Pool,
+        terms: Terms,
+        token: anvil.CancelToken,
     ) -> None:
-        self._landing, self._keeps_sessions = landing, keeps_sessions
+        self._ledger, self._database, self._terms, self._token = ledger, database, terms, token
+        self._pool, self._own = pool, pool.info
+        self._tables, self._queues = BatchTables(database, ledger.id), Workflows(database, ledger.id)
+        self._sources = Sources(ledger.out.sources, self._tables, token)
+        self._landing = Landing(ledger, self._sources, pool.options.settings, branches, token)
         # A check or a repair must not wait behind many jobs.
-        self._ahead = 0 if database.is_shared else own.jobs // 4 if ledger.planned_branches() else AHEAD
-        self.halt: str | None = None  # Why no more jobs start.
-        self._ledger, self._results, self._database = ledger, results, database
-        self._queues, self._sources = queues, sources
-        self._own, self._wake_own = own, wake_own
+        self._ahead = 0 if database.is_shared else self._own.jobs // 4 if ledger.planned_branches() else AHEAD
+        self._halt: str | None = None  # Why no more jobs start.
         self._others: dict[str, PoolInfo] = {}
         self._mismatched: set[str] = set()
         self._sent: dict[str, _Sent] = {}  # By session.
         self._cancelled: set[str] = set()  # Sessions whose workflow waits to be resumed.
-        self._misfires = Misfires()
+        self._misfires = Counter[str]()  # By queue.
+        self._resting_until: dict[str, float] = {}
         self._survey_at = self._trust_until = 0.0
 
-    @property
-    def is_over(self) -> bool:
-        return not self._ledger.left or bool(self.halt and not self._sent and not self.is_busy)
+    def run(self, show: Callable[[int], object]) -> str | None:
+        """Returns why it stopped, if that was early. ``show`` is often told how many jobs are running."""
+        pool = self._pool
+        self._token.on_cancel(pool.news.set)
+        self._tables.publish(self._terms, self._ledger.spent)
+        self._reconcile()
+        if pool.options.processes:
+            self._database.create_queue(self._own, pool.options.processes)
+        pool.begin()
+        with contextlib.suppress(anvil.CancelledError):
+            self._follow(show)
+        pool.close()
+        with contextlib.suppress(anvil.CancelledError, *OutageError):  # The next run collects the rest.
+            self._take_back(list(self._sent))  # Workers elsewhere stop these, and keep their sessions.
+            self._collect()
+            self._survey()
+            self._ledger.commit()
+            self._database.drop_pool(self._own.queue)
+            self._tables.drop_sources()
+        if self._token.cancelled:
+            return "Stopped. The same command goes on from here."
+        return pool.failure or self._halt
 
-    @property
-    def is_busy(self) -> bool:
-        return self._landing.is_busy
+    def _follow(self, show: Callable[[int], object]) -> None:
+        is_cut_off = False
+        while not (self._token.cancelled or self._pool.failure):
+            self._pool.news.clear()
+            try:
+                if is_cut_off:
+                    self._reconcile(after_outage=True)
+                    is_cut_off = False
+                self._step()
+            except OutageError as error:
+                if not self._database.is_shared:
+                    raise
+                if not is_cut_off:
+                    logger.warning("%s. Waiting for it.", self._database.explain(error).rstrip("."))
+                is_cut_off = True
+                self._token.wait(1)
+                continue
+            if not self._ledger.left or (self._halt and not self._sent and not self._landing.is_busy):
+                return
+            jobs = sum(not sent.trial for sent in self._sent.values())
+            show(min(jobs, sum(pool.jobs for pool in self._pools)))
+            if len(self._sent) > self._own.jobs + AHEAD // 2:  # Workers have enough, so collect many at once.
+                self._token.wait(BACKLOG_SECS)
+            self._pool.news.wait(0 if self._landing.is_busy else POLL_SECS)
 
-    @property
-    def running(self) -> int:
-        return min(
-            sum(not sent.trial for sent in self._sent.values()), sum(pool.jobs for pool in self._pools)
-        )
-
-    @property
-    def has_backlog(self) -> bool:
-        """Whether the batch's own workers have enough to go on with for a while."""
-        return len(self._sent) > self._own.jobs + AHEAD // 2
-
-    def reconcile(self, *, after_outage: bool = False) -> None:
+    def _reconcile(self, *, after_outage: bool = False) -> None:
         """Take up what is in the queues. Jobs that living workers have are left with them."""
         if after_outage:  # The pools have been cut off too.
             self._trust_until = time.monotonic() + SILENCE_SECS
@@ -122,11 +153,11 @@ class Coordinator:
         self._queues.delete(strays)
         self._queues.cancel(unplanned)
         self._take_back(lost)
-        self.collect()
+        self._collect()
         self._ledger.arrange(self._sent)
 
-    def step(self) -> None:
-        self.collect()
+    def _step(self) -> None:
+        self._collect()
         if time.monotonic() > self._survey_at:
             self._survey()
             living = {pool.queue for pool in self._pools}
@@ -134,20 +165,11 @@ class Coordinator:
         if stale := self._landing.advance():
             self._take_back([session for session, sent in self._sent.items() if sent.trial in stale])
         for pool in self._pools:
-            if not self._misfires.is_resting(pool.queue):
+            if not self._is_resting(pool.queue):
                 self._feed(pool)
         self._ledger.commit()
 
-    def withdraw(self) -> None:
-        """End the run. Workers elsewhere stop its jobs, and keep their sessions for the next."""
-        self._take_back(list(self._sent))
-        self.collect()
-        self._survey()
-        self._ledger.commit()
-        self._queues.drop(self._own.queue)
-        self._database.drop_sources(self._ledger.id)
-
-    def collect(self) -> None:
+    def _collect(self) -> None:
         ended = []
         for session, outcome in self._queues.outcomes(self._sent):
             ended.append(session)
@@ -157,34 +179,45 @@ class Coordinator:
                 continue
             self._record(sent.key, outcome)
             if sent.queue in self._others and sum(pool.jobs > 0 for pool in self._pools) > 1:
-                self._misfires.note(sent.queue, outcome)
+                self._count_misfire(sent.queue, outcome)
         self._ledger.commit()
         self._queues.delete(ended)
 
     @property
     def _pools(self) -> list[PoolInfo]:
-        """Its own is fed last, to leave it room for the jobs that only it can run."""
+        """The living pools. The batch's own is fed last, to leave it room for jobs that only it can run."""
         return [*self._others.values(), self._own]
+
+    def _count_misfire(self, queue: str, outcome: Outcome) -> None:
+        """Rest a pool whose jobs keep failing before the model has answered.
+
+        A worker that lacks a key fails each job at once, so it would be given nearly all of them.
+        """
+        if outcome.status == "pending":
+            return
+        is_misfire = outcome.report["stop_reason"] == "error" and not outcome.report["usage"]["input_tokens"]
+        self._misfires[queue] = self._misfires[queue] + 1 if is_misfire else 0
+        if self._misfires[queue] >= MAX_MISFIRES and not self._is_resting(queue):
+            self._resting_until[queue] = time.monotonic() + REST_SECS
+            logger.warning("A worker keeps failing jobs at their start. It gets none for %s s.", REST_SECS)
+
+    def _is_resting(self, queue: str) -> bool:
+        return time.monotonic() < self._resting_until.get(queue, 0)
 
     def _record(self, key: str, outcome: Outcome) -> None:
         if (entry := self._ledger.entry(key)) is None:
             return
         report, notes, now = outcome.report, entry.notes, time.time()
-        session = report["session_id"]
-        self._results.note_news()
-        if session:
-            self._ledger.note_usage(
-                key, outcome.attempt or session, msgspec.convert(report["usage"], anvil.Usage)
-            )
+        if session := report["session_id"]:
+            usage = msgspec.convert(report["usage"], anvil.Usage)
+            self._ledger.note_usage(key, outcome.attempt or session, usage)
         if outcome.worker and not outcome.untouched:
-            notes.worker = outcome.worker
-            notes.spans.append(
-                Span("repair" if notes.repair else "work", round(now - outcome.seconds, 3), round(now, 3))
-            )
+            span = Span("repair" if notes.repair else "work", round(now - outcome.seconds, 3), round(now, 3))
+            notes.worker, notes.spans = outcome.worker, [*notes.spans, span]
         if outcome.status == "pending":
             self._ledger.save(entry)
             self._ledger.take_back(key, report if session else None, untouched=outcome.untouched)
-            self.halt = self.halt or outcome.halt
+            self._halt = self._halt or outcome.halt
             return
         if outcome.transcript:
             self._keep_transcript(entry, session, outcome.cwd, outcome.transcript)
@@ -192,14 +225,14 @@ class Coordinator:
         if entry.job.branch:
             self._landing.receive(entry, outcome)
         else:
-            self._results.keep_patch(entry, outcome)
-            self._results.finish(entry, outcome.status)
+            keep_patch(self._ledger.out, entry, outcome)
+            self._ledger.finish(entry, outcome.status)
 
     def _keep_transcript(self, entry: Entry, session: str, cwd: str, data: bytes) -> None:
         """Keep it for a repair, which any worker may make, and for ``anvil show`` on this machine."""
         if entry.job.branch:
             self._ledger.keep_transcript(entry.key, data)
-        if self._keeps_sessions and entry.machine != self._own.machine:
+        if self._terms.keeps_sessions and entry.machine != self._own.machine:
             try:
                 transcripts.adopt(session, cwd, without_secrets(entry.job.prompt), data)
             except anvil.AnvilError as error:
@@ -208,25 +241,18 @@ class Coordinator:
     def _survey(self) -> None:
         """Find out which pools live, and what has been spent."""
         self._survey_at = time.monotonic() + SURVEY_SECS
-        self._ledger.spent = self._database.spend(self._ledger.id, 0)
-        for session, attempt, usage in self._database.take_usage(self._ledger.id):
+        self._ledger.spent = self._tables.spend(0)
+        for session, attempt, usage in self._tables.take_usage():
             self._ledger.note_usage(self._ledger.key_of(session) or "", attempt, usage)
-            self._results.note_news()
         others = {}
         for pool, version, is_alive in self._database.pools() if self._database.is_shared else ():
             if not is_alive and time.monotonic() > self._trust_until:
                 if pool.queue in self._others:
-                    held = (
-                        self._ledger.entry(sent.key)
-                        for sent in self._sent.values()
-                        if sent.queue == pool.queue
-                    )
-                    names = ", ".join(entry.job.name for entry in held if entry) or "none"
-                    logger.warning(
-                        "A worker has been silent for %s s. Others take its jobs: %s", SILENCE_SECS, names
-                    )
-                self._queues.drop(pool.queue)
-                self._database.forget_pool(pool.queue)
+                    keys = (sent.key for sent in self._sent.values() if sent.queue == pool.queue)
+                    names = ", ".join(entry.job.name for entry in map(self._ledger.entry, keys) if entry)
+                    silent = f"A worker has been silent for {SILENCE_SECS} s."
+                    logger.warning("%s Others take its jobs: %s", silent, names or "none")
+                self._database.drop_pool(pool.queue)
             elif version == anvil.__version__:
                 others[pool.queue] = pool
             elif version not in self._mismatched:
@@ -235,7 +261,7 @@ class Coordinator:
         self._others = others
 
     def _take_back(self, sessions: Collection[str]) -> None:
-        """Those that have ended meanwhile stay, to be collected."""
+        """Take jobs and trials from their workers. Those that have ended meanwhile stay, to be collected."""
         untouched = []
         for workflow in self._queues.cancel(sessions):
             session, was_claimed = session_of(workflow), workflow.executor_id is not None
@@ -251,11 +277,12 @@ class Coordinator:
         self._ledger.commit()
 
     def _feed(self, pool: PoolInfo) -> None:
-        room = pool.jobs - sum(sent.queue == pool.queue for sent in self._sent.values())
-        room, assignments = room + self._ahead, list[Assignment]()
+        room = pool.jobs + self._ahead - sum(sent.queue == pool.queue for sent in self._sent.values())
+        assignments: list[Assignment] = []
         while len(assignments) < room and (trial := self._landing.next_trial()):
             assignments += self._assign_trial(*trial, pool)
-        if (room := 0 if self.halt else room - len(assignments)) <= 0 and not assignments:
+        room = 0 if self._halt else room - len(assignments)
+        if room <= 0 and not assignments:
             return
         is_here = pool.machine == self._own.machine
         # An interrupted job waits for a pool that has its session, while there is one.
@@ -272,10 +299,10 @@ class Coordinator:
             self._cancelled -= resumed
             self._queues.resume(pool.queue, [each for each in assignments if each.session in resumed])
             self._queues.enqueue(pool.queue, [each for each in assignments if each.session not in resumed])
-            self._wake_own()
+            self._pool.wake()
 
     def _assign(self, entry: Entry, pool: PoolInfo) -> list[Assignment]:
-        """Empty if the job fails before it can start."""
+        """Return the job's one assignment, or none if it fails before it can start."""
         job, notes, commit, origin, share = entry.job, entry.notes, None, None, pool is not self._own
         try:
             if job.cwd and entry.machine not in (None, pool.machine):
@@ -283,9 +310,8 @@ class Coordinator:
             if job.branch:
                 branch = self._landing.branch(job).notes
                 commit = notes.start = notes.start or (branch.tip if job.needs else branch.base)
-                origin = self._landing.origin(
-                    job, notes.repair.draft if notes.repair else commit, share=share
-                )
+                latest = notes.repair.draft if notes.repair else commit
+                origin = self._landing.origin(job, latest, share=share)
             elif job.repo:
                 commit = self._sources.commit(job.repo, job.revision or "HEAD")
                 origin = self._sources.origin(job.repo, commit, job.name, share=share)
@@ -300,8 +326,7 @@ class Coordinator:
             if transcript:  # The stored session is about to grow.
                 self._ledger.keep_transcript(entry.key, transcript)
         self._sent[session] = _Sent(entry.key, pool.queue)
-        self._results.note_news()
-        wants = bool(job.branch) or (self._keeps_sessions and pool.machine != self._own.machine)
+        wants = bool(job.branch) or (self._terms.keeps_sessions and pool.machine != self._own.machine)
         return [
             Assignment(self._ledger.id, session, job, commit, origin, None, notes.repair, transcript, wants)
         ]
@@ -315,27 +340,3 @@ class Coordinator:
             return []
         self._sent[name := f"{TRIAL}{uuid.uuid4()}"] = _Sent("", pool.queue, key)
         return [Assignment(self._ledger.id, name, job, commit, origin, command)]
-
-
-class Misfires:
-    """Counts, for each queue, the jobs in a row that failed before the model had answered.
-
-    A worker that lacks a key fails each job at once, so it would be given nearly all of them.
-    """
-
-    def __init__(self) -> None:
-        self._streaks = Counter[str]()
-        self._resting_until: dict[str, float] = {}
-
-    def note(self, queue: str, outcome: Outcome) -> None:
-        if outcome.status == "pending":
-            return
-        report = outcome.report
-        is_misfire = report["stop_reason"] == "error" and not report["usage"]["input_tokens"]
-        self._streaks[queue] = self._streaks[queue] + 1 if is_misfire else 0
-        if self._streaks[queue] >= IN_A_ROW and not self.is_resting(queue):
-            self._resting_until[queue] = time.monotonic() + REST_SECS
-            logger.warning("A worker keeps failing jobs at their start. It gets none for %s s.", REST_SECS)
-
-    def is_resting(self, queue: str) -> bool:
-        return time.monotonic() < self._resting_until.get(queue, 0)

@@ -1,25 +1,21 @@
-"""``--push`` and ``--after-push``.
-
-Each step is noted in the ledger before it starts, so a kill repeats none.
-"""
+"""``--push`` and ``--after-push``. Each step is noted in the ledger first, so a kill repeats none."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import anvil
-from anvil.batch.branch import Branch
-from anvil.batch.database_url import environ_without
-from anvil.batch.folders import OutFolder
-from anvil.batch.ledger import Ledger
-from anvil.batch.notes import BranchNotes
-from anvil.batch.options import PoolOptions
-from anvil.batch.remotes import GIT_SECS, Remote
-from anvil.batch.sources import copy_repository
+from anvil.batch.branch import Branch, Branches
+from anvil.batch.git import GIT_SECS, Remote, copy_repository
+from anvil.batch.ledger import BranchNotes, Ledger
+from anvil.batch.options import PoolOptions, environ_without
 from anvil.cli.terminal import complain
 from anvil.config.app_dirs import AppDirs
 from anvil.core.redaction import Redactor
@@ -32,22 +28,36 @@ _AGAIN = "--retry-after-push runs it again."
 
 
 class Delivery:
-    """Pushes the branches of one batch. ``command`` is run after each push."""
+    """Delivers the branches of one batch, as its flags ask."""
 
     def __init__(
-        self,
-        out: OutFolder,
-        ledger: Ledger,
-        command: str | None,
-        options: PoolOptions,
-        token: anvil.CancelToken,
+        self, ledger: Ledger, flags: Mapping[str, Any], options: PoolOptions, token: anvil.CancelToken
     ) -> None:
-        self._out, self._ledger, self._command = out, ledger, command
-        self._options, self._token = options, token
+        self._out, self._ledger, self._options, self._token = ledger.out, ledger, options, token
+        self._flags, self._command = flags, flags.get("after_push", "")
         self._runner = ProcessRunner(environ_without(options.database_url or ""))
 
-    def deliver(self, repo: str, notes: BranchNotes, *, again: bool) -> bool:
-        """Push one branch, say what happened, and return whether all went well. Raises ``CancelledError``."""
+    def deliver(self, branches: Branches) -> bool:
+        """Push the branches, or without ``--push`` say where they are. Returns whether all went well."""
+        moved = [(repo, notes) for (repo, _), notes in branches.items() if notes.tip != notes.base]
+        if "push" not in self._flags:
+            for _, notes in moved:
+                if notes.tip != notes.pushed:
+                    place = self._out.branches / notes.folder
+                    complain(f"The branch {notes.name} of {notes.repo} is in {place} until --push sends it.")
+            return True
+        if not moved:
+            complain("Nothing was pushed, since no job has made a commit.")
+        try:
+            return all([self._deliver(repo, notes) for repo, notes in moved])  # noqa: C419
+        except anvil.CancelledError:
+            complain("Stopped before every branch was delivered. The same command goes on from here.")
+            return False
+        finally:
+            with contextlib.suppress(OSError):
+                self._out.checkouts.rmdir()
+
+    def _deliver(self, repo: str, notes: BranchNotes) -> bool:
         branch, name = Branch(self._out.branches, notes, self._token), f"{notes.name} to {notes.repo}"
         try:
             if notes.tip not in (notes.base, notes.pushed):
@@ -59,12 +69,12 @@ class Delivery:
             return False
         if not (self._command and notes.after_push):
             return True
-        if notes.after_push != "due" and not again:
+        if notes.after_push != "due" and "retry_after_push" not in self._flags:
             fate = "failed" if notes.after_push == "failed" else "may have been cut short"
             complain(f"--after-push {fate} after the push of {name}, and is not run again unasked. {_AGAIN}")
             return False
         try:
-            self._run_command(self._command, repo, branch)
+            self._run_command(repo, branch)
         except anvil.ToolError as error:
             complain(f"--after-push failed after the push of {name}: {error} {_AGAIN}")
         return notes.after_push is None
@@ -120,7 +130,7 @@ class Delivery:
             redact.learn([done.stdout.decode("utf-8-sig", "replace").strip()])
         return redact
 
-    def _run_command(self, command: str, repo: str, branch: Branch) -> None:
+    def _run_command(self, repo: str, branch: Branch) -> None:
         notes, folder = branch.notes, self._out.checkouts / "after-push"
         tree, body = folder / "repo", folder / "body.md"
         log = branch.git.run("log", "-z", "--reverse", "--format=%s%n%b", notes.tip, f"^{notes.base}")
@@ -135,19 +145,13 @@ class Delivery:
         redact = self._redact
         remove(folder)
         try:
-            branch.show_tip()
-            copy_repository(branch.folder, tree / ".git")
-            self._check_out(
-                Git(tree, self._runner, self._token, {"GIT_DIR": str(tree / ".git")}, timeout=GIT_SECS),
-                repo,
-                notes,
-            )
+            self._check_out(branch, repo, tree)
             sections = (f"## {subject}\n\n{text}".strip() + "\n" for subject, text in commits)
             body.write_text(commits[0][1] if len(commits) == 1 else "\n".join(sections), encoding="utf-8")
             notes.after_push = "started"
             self._save(notes)
             done = self._runner.run(
-                shell_argv(command, self._runner.environ),
+                shell_argv(self._command, self._runner.environ),
                 cwd=tree,
                 env={**self._runner.environ, **UNATTENDED, **variables},
                 token=self._token,
@@ -163,11 +167,12 @@ class Delivery:
         if done.code:
             raise anvil.ToolError(f"Its exit code was {done.code}.")
 
-    @staticmethod
-    def _check_out(git: Git, repo: str, notes: BranchNotes) -> None:
-        """Make it look like a clone that has just pushed the branch, which is what ``gh`` and ``glab``
-        expect.
-        """
+    def _check_out(self, branch: Branch, repo: str, tree: Path) -> None:
+        """Make what ``gh`` and ``glab`` expect: a clone that has just pushed the branch."""
+        branch.show_tip()
+        copy_repository(branch.folder, tree / ".git")
+        notes = branch.notes
+        git = Git(tree, self._runner, self._token, {"GIT_DIR": str(tree / ".git")}, timeout=GIT_SECS)
         git.run("config", "core.bare", "false")
         git.run("remote", "add", "--", "origin", repo)
         git.run("update-ref", f"refs/remotes/origin/{notes.name}", notes.tip)

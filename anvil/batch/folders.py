@@ -32,7 +32,7 @@ class OutFolder:
 
 
 def machine_folder() -> Path:
-    """It lies beside the stored sessions."""
+    """Return the folder that all batches and workers of this machine share, beside the stored sessions."""
     folder = AppDirs.find(os.environ).data / "batch"
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(exist_ok=True)
@@ -40,7 +40,7 @@ def machine_folder() -> Path:
 
 
 def machine_id() -> str:
-    """Names the stored sessions that this process reaches. A container's host name would not last."""
+    """Name the stored sessions that this process reaches. A container's host name would not last."""
     path = machine_folder() / "machine"
     with file_lock(path):
         if not path.stat().st_size:
@@ -49,5 +49,5 @@ def machine_id() -> str:
 
 
 def worker_scratch() -> Path:
-    """For the checkouts and sources of ``anvil worker``."""
+    """Return the folder for the checkouts and sources of ``anvil worker``."""
     return AppDirs.find(os.environ).cache / "batch"

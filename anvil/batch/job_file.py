@@ -99,7 +99,7 @@ def is_url(repo: str) -> bool:
 
 
 def read_jobs(path: Path, default_cwd: str | None, branch: str | None = None) -> Iterator[tuple[str, Job]]:
-    """Each job with absolute paths, and the key of its id and content. Raises ``UsageError``."""
+    """Yield each job with absolute paths, after the key of its id and content. Raises ``UsageError``."""
     reader = _LineReader(path.absolute().parent, default_cwd, branch)
     try:
         with open(path, "rb") as file:
@@ -118,13 +118,11 @@ def read_jobs(path: Path, default_cwd: str | None, branch: str | None = None) ->
 
 class _LineReader:
     def __init__(self, folder: Path, default_cwd: str | None, branch: str | None) -> None:
-        self._branch = branch
+        self._folder, self._default_cwd, self._branch = folder, default_cwd, branch
         self._needs: dict[JobId, tuple[JobId, ...]] = {}
         self._branch_of: dict[JobId, tuple[str, str]] = {}
         self._follows: dict[JobId, JobId] = {}  # The job that lands just before each.
         self._last_on: dict[tuple[str, str], tuple[JobId, str]] = {}  # With its revision.
-        self._folder = folder
-        self._default_cwd = default_cwd
         self._lines_by_id: dict[JobId, int] = {}
         self._last_schema: tuple[object, dict[str, Any]] | None = None  # Checking one takes milliseconds.
 

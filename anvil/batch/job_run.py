@@ -4,7 +4,7 @@ All of it may be run again after a kill. The session is made last, so one that e
 had its setup, and ``session.resume()`` repeats no call.
 
 A setup that kills its worker, as by using up the memory, would be run again for ever, and take the jobs
-beside it along. So each start is counted in a file that only a kill leaves behind.
+beside it along. So its starts are counted.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,53 +27,41 @@ from msgspec.structs import replace
 import anvil
 from anvil.batch import transcripts
 from anvil.batch.checkout import Checkout
-from anvil.batch.database import Database
 from anvil.batch.folders import machine_folder
-from anvil.batch.messages import Assignment, Origin, Outcome, Terms, without_a_result
-from anvil.batch.meter import BatchMeter
-from anvil.batch.remotes import with_config
-from anvil.batch.sources import Downloads, source_name
+from anvil.batch.git import with_config
+from anvil.batch.job_context import JobContext
+from anvil.batch.messages import Assignment, Origin, Outcome, without_a_result
+from anvil.batch.sources import source_name
 from anvil.cli.result_json import error_of, result_json
 from anvil.cli.terminal import was_logged
 from anvil.core.cancel_token import CancelSource
 from anvil.core.redaction import secrets_in
+from anvil.locks import acquired
 from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 from anvil.workspace.removal import remove
+
+logger = logging.getLogger("anvil")
 
 ALONE_AFTER_KILLS = 2
 MAX_KILLS = 5
 OUTPUT_BYTES = 4000
-
-_suspect = threading.Lock()  # Setups that may be to blame run one at a time, so that the others are cleared.
-logger = logging.getLogger("anvil")
-
 BUSY_SECS = 5
 
-
-class JobContext(msgspec.Struct, frozen=True, kw_only=True):
-    """What the jobs of one run of a batch share in a worker process."""
-
-    terms: Terms
-    runtime: anvil.Runtime
-    meter: BatchMeter
-    checkouts: Path
-    downloads: Downloads
-    for_trials: Callable[[], anvil.Runtime]  # It stores no sessions.
+_SESSION_OPTIONS = ("model", "check", "attempts", "max_turns", "max_cost_usd", "env")
+_suspect = threading.Lock()  # Setups that may be to blame run one at a time, so that the others are cleared.
 
 
 class JobRun:
     """One worker's go at a job. Another thread may ``stop`` it, which leaves it pending."""
 
     def __init__(self, assignment: Assignment, context: JobContext) -> None:
-        self._job, self._commit, self._context = assignment.job, assignment.commit or "", context
-        self._session_id = assignment.session
-        self._assignment, self._repair = assignment, assignment.repair
-        self._runner = ProcessRunner(context.runtime.environ | (assignment.job.env or {}))
-        context.runtime.redact.learn(
-            each for each in secrets_in(assignment.job.env or {}) if not os.path.exists(each)
-        )
+        self._assignment, self._context, self._runtime = assignment, context, context.runtime
+        self._job, self._commit, self._repair = assignment.job, assignment.commit or "", assignment.repair
+        self._session_id = self._attempt = assignment.session
+        env = assignment.job.env or {}
+        self._runner = ProcessRunner(self._runtime.environ | env)
+        self._runtime.redact.learn(each for each in secrets_in(env) if not os.path.exists(each))
         self._session: anvil.Session | None = None
-        self._attempt = assignment.session
         self._used_before = self._reported = anvil.Usage()
         self._cancel = CancelSource()
         self._timed_out: str | None = None
@@ -84,68 +72,31 @@ class JobRun:
 
     def run(self) -> Outcome:
         began = time.monotonic()
-        outcome = self._try_commit(self._assignment.trial) if self._assignment.trial else self._run()
-        # All that a batch keeps of a job leaves here. A patch keeps its bytes.
-        redacted = self._context.runtime.redact.value(replace(outcome, patch=None))
-        has_ended = self._session and outcome.status != "pending"
+        outcome = self._run()
+        has_transcript = self._session and outcome.status != "pending" and self._assignment.wants_transcript
         return replace(
-            redacted,
+            # All that a batch keeps of a job leaves here. A patch keeps its bytes.
+            self._runtime.redact.value(replace(outcome, patch=None)),
             patch=outcome.patch,
             attempt=self._attempt,
             worker=f"{socket.gethostname()}:{os.getppid()}",
             seconds=time.monotonic() - began,
-            transcript=transcripts.export(self._session_id)
-            if has_ended and self._assignment.wants_transcript
-            else None,
+            transcript=transcripts.export(self._session_id) if has_transcript else None,
             cwd=str(self._folder),
         )
 
-    def report_usage(self, database: Database) -> None:
-        """Say what the job has used so far, so that it counts even if this worker dies.
-
-        Any thread may call it.
-        """
+    def report_usage(self) -> None:
+        """Say what the job has used so far, so that it counts even if this worker dies. For any thread."""
         if self._session and (used := self._session.usage) != self._reported:
             before = self._used_before
-            counts = (getattr(used, name) - getattr(before, name) for name in _TOKENS)
-            dollars = used.cost_usd and round(used.cost_usd - (before.cost_usd or 0), 12)
-            usage = anvil.Usage(**dict(zip(_TOKENS, counts, strict=True)), cost_usd=dollars)
-            database.put_usage(self._assignment.batch, self._assignment.session, self._attempt, usage)
+            usage = anvil.Usage(
+                used.input_tokens - before.input_tokens,
+                used.cached_tokens - before.cached_tokens,
+                used.output_tokens - before.output_tokens,
+                used.cost_usd and round(used.cost_usd - (before.cost_usd or 0), 12),
+            )
+            self._context.tables.put_usage(self._assignment.session, self._attempt, usage)
             self._reported = used
-
-    def _try_commit(self, command: str) -> Outcome:
-        """Run a check as a session would, but in a checkout that no model has touched."""
-        try:
-            with self._time_limit(), contextlib.closing(self._runner.background):
-                self._check_out()
-                try:
-                    self._set_up()
-                except anvil.ToolError as error:  # The commit may have broken it.
-                    check = anvil.CheckResult(str(self._job.setup), "failed", _printable(error))
-                else:
-                    runtime = self._context.for_trials()
-                    with runtime.new_session(self._folder, check=command, env=self._job.env or {}) as session:
-                        check = session.check(self._cancel.token)
-        except anvil.CancelledError:
-            return without_a_result("failed" if self._timed_out else "pending", self._timed_out)
-        except (anvil.AnvilError, OSError) as error:
-            return without_a_result("failed", _printable(error))
-        finally:
-            remove(self._folder.parent)
-        return Outcome("done", {"check": msgspec.to_builtins(check)})
-
-    def _run(self) -> Outcome:
-        meter = self._context.meter
-        if self._cancel.token.cancelled or meter.is_exhausted():
-            return replace(without_a_result("pending", None), untouched=True, halt=meter.halt)
-        try:
-            with self._time_limit(), contextlib.closing(self._runner.background):
-                result = self._converse()
-        except anvil.CancelledError:
-            return without_a_result("failed" if self._timed_out else "pending", self._timed_out)
-        except (anvil.AnvilError, OSError) as error:
-            return without_a_result("failed", _printable(error))
-        return self._outcome(result)
 
     def clean_up(self) -> None:
         """Call it once an outcome other than pending is safe in the database."""
@@ -153,9 +104,38 @@ class JobRun:
             self._checkout.discard()
         if not self._context.terms.keeps_sessions:
             try:
-                self._context.runtime.delete_session(self._session_id)
+                self._runtime.delete_session(self._session_id)
             except anvil.AnvilError as error:  # The job's outcome stands.
                 logger.warning("Job %s: %s", self._job.name, error)
+
+    def _run(self) -> Outcome:
+        meter, trial = self._context.meter, self._assignment.trial
+        if not trial and (self._cancel.token.cancelled or meter.is_exhausted()):
+            return replace(without_a_result("pending", None), untouched=True, halt=meter.halt)
+        try:
+            with self._time_limit(), contextlib.closing(self._runner.background):
+                if trial:
+                    return Outcome("done", {"check": msgspec.to_builtins(self._check_commit(trial))})
+                result = self._converse()
+        except anvil.CancelledError:
+            return without_a_result("failed" if self._timed_out else "pending", self._timed_out)
+        except (anvil.AnvilError, OSError) as error:
+            return without_a_result("failed", _printable(error))
+        finally:
+            if trial:
+                remove(self._folder.parent)
+        return self._outcome(result)
+
+    def _check_commit(self, command: str) -> anvil.CheckResult:
+        """Run a check as a session would, but in a checkout that no model has touched."""
+        self._check_out()
+        try:
+            self._set_up()
+        except anvil.ToolError as error:  # The commit may have broken it.
+            return anvil.CheckResult(str(self._job.setup), "failed", _printable(error))
+        runtime = self._context.runtime_for_trials()
+        with runtime.new_session(self._folder, check=command, env=self._job.env or {}) as session:
+            return session.check(self._cancel.token)
 
     def _converse(self) -> anvil.Result:
         with self._reopen() or self._begin() as session:
@@ -166,14 +146,11 @@ class JobRun:
             reply = self._resume_or_prompt(session)
             self._cancel.token.on_cancel(reply.cancel)
             for event in reply:
-                if isinstance(event, anvil.PermissionRequested):
-                    session.answer(event.request_id, "unattended")
-                elif (
-                    isinstance(event, anvil.Notice)
-                    and event.level == "warning"
-                    and not was_logged(event.text)
-                ):
-                    logger.warning("Job %s: %s", self._job.name, event.text)
+                match event:
+                    case anvil.PermissionRequested():
+                        session.answer(event.request_id, "unattended")
+                    case anvil.Notice(level="warning") if not was_logged(event.text):
+                        logger.warning("Job %s: %s", self._job.name, event.text)
             try:
                 return reply.result()
             except anvil.PromptError as error:
@@ -183,9 +160,7 @@ class JobRun:
         text, is_new = self._job.prompt, False
         if repair := self._repair:
             opening = f"Your change did not land. This is repair {repair.number}, in "
-            said = [
-                str(event.content) for event in session.history() if isinstance(event, anvil.PromptStarted)
-            ]
+            said = [str(each.content) for each in session.history() if isinstance(each, anvil.PromptStarted)]
             is_new = not (said and opening in said[-1])
             text = ("" if said else f"{text}\n\n") + f"{opening}{session.cwd}.\n\n{repair.message}"
         if not is_new:
@@ -196,22 +171,21 @@ class JobRun:
         return session.prompt(text, response_schema=schema)
 
     def _reopen(self) -> anvil.Session | None:
-        runtime = self._context.runtime
+        """Return the job's stored session, unless it has none here or its checkout is gone."""
         try:
             session = self._load_when_free()
         except anvil.UnknownSessionError:
             return None
         except anvil.UsageError:
-            if any(s.id == self._session_id and os.path.isdir(s.cwd) for s in runtime.list_sessions()):
+            if any(s.id == self._session_id and os.path.isdir(s.cwd) for s in self._runtime.list_sessions()):
                 raise
             if self._job.repo and not self._folder.is_dir():
                 self._start_over()
                 return None
             session = self._load_when_free(self._folder)  # Its folder has moved, with the batch's.
         if self._job.repo:
-            if not (checkout := self._checkout_at(session.cwd)).is_ready(
-                self._repair.number if self._repair else 0
-            ):
+            checkout = Checkout(session.cwd, self._runtime.environ)
+            if not checkout.is_ready(self._repair.number if self._repair else 0):
                 session.close()
                 self._start_over()
                 return None
@@ -220,12 +194,9 @@ class JobRun:
         return session
 
     def _start_over(self) -> None:
-        """What the session did went with its checkout.
-
-        A repair goes back to the records that came with it.
-        """
+        """Drop a session whose work went with its checkout. A repair has the records that came with it."""
         if not self._assignment.transcript:
-            self._context.runtime.delete_session(self._session_id)
+            self._runtime.delete_session(self._session_id)
 
     @property
     def _folder(self) -> Path:
@@ -235,11 +206,11 @@ class JobRun:
         return Path(self._job.cwd or "")
 
     def _load_when_free(self, cwd: Path | None = None) -> anvil.Session:
-        """A worker that has lost the job lets go of the session soon, unless it is frozen."""
+        """Wait for a worker that has lost the job to let go of the session. A frozen one never does."""
         deadline = time.monotonic() + BUSY_SECS
         while True:
             with contextlib.suppress(anvil.BusyError):
-                return self._context.runtime.load_session(self._session_id, cwd, **self._options())
+                return self._runtime.load_session(self._session_id, cwd, **self._options())
             if self._job.repo and time.monotonic() > deadline:
                 self._session_id = str(uuid.uuid5(uuid.UUID(self._session_id), "taken over"))
                 deadline = time.monotonic() + BUSY_SECS
@@ -247,7 +218,7 @@ class JobRun:
             self._cancel.token.raise_if_cancelled()
 
     def _begin(self) -> anvil.Session:
-        runtime, cwd, repair = self._context.runtime, self._folder, self._repair
+        runtime, cwd, repair = self._runtime, self._folder, self._repair
         if self._job.repo:
             self._check_out()
         if not cwd.is_dir():
@@ -262,7 +233,7 @@ class JobRun:
         return runtime.new_session(cwd, id=self._session_id, **self._options())
 
     def _check_out(self) -> None:
-        downloads, self._checkout = self._context.downloads, self._checkout_at(self._folder)
+        downloads, self._checkout = self._context.downloads, Checkout(self._folder, self._runtime.environ)
         origin = self._assignment.origin or Origin(source_name(str(self._job.repo)))
         more = downloads.commits(origin.branch, origin.packed) if origin.packed else None
         source = downloads.repository(origin.source)
@@ -270,19 +241,30 @@ class JobRun:
         self._checkout.fill(origin.submodules, downloads.repository)
 
     def _set_up(self) -> None:
-        """Only the setup is told of the repository, which Git LFS needs.
-
-        It can fetch from there, and not push.
-        """
-        if setup := self._job.setup:
-            remote = {"remote.origin.url": str(self._job.repo), "remote.origin.pushurl": os.devnull}
-            env = with_config(self._runner.environ, remote) if self._job.repo else self._runner.environ
-            redact, token = self._context.runtime.redact, self._cancel.token
-            run_setup(setup, self._folder, self._session_id, self._runner, env, redact, token)
+        """Run the job's setup. What it leaves running stays with the runner."""
+        if not self._job.setup:
+            return
+        env, token = self._runner.environ, self._cancel.token
+        if self._job.repo:  # Git LFS needs to know it. Only the setup is told, and it cannot push there.
+            env = with_config(env, {"remote.origin.url": self._job.repo, "remote.origin.pushurl": os.devnull})
+        with _counted(machine_folder() / f"setup-{self._session_id}", token):
+            done = self._runner.run(
+                shell_argv(self._job.setup, env),
+                cwd=self._folder,
+                env={**env, **UNATTENDED},
+                token=token,
+                timeout=math.inf,
+                keep=16 * OUTPUT_BYTES,  # It is cut once more, when its secrets are gone.
+                merge_stderr=True,
+                may_linger=True,
+            )
+        if done.code:
+            output, half = self._runtime.redact(done.stdout.decode(errors="replace")), OUTPUT_BYTES // 2
+            output = output if len(output) <= OUTPUT_BYTES else f"{output[:half]}\n...\n{output[-half:]}"
+            raise anvil.ToolError(f"The setup failed with exit code {done.code}.\n{output}".strip())
 
     def _options(self) -> dict[str, Any]:
-        own = {name: getattr(self._job, name) for name in _SESSION_OPTIONS}
-        given = {name: value for name, value in own.items() if value is not None}
+        given = {name: value for name in _SESSION_OPTIONS if (value := getattr(self._job, name)) is not None}
         quiet = {"lane_text": False, "live_text": False}
         return {**quiet, "undo": not self._job.repo, "around_check": self._checking, **given}
 
@@ -297,17 +279,12 @@ class JobRun:
         patch, change = None, None
         if self._checkout:
             try:
-                patch, change = self._checkout.patch()
-                if leaks := self._checkout.files_that_gain(self._context.runtime.redact.known):
-                    patch, change = None, None  # A patch travels through the database and into the report.
-                    raise anvil.ToolError(f"Its change adds a secret to {', '.join(leaks[:10])}.")
+                patch, change = self._checkout.patch(self._runtime.redact.known)
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None
-        if patch == b"" and any(call.tool in ("write_file", "edit") for call in result.denied):
-            error = (
-                error or "It changed nothing, and its edits were denied. See --permission-mode and --allow."
-            )
+        if patch == b"" and not error and any(call.tool in ("write_file", "edit") for call in result.denied):
+            error = "It changed nothing, and its edits were denied. See --permission-mode and --allow."
         report = result_json(result, self._session_id, error)
         return Outcome("failed" if error else "done", report, patch, change=change)
 
@@ -327,57 +304,21 @@ class JobRun:
         finally:
             timer.cancel()
 
-    def _checkout_at(self, tree: Path) -> Checkout:
-        """Its token is never cancelled, so a job that timed out still gives its patch."""
-        return Checkout(tree, ProcessRunner(self._context.runtime.environ), anvil.CancelToken())
-
-
-_TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
-_SESSION_OPTIONS = ("model", "check", "attempts", "max_turns", "max_cost_usd", "env")
-
 
 def _printable(problem: object) -> str:
     return str(problem).encode(errors="replace").decode()
 
 
-def run_setup(
-    command: str,
-    cwd: Path,
-    session: str,
-    runner: ProcessRunner,
-    env: Mapping[str, str],
-    redact: Callable[[str], str],
-    token: anvil.CancelToken,
-) -> None:
-    """What it leaves running stays with the runner. Raises ``ToolError`` and ``CancelledError``."""
-    with _counted(machine_folder() / f"setup-{session}", token):
-        done = runner.run(
-            shell_argv(command, runner.environ),
-            cwd=cwd,
-            env={**env, **UNATTENDED},
-            token=token,
-            timeout=math.inf,
-            keep=16 * OUTPUT_BYTES,  # It is cut once more, when its secrets are gone.
-            merge_stderr=True,
-            may_linger=True,
-        )
-    if done.code:
-        output, half = redact(done.stdout.decode(errors="replace")), OUTPUT_BYTES // 2
-        output = output if len(output) <= OUTPUT_BYTES else f"{output[:half]}\n...\n{output[-half:]}"
-        raise anvil.ToolError(f"The setup failed with exit code {done.code}.\n{output}".strip())
-
-
 @contextlib.contextmanager
 def _counted(tally: Path, token: anvil.CancelToken) -> Iterator[None]:
+    """Count a setup's start in a file that only a kill leaves behind."""
     kills = tally.stat().st_size if tally.exists() else 0
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(tally.unlink, missing_ok=True)
         if kills >= MAX_KILLS:
             raise anvil.ToolError(f"Its worker process died {kills} times during the setup.")
         if kills >= ALONE_AFTER_KILLS:
-            while not _suspect.acquire(timeout=0.1):
-                token.raise_if_cancelled()
-            cleanup.callback(_suspect.release)
+            cleanup.enter_context(acquired(_suspect, token))
             cleanup.callback(tally.unlink, missing_ok=True)  # Before the next one can kill the process.
         with open(tally, "ab") as file:
             file.write(b"|")

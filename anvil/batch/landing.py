@@ -1,4 +1,4 @@
-"""The merge queue of a batch's branches. It merges, plans and words as that of lanes does.
+"""The merge queue of a batch's branches. It has the merging, the plan of checks and the messages of lanes.
 
 Changes are settled one at a time for each branch, in the file's order. Each becomes a commit on top of those
 ahead of it, and workers check these commits side by side. The very commit that passed then becomes the tip.
@@ -12,21 +12,20 @@ import itertools
 import logging
 import sys
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 import anvil
-from anvil.batch.branch import Branch, new_folder_name
-from anvil.batch.folders import OutFolder
-from anvil.batch.job_file import Job
-from anvil.batch.ledger import Entry, Ledger
+from anvil.batch.branch import Branch, Branches
+from anvil.batch.git import Remote, link_objects, project_name, without_secrets
+from anvil.batch.job_file import Job, file_name
+from anvil.batch.ledger import BranchNotes, Entry, Ledger
 from anvil.batch.messages import Origin, Outcome, Repair, Span
-from anvil.batch.notes import BranchNotes
-from anvil.batch.remotes import Remote, without_secrets
-from anvil.batch.results import Results
-from anvil.batch.sources import Sources, link_objects
+from anvil.batch.results import keep_patch
+from anvil.batch.sources import Sources
 from anvil.changes.merge import OPENING, Conflict, Merged, count_lines
 from anvil.changes.store import Edit
 from anvil.config.settings import Settings
@@ -36,7 +35,7 @@ from anvil.lanes import clashes
 
 logger = logging.getLogger("anvil")
 
-TURN_SECS = 0.5  # After this long, workers are fed before more is merged.
+MERGE_SECS = 0.5  # After this long, workers are fed before more is merged.
 
 
 class Candidate(msgspec.Struct):
@@ -53,52 +52,14 @@ class Candidate(msgspec.Struct):
         return (self.commit, self.check) if self.commit and self.check else None
 
 
-def find_branches(ledger: Ledger) -> dict[tuple[str, str], BranchNotes]:
-    """Match the file's branches with those of earlier runs, and line up done jobs that have a new one."""
-    kept, planned = ledger.branches(), ledger.planned_branches()
-    by_place = {(notes.repo, notes.name): notes for notes in kept}
-    found = {
-        each: notes for each in planned if (notes := by_place.pop((without_secrets(each[0]), each[1]), None))
-    }
-    unclaimed = {notes.folder: notes for notes in by_place.values()}
-    for entry in list(ledger.entries("branch IS NOT NULL AND patch IS NOT NULL")):
-        place = str(entry.job.repo), str(entry.job.branch)
-        for moved in filter(None, map(unclaimed.get, entry.notes.commits)):  # With the file that names it.
-            if place not in found and moved.name == place[1]:
-                found[place], moved.repo = moved, without_secrets(place[0])
-                ledger.save_branch(moved)
-        has_landed = place in found and found[place].folder in entry.notes.commits
-        if entry.status == "done" and not has_landed and ledger.is_chosen(entry.key):
-            entry.status, entry.notes.is_proposed = "pending", True
-            ledger.save(entry)
-    for entry in list(ledger.entries("branch IS NULL AND status = 'pending' AND patch IS NOT NULL")):
-        entry.report = {**(entry.report or {}), "error": None}
-        ledger.finish(entry, "done")  # It only waited for a branch that it no longer has.
-    for place, notes in found.items():
-        job = next(ledger.entries("repo = ? AND branch = ?", *place, limit=1)).job
-        if (job.revision or "HEAD") != notes.revision and notes.tip != notes.base:
-            raise anvil.UsageError(
-                f"The branch {notes.name} has commits on top of the revision {notes.revision!r}, but the job "
-                f"{job.name} now names another. Give the jobs another branch."
-            )
-    return found
-
-
 class Landing:
-    """For one thread. It changes the ledger, and its caller commits that."""
+    """Lands jobs on their branches, on one thread. It changes the ledger, and its caller commits that."""
 
     def __init__(
-        self,
-        out: OutFolder,
-        ledger: Ledger,
-        results: Results,
-        sources: Sources,
-        settings: Settings,
-        kept: dict[tuple[str, str], BranchNotes],
-        token: anvil.CancelToken,
+        self, ledger: Ledger, sources: Sources, settings: Settings, kept: Branches, token: anvil.CancelToken
     ) -> None:
         self.is_busy = False  # Whether ``advance`` has more to do at once.
-        self._out, self._ledger, self._results, self._sources = out, ledger, results, sources
+        self._out, self._ledger, self._sources = ledger.out, ledger, sources
         self._settings, self._kept, self._token = settings, kept, token
         self._open: dict[tuple[str, str], Branch] = {}
         self._candidates: dict[tuple[str, str], Candidate] = {}  # By job and parent.
@@ -106,18 +67,16 @@ class Landing:
         self._queue = MergeQueue(settings.max_checks or sys.maxsize)
 
     def branch(self, job: Job) -> Branch:
-        """Raises ``ToolError``.
-
-        A branch on which nothing has happened yet starts from the present revision.
-        """
+        """Open a job's branch, or raise ``ToolError``. An unused one starts from the revision anew."""
         repo, name = place = str(job.repo), str(job.branch)
         if place not in self._open:
             notes, revision = self._kept.get(place), job.revision or "HEAD"
             pending = self._ledger.entries("repo = ? AND branch = ? AND status = 'pending'", *place)
             if not notes or (notes.tip == notes.base and not any(each.notes.start for each in pending)):
                 base = self._sources.commit(repo, revision)
+                folder = f"{file_name(f'{project_name(repo)[:40]}-{name}')}-{uuid.uuid4().hex[:8]}.git"
                 notes = BranchNotes(
-                    folder=notes.folder if notes else new_folder_name(repo, name),
+                    folder=notes.folder if notes else folder,
                     repo=without_secrets(repo),
                     name=name,
                     revision=revision,
@@ -152,15 +111,15 @@ class Landing:
                     return None
             except anvil.ToolError as error:
                 return self._fail(entry, f"Its repair cannot be read: {error}")
-        self._results.keep_patch(entry, outcome)
+        keep_patch(self._out, entry, outcome)
         if outcome.status == "failed":
-            return self._results.finish(entry, "failed")
+            return self._ledger.finish(entry, "failed")
         entry.state, entry.notes.is_proposed, entry.notes.repair = "landing", True, None
         return self._ledger.save(entry)
 
     def advance(self) -> list[Key]:
         """Settle what can be settled, and plan the checks. Returns the running ones that should stop."""
-        deadline, self.is_busy = time.monotonic() + TURN_SECS, False
+        deadline, self.is_busy = time.monotonic() + MERGE_SECS, False
         plans = [self._plan(*place, deadline) for place in self._ledger.planned_branches(landing=True)]
         wanted = [each for row in itertools.zip_longest(*plans) for each in row if each]
         self._on_trial = {each.key: each for each in wanted if each.key}
@@ -182,10 +141,8 @@ class Landing:
             self._queue.record(key, "")
             self._queue.verdicts.pop(key, None)
             return
-        check = outcome.report["check"]
-        self._queue.record(
-            key, msgspec.convert(check, anvil.CheckResult) if check else outcome.report["error"]
-        )
+        check = msgspec.convert(outcome.report["check"], anvil.CheckResult | None)
+        self._queue.record(key, check or outcome.report["error"])
         if candidate := self._on_trial.get(key):
             candidate.span = Span("check", time.time() - outcome.seconds, time.time())
 
@@ -251,7 +208,7 @@ class Landing:
         entry.notes.commits[branch.notes.folder] = candidate.commit
         entry.notes.merged = [without_secrets(guess) for guess in candidate.merged.guesses]
         self._ledger.save_branch(branch.notes)
-        self._results.finish(entry, "done")
+        self._ledger.finish(entry, "done")
         self._ledger.commit()
         branch.show_tip()
         self._forget(entry)
@@ -308,10 +265,9 @@ class Landing:
 
     def _fail(self, entry: Entry, cause: str) -> None:
         entry.report = {**(entry.report or {}), "error": without_secrets(f"Its change did not land. {cause}")}
-        self._results.finish(entry, "failed")
+        self._ledger.finish(entry, "failed")
         self._forget(entry)
 
     def _forget(self, entry: Entry) -> None:
-        self._results.note_news()
         for known in [known for known in self._candidates if known[0] == entry.key]:
             self._queue.verdicts.pop(self._candidates.pop(known).key or (), None)

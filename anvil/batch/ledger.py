@@ -6,21 +6,55 @@ batch's folder. DBOS holds only the jobs that are on their way, so a batch can g
 
 from __future__ import annotations
 
+import logging
 import sqlite3
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 import anvil
+from anvil.batch.folders import OutFolder
 from anvil.batch.job_file import Job, JobId
-from anvil.batch.messages import Status
-from anvil.batch.notes import BranchNotes, JobNotes
+from anvil.batch.messages import Change, Repair, Span, Status
+from anvil.batch.report import cause_of
+
+logger = logging.getLogger("anvil")
 
 FORMAT = 2
+
+
+class JobNotes(msgspec.Struct, omit_defaults=True):
+    """What is kept of a job besides its status, report and patch. It is JSON: a new field needs a default."""
+
+    start: str | None = None  # For a job of a branch, the commit that its checkout is made from.
+    change: Change | None = None  # It describes the patch.
+    worker: str | None = None
+    sent_at: float = 0
+    spans: list[Span] = []
+    is_proposed: bool = False  # Its change waits in the merge queue.
+    repair: Repair | None = None  # What its session has been sent back to do.
+    repairs: int = 0
+    merged: list[str] = []  # The lines of each merge that only the check has judged.
+    commits: dict[str, str | None] = {}  # By the folder of each branch that it has been through.
+
+
+class BranchNotes(msgspec.Struct, kw_only=True):
+    """A branch of the batch. Its ``tip`` is saved together with the job that moved it, so it is the truth."""
+
+    folder: str
+    repo: str
+    name: str
+    revision: str
+    base: str
+    base_branch: str | None
+    tip: str
+    pushed: str | None = None
+    pushing: list[str] = []  # Pushes whose end is unknown.
+    after_push: Literal["due", "started", "failed"] | None = None
+
 
 # A job is 'ready', 'sent' to a queue, 'held' behind another with its cwd, 'waiting' for one that it needs,
 # 'landing' in its branch's merge queue, 'skipped' since a need failed, left 'out' of this run, or 'over'.
@@ -55,14 +89,12 @@ CREATE TABLE IF NOT EXISTS kept.costs (
 CREATE TABLE IF NOT EXISTS kept.branches (folder TEXT PRIMARY KEY, notes BLOB);
 PRAGMA kept.user_version = {FORMAT};
 """
-_ALL = "plan CROSS JOIN jobs USING (key) CROSS JOIN notes USING (key)"
-_ENTRY = "key, job, state, status, iif(starts, machine, NULL), report, patch, notes"
-_HAS_TO_WAIT = (
-    "EXISTS (SELECT 1 FROM needs JOIN plan AS other ON other.id "
-    "= need JOIN jobs AS its ON its.key = other.key "
-    "WHERE needs.key = plan.key AND its.status != 'done')"
-)
+_ENTRIES = """SELECT key, job, state, status, iif(starts, machine, NULL), report, patch, notes
+    FROM plan CROSS JOIN jobs USING (key) CROSS JOIN notes USING (key)"""
+_HAS_TO_WAIT = """EXISTS (SELECT 1 FROM needs JOIN plan AS other ON other.id = need
+    JOIN jobs AS its ON its.key = other.key WHERE needs.key = plan.key AND its.status != 'done')"""
 _IS_PROPOSED = "json_extract(CAST(notes AS TEXT), '$.is_proposed') IS 1"
+_IS_LEFT = "state NOT IN ('over', 'skipped', 'out')"  # This run has still to end it.
 
 
 class Entry(msgspec.Struct):
@@ -79,11 +111,12 @@ class Entry(msgspec.Struct):
 
 
 class Ledger:
-    """For one thread. Changes last once ``commit`` is called."""
+    """The ledger of the batch in ``out``, for one thread. Changes last once ``commit`` is called."""
 
     id: str
 
-    def __init__(self, jobs: Iterable[tuple[str, Job]]) -> None:
+    def __init__(self, out: OutFolder, jobs: Iterable[tuple[str, Job]]) -> None:
+        self.out = out
         self._sql = sqlite3.connect("")
         self._sql.executescript(_PLAN)
         for key, job in jobs:
@@ -96,11 +129,11 @@ class Ledger:
         self.counts = Counter[Status]()
         self.left = 0  # The jobs that this run has still to end.
 
-    def open(self, path: Path) -> None:
+    def open(self) -> None:
         """Take in what earlier runs did."""
-        self._sql.execute("ATTACH ? AS kept", (str(path),))
+        self._sql.execute("ATTACH ? AS kept", (str(self.out.ledger),))
         if self._one("PRAGMA kept.user_version") > FORMAT:
-            raise anvil.UsageError(f"{path} was written by a newer Anvil.")
+            raise anvil.UsageError(f"{self.out.ledger} was written by a newer Anvil.")
         self._sql.executescript(_KEPT)
         if self._one("SELECT id FROM batch") is None:
             self._sql.execute("INSERT INTO batch VALUES (?, 0)", (uuid.uuid4().hex,))
@@ -116,6 +149,11 @@ class Ledger:
         for key, session, report in of_format_1:
             self.note_usage(key, session or key, msgspec.convert(_json(report)["usage"], anvil.Usage))
         self.arrange(())
+
+    @property
+    def version(self) -> int:
+        """A number that grows with every change."""
+        return self._sql.total_changes
 
     def commit(self) -> None:
         self._sql.commit()
@@ -135,7 +173,7 @@ class Ledger:
 
     @spent.setter
     def spent(self, dollars: float) -> None:
-        self._sql.execute("UPDATE batch SET spent = ?", (dollars,))
+        self._sql.execute("UPDATE batch SET spent = :spent WHERE spent != :spent", {"spent": dollars})
 
     def note_usage(self, key: str, attempt: str, usage: anvil.Usage) -> None:
         """Keep what one attempt at a job has used so far. Reports of it may come in any order."""
@@ -154,8 +192,7 @@ class Ledger:
 
     def has(self, column: str) -> bool:
         """Tell whether a job that this run has still to end has a ``cwd``, or a ``repo``."""
-        query = f"SELECT 1 FROM plan WHERE {column} IS NOT NULL AND state NOT IN ('over', 'skipped', 'out')"
-        return bool(self._one(query))
+        return bool(self._one(f"SELECT 1 FROM plan WHERE {column} IS NOT NULL AND {_IS_LEFT}"))
 
     def choose(self, keys: Iterable[str]) -> None:
         """Leave all other jobs out of this run. Call ``arrange`` afterwards."""
@@ -175,9 +212,8 @@ class Ledger:
         """Work out the state of every job, given the sessions that are in a queue now."""
         self._sql.execute(
             "UPDATE plan SET (is_new, state) = (SELECT starts = 0, CASE WHEN status != 'pending' THEN 'over' "
-            f"WHEN NOT is_chosen THEN 'out' WHEN {_IS_PROPOSED} THEN "
-            f"'landing' WHEN {_HAS_TO_WAIT} THEN 'waiting' "
-            "WHEN cwd IS NULL THEN 'ready' ELSE 'held' END "
+            f"WHEN NOT is_chosen THEN 'out' WHEN {_IS_PROPOSED} THEN 'landing' "
+            f"WHEN {_HAS_TO_WAIT} THEN 'waiting' WHEN cwd IS NULL THEN 'ready' ELSE 'held' END "
             "FROM jobs JOIN notes USING (key) WHERE jobs.key = plan.key)"
         )
         self._sql.executemany(
@@ -192,7 +228,7 @@ class Ledger:
 
     def entries(self, condition: str = "1", *values: object, limit: int = -1) -> Iterator[Entry]:
         """Yield the jobs that meet a condition in SQL, in the file's order."""
-        query = f"SELECT {_ENTRY} FROM {_ALL} WHERE {condition} ORDER BY position LIMIT {limit}"
+        query = f"{_ENTRIES} WHERE {condition} ORDER BY position LIMIT {limit}"
         return map(_entry, self._sql.execute(query, values))
 
     def entry(self, key: str) -> Entry | None:
@@ -202,15 +238,14 @@ class Ledger:
     def ready(self, limit: int, *, with_cwd: bool, not_begun_on: Collection[str]) -> list[Entry]:
         """Return the next jobs: first those that were interrupted or sent back, then in the file's order."""
         rows = self._sql.execute(
-            f"SELECT {_ENTRY} FROM {_ALL} WHERE state = 'ready' {'' if with_cwd else 'AND cwd IS NULL'} "
-            "AND NOT (starts AND machine IN (SELECT value FROM json_each(?))) "
-            "ORDER BY is_new, position LIMIT ?",
+            f"{_ENTRIES} WHERE state = 'ready' {'' if with_cwd else 'AND cwd IS NULL'} AND NOT "
+            "(starts AND machine IN (SELECT value FROM json_each(?))) ORDER BY is_new, position LIMIT ?",
             (msgspec.json.encode(list(not_begun_on)).decode(), limit),
         )
         return list(map(_entry, rows))
 
     def send(self, key: str, machine: str) -> str:
-        """Returns the job's session id. Commit before a worker can get it."""
+        """Note that a job goes to a machine, and return its session's id. Commit before a worker gets it."""
         self._sql.execute("UPDATE plan SET state = 'sent' WHERE key = ?", (key,))
         session: str = self._one(
             "UPDATE jobs SET session = coalesce(session, ?), machine = ?, starts = starts + 1 WHERE key = ? "
@@ -220,10 +255,7 @@ class Ledger:
         return session
 
     def key_of(self, session: str, *, unfinished: bool = False) -> str | None:
-        """Find a session's job, in the file or not.
-
-        With ``unfinished``, only if a worker still owes its work.
-        """
+        """Find a session's job, in the file or not. With ``unfinished``, only if a worker still owes it."""
         more = f"AND status = 'pending' AND NOT {_IS_PROPOSED}" if unfinished else ""
         query = f"SELECT key FROM jobs LEFT JOIN notes USING (key) WHERE session = ? {more}"
         key: str | None = self._one(query, session)
@@ -269,11 +301,13 @@ class Ledger:
         self.counts["pending"] -= 1
         self.counts[status] += 1
         self.left -= was_counted
+        if status == "failed" and entry.report:
+            logger.warning("Job %s failed: %s", entry.job.name, cause_of(entry.report["error"], 300))
         if status == "done":
             freed = self._sql.execute(
                 "UPDATE plan SET state = iif(cwd IS NULL, 'ready', 'held') WHERE key IN "
-                "(SELECT key FROM needs WHERE need = ?) AND state = "
-                f"'waiting' AND NOT {_HAS_TO_WAIT} RETURNING cwd",
+                f"(SELECT key FROM needs WHERE need = ?) AND state = 'waiting' AND NOT {_HAS_TO_WAIT} "
+                "RETURNING cwd",
                 (job_id,),
             )
             folders.update(cwd for (cwd,) in freed.fetchall())
@@ -314,8 +348,7 @@ class Ledger:
 
     def lined_up(self, repo: str, branch: str, limit: int) -> list[Entry]:
         """Return the jobs that are next to land on a branch in this run."""
-        condition = "repo = ? AND branch = ? AND state NOT IN ('over', 'skipped', 'out')"
-        return list(self.entries(condition, repo, branch, limit=limit))
+        return list(self.entries(f"repo = ? AND branch = ? AND {_IS_LEFT}", repo, branch, limit=limit))
 
     def keep_transcript(self, key: str, data: bytes) -> None:
         self._sql.execute("REPLACE INTO transcripts VALUES (?, ?)", (key, data))
@@ -346,7 +379,7 @@ class Ledger:
         status = "iif(state = 'skipped', state, status)"
         counted = self._sql.execute(f"SELECT {status}, count(*) FROM plan JOIN jobs USING (key) GROUP BY 1")
         self.counts = Counter(dict(counted))
-        self.left = self._one("SELECT count(*) FROM plan WHERE state NOT IN ('over', 'skipped', 'out')")
+        self.left = self._one(f"SELECT count(*) FROM plan WHERE {_IS_LEFT}")
 
     def _one(self, statement: str, *values: object) -> Any:
         row = self._sql.execute(statement, values).fetchone()
@@ -354,7 +387,7 @@ class Ledger:
 
 
 def _id(job_id: JobId) -> bytes:
-    """To the file, 1 and 1.0 are the same id."""
+    """Encode an id so that 1 and 1.0 are the same, as they are in the file."""
     return msgspec.json.encode(int(job_id) if isinstance(job_id, float) and job_id.is_integer() else job_id)
 
 

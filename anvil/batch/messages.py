@@ -35,9 +35,7 @@ class Submodule(msgspec.Struct, frozen=True):
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """What a checkout is made from: the copy ``source``, and the commits of a ``branch`` as far as
-    ``packed``.
-    """
+    """What a checkout is made from: the copy ``source``, and a ``branch`` as far as the commit ``packed``."""
 
     source: str
     submodules: list[Submodule] = []
@@ -46,10 +44,7 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Repair(msgspec.Struct, frozen=True):
-    """A change that goes back to its session.
-
-    ``draft`` is a commit of it as merged, with any conflict markers.
-    """
+    """A change that goes back to its session. The commit ``draft`` has it as merged, with any markers."""
 
     number: int
     draft: str
@@ -131,6 +126,6 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def without_a_result(status: Status, error: str | None) -> Outcome:
-    """For a job whose prompt has not run."""
+    """Return the outcome of a job whose prompt has not run."""
     report = result_json(anvil.Result("", "error"), None, error)
     return Outcome(status, report | {"stop_reason": None} if status == "pending" else report)

@@ -1,25 +1,29 @@
-"""Checks the flags that ``anvil batch`` and ``anvil worker`` have in common."""
+"""Checks the flags that ``anvil batch`` and ``anvil worker`` share, and hides the database's password."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import math
 import os
+import re
 import sqlite3
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 import msgspec
 
 import anvil
-from anvil.batch.database_url import checked_url
-from anvil.batch.messages import WorkerSpec
 from anvil.cli.launch import launch
 from anvil.config.settings import RUNTIME_OPTIONS, Settings
 from anvil.core.redaction import Redactor
 
+N = TypeVar("N", int, float)
+
 JOBS_FOR_A_PROCESS = 4
 MAX_JOBS = 10_000
+_FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 
 # As in a Git hook, these would lead the Git of every job to the user's repository. DBOS__ leads to its cloud.
 _OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
@@ -34,10 +38,6 @@ class PoolOptions(msgspec.Struct, frozen=True, kw_only=True):
     runtime: dict[str, Any]
     settings: Settings
     redact: Redactor  # It knows the keys of the config, the saved ones and the environment's secrets.
-
-    def worker_spec(self, url: str, queue: str, out: str | None) -> WorkerSpec:
-        each = math.ceil(self.jobs / max(self.processes, 1))
-        return WorkerSpec(database_url=url, queue=queue, options=self.runtime, out=out, jobs=each)
 
 
 def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
@@ -58,8 +58,8 @@ def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
         del os.environ[name]
     url = checked_url(flags["database"]) if "database" in flags else None
     processes = number(flags, "processes", int, 0 if url and flags["command"] == "batch" else 1)
-    processes = 1 if processes is None else int(processes)
-    jobs = int(number(flags, "jobs", int, 1) or JOBS_FOR_A_PROCESS * processes)
+    processes = 1 if processes is None else processes
+    jobs = number(flags, "jobs", int, 1) or JOBS_FOR_A_PROCESS * processes
     runtime, settings = launch(flags)  # So a mistake is one error here, and not one for each job.
     runtime.close()
     if jobs > (most := min(settings.max_sessions * max(processes, 1), MAX_JOBS)):
@@ -74,13 +74,46 @@ def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
     )
 
 
-def number(flags: Mapping[str, Any], name: str, kind: type[float], least: float) -> float | None:
+def number(flags: Mapping[str, Any], name: str, kind: type[N], least: int) -> N | None:
     if name not in flags:
         return None
-    try:
+    with contextlib.suppress(ValueError):
         if least <= (value := kind(flags[name])) < math.inf:
             return value
-    except ValueError:
-        pass
     wanted = "a whole number" if kind is int else "a number"
     raise anvil.UsageError(f"--{name.replace('_', '-')} takes {wanted} of at least {least:g}.")
+
+
+def checked_url(url: str) -> str:
+    """No error quotes the URL. ``PGPASSWORD`` moves into it, so that no job's command inherits that."""
+    scheme, _, rest = url.strip().partition("://")
+    if scheme.lower() not in ("postgresql", "postgres", "postgresql+psycopg"):
+        raise anvil.UsageError(f"--database takes a URL of the form {_FORM}.")
+    if not re.fullmatch(r"([^@/?]*@)?(\[[^]@]*\]|[^@/?:]*)(:\d{1,5})?(/[^@?]*)?(\?[^@]*)?", rest):
+        raise anvil.UsageError(
+            f"--database is not of the form {_FORM}. In a password, write @ as %40, / as %2F and ? as %3F."
+        )
+    url = f"postgresql+psycopg://{rest}"
+    if (password := os.environ.pop("PGPASSWORD", None)) and not _passwords(url):
+        url += f"{'&' if '?' in url else '?'}password={quote(password, safe='')}"
+    return url
+
+
+def without_password(text: str, url: str) -> str:
+    for password in _passwords(url):
+        text = text.replace(password, "***")
+    return text
+
+
+def environ_without(url: str) -> dict[str, str]:
+    """Return the environment without any variable that holds the URL's password."""
+    secrets = [form for each in _passwords(url) for form in (f":{each}@", f"password={each}")]
+    return {
+        name: value for name, value in os.environ.items() if not any(secret in value for secret in secrets)
+    }
+
+
+def _passwords(url: str) -> list[str]:
+    """List the URL's passwords, both quoted and unquoted, the longest first."""
+    written = re.findall(r"://[^@/:]*:([^@]+)@", url) + re.findall(r"[?&]password=([^&]+)", url)
+    return sorted({*written, *map(unquote, written)}, key=len, reverse=True)

@@ -13,26 +13,22 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 import tarfile
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import anvil
+from anvil.batch.database import BatchTables
+from anvil.batch.git import LargeFiles, Remote, object_format, private_git, submodules_of
 from anvil.batch.job_file import is_url
-from anvil.batch.large_files import LargeFiles
 from anvil.batch.messages import Origin, Submodule
-from anvil.batch.remotes import GIT_SECS, Remote
-from anvil.processes.runner import ProcessRunner
-from anvil.workspace.git import NO_SETTINGS, Git
+from anvil.changes.store import ChangeStore
+from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
-
-if TYPE_CHECKING:
-    from anvil.batch.database import Database
 
 logger = logging.getLogger("anvil")
 
@@ -43,43 +39,16 @@ def source_name(repo: str) -> str:
     return hashlib.sha256(repo.encode(errors="replace")).hexdigest()[:32]
 
 
-def private_git(folder: Path, token: anvil.CancelToken) -> Git:
-    """Return Git for a bare repository of the batch's own, with none of the user's settings."""
-    runner = ProcessRunner({"PATH": os.environ.get("PATH", os.defpath)})
-    env = {"GIT_DIR": str(folder), "GIT_WORK_TREE": str(folder), **NO_SETTINGS}
-    return Git(folder, runner, token, env, timeout=GIT_SECS, may_filter=False)
-
-
-def link_objects(source: Path, target: Path) -> None:
-    """Give the Git folder ``target`` the objects of ``source``.
-
-    Git never changes their files, so both share.
-    """
-    for folder in os.scandir(source / "objects"):
-        if folder.name == "pack" or len(folder.name) == 2:
-            os.makedirs(place := f"{target}/objects/{folder.name}", exist_ok=True)
-            for name in os.listdir(folder):
-                if not name.startswith(("tmp_", ".", "multi-pack-index")):
-                    with contextlib.suppress(FileExistsError):
-                        os.link(f"{folder.path}/{name}", f"{place}/{name}")
-
-
-def copy_repository(source: Path, target: Path) -> None:
-    shutil.copytree(source, target, ignore=lambda folder, _: ["objects"] * (folder == str(source)))
-    (target / "objects/info").mkdir(parents=True)
-    link_objects(source, target)
-
-
 class Sources:
-    """The batch's side, for one thread. Methods raise ``ToolError`` and ``CancelledError``."""
+    """Makes and sends a run's copies, on one thread. Methods raise ``ToolError`` and ``CancelledError``."""
 
-    def __init__(self, folder: Path, database: Database, batch: str, token: anvil.CancelToken) -> None:
-        self._folder, self._database, self._batch, self._token = folder, database, batch, token
+    def __init__(self, folder: Path, tables: BatchTables, token: anvil.CancelToken) -> None:
+        self._folder, self._tables, self._token = folder, tables, token
         self._problems: dict[str, str | None] = {}  # Of each repository that has been tried.
         self._commits: dict[tuple[str, str], str] = {}
         self._submodules: dict[tuple[str, str], list[Submodule]] = {}
         self._promisors: dict[str, str] = {}  # For a partial clone, the repository that has what it lacks.
-        self._fetches: dict[str, int] = {}  # Each gives the copy a new name, so that workers get it again.
+        self._fetches = Counter[str]()  # Each gives the copy a new name, so that workers get it again.
         self._shared: set[str] = set()
         self._last_pack: dict[Path, str] = {}
         self._large_shared = defaultdict[Path, set[str]](set)
@@ -87,24 +56,19 @@ class Sources:
 
     def commit(self, repo: str, revision: str) -> str:
         if (repo, revision) not in self._commits:
-            query = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
-            if not (found := self._git(repo).run(*query, ok=(0, 1)).decode().strip()):
+            if not (found := self._resolve(repo, f"{revision}^{{commit}}")):
                 raise anvil.ToolError(f"The repository has no commit {revision!r:.200}.")
             self._complete(repo, found)
             self._commits[repo, revision] = found
         return self._commits[repo, revision]
 
     def branch_named(self, repo: str, revision: str) -> str | None:
-        query = ("rev-parse", "--verify", "--quiet", "--symbolic-full-name", "--end-of-options", revision)
-        ref = self._git(repo).run(*query, ok=(0, 1)).decode(errors="replace").strip()
+        ref = self._resolve(repo, revision, "--symbolic-full-name")
         found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", ref)
         return found[1] if found else None
 
     def origin(self, repo: str, commit: str, job: str, *, share: bool) -> Origin:
-        """Say what a checkout of the repository at ``commit`` needs.
-
-        With ``share``, send that to the database.
-        """
+        """Say what a checkout at ``commit`` needs. With ``share``, send that to the database."""
         if (repo, commit) not in self._submodules:
             self._submodules[repo, commit] = list(self._find_submodules(repo, commit, job))
         inner = self._submodules[repo, commit]
@@ -114,21 +78,21 @@ class Sources:
 
     def share_commit(self, folder: Path, commit: str, known: str | None) -> None:
         """Send a commit of the repository in ``folder``, less ``known`` and all that was sent before."""
-        if commit not in self._shared:
-            earlier = self._last_pack.get(folder, "")
-            wanted = "".join([f"{commit}\n", *(f"^{each}\n" for each in (earlier, known) if each)])
-            large_files = LargeFiles(folder)
-            large = large_files.names() - self._large_shared[folder]
-            for name in large:
-                with open(large_files.path(name), "rb") as content:
-                    self._put(f"lfs-{name}", content)
-            with tempfile.TemporaryFile(dir=self._folder) as file:
-                file.write(f"{' '.join([earlier, *large])}\n".encode())
-                packing = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
-                private_git(folder, self._token).run(*packing, stdin=wanted.encode(), sink=file.write)
-                self._put(commit, file)
-            self._last_pack[folder] = commit
-            self._large_shared[folder] |= large
+        if commit in self._shared:
+            return
+        large_files, earlier = LargeFiles(folder), self._last_pack.get(folder, "")
+        large = large_files.names() - self._large_shared[folder]
+        for name in large:
+            with open(large_files.path(name), "rb") as content:
+                self._put(f"lfs-{name}", content)
+        wanted = "".join([f"{commit}\n", *(f"^{each}\n" for each in (earlier, known) if each)])
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            file.write(f"{' '.join([earlier, *large])}\n".encode())
+            packing = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
+            private_git(folder, self._token).run(*packing, stdin=wanted.encode(), sink=file.write)
+            self._put(commit, file)
+        self._last_pack[folder] = commit
+        self._large_shared[folder] |= large
 
     def copy(self, repo: str) -> Path:
         path = self._folder / source_name(repo)
@@ -138,7 +102,7 @@ class Sources:
                 self._problems[repo] = None
             except anvil.ToolError as error:
                 is_folder = os.path.isdir(repo) and "safe.directory" not in str(error)
-                advice = "\nGive the top folder of a Git repository." * is_folder
+                advice = "\nGive the top folder of a Git repository." if is_folder else ""
                 self._problems[repo] = f"The repository cannot be cloned: {error}{advice}"
         if problem := self._problems[repo]:
             raise anvil.ToolError(problem)
@@ -156,17 +120,15 @@ class Sources:
 
     def _put(self, name: str, file: IO[bytes]) -> None:
         file.seek(0)
-        self._database.put_source(self._batch, name, iter(lambda: file.read(_PART_BYTES), b""))
+        self._tables.put_source(name, iter(lambda: file.read(_PART_BYTES), b""))
         self._shared.add(name)
 
     def _clone(self, repo: str, path: Path) -> None:
-        """A mirror has ``origin/main`` too. Of a hosted repository, it would have every pull request."""
+        """Mirror a folder, to have ``origin/main`` too. A URL's mirror would have every pull request."""
         self._folder.mkdir(exist_ok=True)
-        remote, options = Remote(repo, self._token), ["--bare" if is_url(repo) else "--mirror"]
-        promised = (
-            "" if is_url(repo) else remote.ask("config", "--get-regexp", r"^remote\..*\.promisor$", "true")
-        )
-        options += ["--quiet", "--no-hardlinks", "--template=", "--origin=origin"]
+        remote, promisors = Remote(repo, self._token), ("--get-regexp", r"^remote\..*\.promisor$", "true")
+        kind, promised = ("--bare", "") if is_url(repo) else ("--mirror", remote.ask("config", *promisors))
+        options = [kind, "--quiet", "--no-hardlinks", "--template=", "--origin=origin"]
         remote.run("clone", *options, *([] if promised else ["--dissociate"]), "--", repo, str(path))
         git = private_git(path, self._token)
         git.run("config", "--remove-section", "remote.origin")  # So that no job can push to it.
@@ -176,36 +138,27 @@ class Sources:
         if promised:
             url = self._promisors[repo] = remote.ask("config", promised.partition(".promisor ")[0] + ".url")
             # A job can then read old versions of files, as far as its own credentials go.
-            settings = {
-                "url": re.sub(r"(?<=://)[^/]*:[^/]*@", "", url),
-                "pushurl": os.devnull,
-                "promisor": "true",
-            }
-            for key, value in settings.items():
-                git.run("config", f"remote.promisor.{key}", value)
+            git.run("config", "remote.promisor.url", re.sub(r"(?<=://)[^/]*:[^/]*@", "", url))
+            git.run("config", "remote.promisor.pushurl", os.devnull)
+            git.run("config", "remote.promisor.promisor", "true")
 
     def _complete(self, repo: str, commit: str) -> None:
         """Fetch the files of a commit that a partial clone lacks. A missing folder may hide more."""
         asked: list[bytes] = []
-        while url := self._promisors.get(repo):
-            listed = self._git(repo).run(
-                "rev-list", "--objects", "--no-walk", "--missing=print", commit, "--"
-            )
-            if not (missing := re.findall(rb"(?m)^\?(\w+\n)", listed)):
-                return
+        listing = ("rev-list", "--objects", "--no-walk", "--missing=print", commit, "--")
+        options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none", "--stdin")
+        fetching = ("fetch", *options, "--recurse-submodules=no", "promisor")
+        url = self._promisors.get(repo)
+        while url and (missing := re.findall(rb"(?m)^\?(\w+\n)", self._git(repo).run(*listing))):
             try:
                 if missing == asked:
                     raise anvil.ToolError("Its remote did not send them.")
-                options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none", "--stdin")
-                fetching = ("fetch", *options, "--recurse-submodules=no", "promisor")
-                Remote(url, self._token).run(
-                    *fetching, inside=self.copy(repo), stdin=b"".join(asked := missing)
-                )
+                Remote(url, self._token).run(*fetching, inside=self.copy(repo), stdin=b"".join(missing))
             except anvil.ToolError as error:
-                raise anvil.ToolError(
-                    f"The files that the partial clone lacks cannot be fetched: {error}"
-                ) from None
-            self._fetches[repo] = self._fetches.get(repo, 0) + 1
+                problem = f"The files that the partial clone lacks cannot be fetched: {error}"
+                raise anvil.ToolError(problem) from None
+            asked = missing
+            self._fetches[repo] += 1
 
     def _find_submodules(self, repo: str, commit: str, job: str) -> Iterator[Submodule]:
         """Yield those at any depth, each before the ones inside it. One that cannot be had is left empty."""
@@ -213,8 +166,7 @@ class Sources:
         listing = git.run("config", "--null", f"--blob={commit}:.gitmodules", "--list", ok=(0, 1, 128))
         for name, key, value in re.findall(r"submodule\.([^\n\0]+)\.(\w+)\n([^\0]*)\0", os.fsdecode(listing)):
             settings.setdefault(name, {})[key] = value
-        entries = os.fsdecode(git.run("ls-tree", "-r", "-z", commit)) if settings else ""
-        pinned = {path: at for at, path in re.findall(r"(?<![^\0])160000 commit (\w+)\t([^\0]+)", entries)}
+        pinned = submodules_of(git, commit) if settings else {}
         for each in settings.values():
             if (path := each.get("path", "")) in pinned and each.get("update") != "none":
                 try:
@@ -237,10 +189,14 @@ class Sources:
         is_folder = not is_url(url) or url.startswith("file:")
         if is_folder and remote.ask("config", "protocol.file.allow") != "always":
             raise anvil.ToolError(f"{url} is a folder, which needs protocol.file.allow=always.")
-        if not self._git(url).run("rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}", ok=(0, 1)):
+        if not self._resolve(url, f"{commit}^{{commit}}"):
             Remote(url, self._token).run("fetch", "--quiet", "--", url, commit, inside=self.copy(url))
-            self._fetches[url] = self._fetches.get(url, 0) + 1
+            self._fetches[url] += 1
         return url
+
+    def _resolve(self, repo: str, revision: str, *options: str) -> str:
+        query = ("rev-parse", "--verify", "--quiet", *options, "--end-of-options", revision)
+        return self._git(repo).run(*query, ok=(0, 1)).decode(errors="replace").strip()
 
     def _git(self, repo: str) -> Git:
         return private_git(self.copy(repo), self._token)
@@ -257,13 +213,10 @@ def _joined(base: str, relative: str) -> str:
 
 
 class Downloads:
-    """A worker's side, for one run of one batch.
+    """Gets a run's copies for a worker, on any thread. The batch's own workers find them in ``local``."""
 
-    Any thread may use it. ``local`` holds the batch's own copies.
-    """
-
-    def __init__(self, folder: Path, database: Database, batch: str, local: Path | None) -> None:
-        self._folder, self._database, self._batch, self._local = folder, database, batch, local
+    def __init__(self, folder: Path, tables: BatchTables, local: Path | None) -> None:
+        self._folder, self._tables, self._local = folder, tables, local
         self._lock = threading.Lock()
         self._unpacked = {""}
 
@@ -273,51 +226,44 @@ class Downloads:
         with self._lock:
             if not (path := self._folder / name).exists():
                 remove(draft := self._folder / "draft")
-                self._download(name, lambda file: _extract(file, draft))
+                with self._download(name) as file, tarfile.open(fileobj=file) as archive:
+                    archive.extractall(draft, filter="data")
                 draft.rename(path)
         return path
 
     def commits(self, branch: str, commit: str) -> Path:
         """Return a Git folder with the objects that lead from a branch's repository to this commit."""
-        folder, chain = self._folder / branch, dict[str, bytes]()
-
-        def keep(file: IO[bytes]) -> None:
-            chain[commit] = file.read()
-
+        folder, packs = self._folder / branch, dict[str, bytes]()
         with self._lock:
             if not folder.exists():
-                folder.mkdir(parents=True)
-                kind = "sha256" if len(commit) == 64 else "sha1"
-                git = Git(folder, ProcessRunner(os.environ), anvil.CancelToken(), {"GIT_DIR": str(folder)})
-                git.run("init", "--quiet", "--template=", f"--object-format={kind}")
-            while commit not in self._unpacked and commit not in chain:
-                self._download(commit, keep)
-                commit, *large = chain[commit].partition(b"\n")[0].decode().split(" ")
+                ChangeStore(folder, folder, os.environ).create(object_format=object_format(commit))
+            while commit not in self._unpacked and commit not in packs:
+                with self._download(commit) as file:
+                    earlier, *large = file.readline().decode().removesuffix("\n").split(" ")
+                    packs[commit] = file.read()
                 for name in large:
-                    self._download(f"lfs-{name}", lambda file: LargeFiles(folder).keep(file.read()))
-            for data in reversed(chain.values()):
-                private_git(folder, anvil.CancelToken()).run(
-                    "unpack-objects", "-q", stdin=data.partition(b"\n")[2]
-                )
-            self._unpacked.update(chain)
+                    with self._download(f"lfs-{name}") as file:
+                        LargeFiles(folder).keep(file.read())
+                commit = earlier
+            for pack in reversed(packs.values()):
+                private_git(folder, anvil.CancelToken()).run("unpack-objects", "-q", stdin=pack)
+            self._unpacked.update(packs)
         return folder
 
     def close(self) -> None:
         remove(self._folder)
 
-    def _download(self, name: str, use: Callable[[IO[bytes]], object]) -> None:
+    @contextlib.contextmanager
+    def _download(self, name: str) -> Iterator[IO[bytes]]:
         def fetch() -> None:
-            with tempfile.TemporaryFile(dir=self._folder) as file:
-                file.writelines(self._database.get_source(self._batch, name))
-                if not file.tell():  # The batch has ended its run, and will ask again.
-                    raise anvil.CancelledError
-                file.seek(0)
-                use(file)
+            file.seek(0)  # An outage may have cut the last try short.
+            file.truncate()
+            file.writelines(self._tables.get_source(name))
 
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._database.patiently(fetch)
-
-
-def _extract(file: IO[bytes], folder: Path) -> None:
-    with tarfile.open(fileobj=file) as archive:
-        archive.extractall(folder, filter="data")
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            self._tables.database.patiently(fetch)
+            if not file.tell():  # The batch has ended its run, and will ask again.
+                raise anvil.CancelledError
+            file.seek(0)
+            yield file

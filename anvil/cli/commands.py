@@ -70,7 +70,7 @@ COMMANDS = {
         "list the models that are available", "anvil.cli.listings:show_listing", flags=("json",)
     ),
     "report": CliCommand(
-        "show the jobs of the batch in DIR", "anvil.batch.report_page:show_report", ("DIR",), ("html",)
+        "show the jobs of the batch in DIR", "anvil.batch.report:show_report", ("DIR",), ("html",)
     ),
     "sessions": CliCommand("list the stored sessions", "anvil.cli.listings:show_listing", flags=("json",)),
     "show": CliCommand(
@@ -80,7 +80,7 @@ COMMANDS = {
         "show the trace in FILE as a timeline", "anvil.cli.trace:show_trace", ("FILE",), ("html",)
     ),
     "worker": CliCommand(
-        "run the jobs of batches elsewhere", "anvil.batch.worker_command:run_worker", flags=_POOL_FLAGS
+        "run the jobs of batches elsewhere", "anvil.batch.pool:run_worker", flags=_POOL_FLAGS
     ),
     "trust": CliCommand(
         "review the allow rules, hooks and servers here",

@@ -7,7 +7,6 @@ import anvil
 from anvil.batch import checkout as checkout_module
 from anvil.batch.checkout import Checkout
 from anvil.batch.sources import Sources, source_name
-from anvil.processes.runner import ProcessRunner
 
 
 def sh(folder, script):
@@ -34,10 +33,10 @@ def check_out(repo, tmp_path):
     sh(repo, "git add .; git commit -qm first; git tag v1")
 
     def make(source=repo, revision=None, setup=None):
-        sources = Sources(tmp_path / "sources", None, "", anvil.CancelToken())
+        sources = Sources(tmp_path / "sources", None, anvil.CancelToken())
         commit = sources.commit(str(source), revision or "HEAD")
         tree = Checkout.place(tmp_path / "checkouts", "session", str(source))
-        made = Checkout(tree, ProcessRunner(os.environ), anvil.CancelToken())
+        made = Checkout(tree, os.environ)
         made.create(tmp_path / "sources" / source_name(str(source)), commit, hide_later=bool(revision))
         sh(tree, setup or "true")
         made.mark_ready(commit)
@@ -153,7 +152,7 @@ def test_what_only_a_check_wrote_is_not_in_the_patch_even_after_a_kill(check_out
     sh(made.tree, "echo 2 >> c")
     (never_left := made.checking()).__enter__()
     sh(made.tree, "echo 1 > later")
-    (again := Checkout(made.tree, ProcessRunner(os.environ), anvil.CancelToken())).end_check()
+    (again := Checkout(made.tree, os.environ)).end_check()
     sh(made.tree, "echo 1 > mine")
     apply(again, repo)
     never_left.__exit__(None, None, None)

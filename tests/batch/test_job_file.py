@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import anvil
-from anvil.batch.database_url import checked_url
 from anvil.batch.job_file import read_jobs
+from anvil.batch.options import checked_url
 from tests.batch.rig import job
 
 GOOD = b'{"id": "a", "prompt": "p", "cwd": "."}'
