@@ -37,14 +37,12 @@ LARGE_FILE_BYTES = 16 << 20  # Git reads such a file itself.
 _RULE_FILES = (".gitignore", ".gitattributes")
 _unsettled = itertools.count(1)
 
-Stamps = Mapping[str, int]  # By name.
-
 
 class Snapshot(Value, frozen=True):
     """A folder at one moment: its ``tree`` in the store, and the top folder of each repository in it."""
 
     tree: str
-    stamps: Stamps
+    stamps: Mapping[str, int]  # By name.
     tops: Sequence[Path]
     empty_submodules: Sequence[str]
 
@@ -177,30 +175,35 @@ class Copy:
         self._folders: set[str] = set()
 
     def check_out(
-        self, snapshot: Snapshot, token: CancelToken, more: Stamps | None = None, twin: Copy | None = None
+        self,
+        snapshot: Snapshot,
+        token: CancelToken,
+        more: Mapping[str, int] = {},
+        template: Copy | None = None,
     ) -> None:
         """Hold the snapshot's files, and ``more`` of the root's, with their modes and times.
 
-        With a ``twin`` that holds them already, they are hard links. That suits only a copy whose files are
-        replaced and never written in place.
+        With a ``template`` that holds them already, they are hard links. That suits only a copy whose files
+        are replaced and never written in place.
         """
         wanted = {**more, **snapshot.stamps} if more else snapshot.stamps
         self.forget([name for name, stamp in self.sources.items() if wanted.get(name) != stamp])
         self._set_folders({name.rpartition("/")[0] for name in wanted} | {*snapshot.empty_submodules})
-        here, there, raced = f"{self.folder}/", f"{twin.folder if twin else self._store.root}/", []
+        here, there = f"{self.folder}/", f"{template.folder if template else self._store.root}/"
+        raced = []  # The files whose originals may have changed since the snapshot.
         for name, stamp in wanted.items():
             if name not in self.sources:
                 token.raise_if_cancelled()
-                if not (twin and _link(there + name, here + name)):
+                if not (template and _link(there + name, here + name)):
                     copied, self.stamps[name] = _copy(there + name, here + name, token)
-                    if copied != stamp and name in snapshot.stamps and not twin:
+                    if copied != stamp and name in snapshot.stamps and not template:
                         raced.append(name)
                 self.sources[name] = stamp
         for name, content in zip(raced, self._store.read(snapshot.tree, raced), strict=True):
             path = self.folder / name
             if content and not content.is_link:
                 content = replace(content, mode=wanted[name] & PERMISSIONS)
-            if content != content_at(path):  # The original has changed since the snapshot.
+            if content != content_at(path):
                 write_edits(self.folder, self.folder, [Edit(path, None, content)])
                 self.stamps[name] = stamp_of(path.lstat())
 

@@ -29,9 +29,8 @@ class Marks:
         for conflict in conflicts:
             if marked := conflict.marked:
                 self._unmarked.setdefault(marked.path, conflict.edit)
-                self._dividers[marked.path] = count_lines(marked.new, DIVIDER) - count_lines(
-                    marked.new, OPENING
-                )
+                own = count_lines(marked.new, DIVIDER) - count_lines(marked.new, OPENING)
+                self._dividers[marked.path] = own
 
     def without(self, edits: Sequence[Edit]) -> list[Edit]:
         """Put the lane's earlier edit in the place of each that still has markers."""
@@ -40,6 +39,7 @@ class Marks:
         return [self._unmarked.get(edit.path, edit) for edit in edits]
 
     def left_in(self, edits: Sequence[Edit]) -> list[Path]:
+        """List the files that these edits leave with markers."""
         return [
             edit.path
             for edit in edits
@@ -55,10 +55,8 @@ def of_markers(workspace: Workspace, paths: Sequence[Path]) -> Clash:
 
 def of_conflicts(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> Clash:
     names = listed([workspace.show(conflict.edit.path) for conflict in conflicts], 5)
-    return Clash(
-        f"It conflicts in {names}.",
-        f"It conflicts with the workspace:{_listed(workspace, conflicts, landed_by)}",
-    )
+    cause = f"It conflicts with the workspace:{_listed(workspace, conflicts, landed_by)}"
+    return Clash(f"It conflicts in {names}.", cause)
 
 
 def of_check(
@@ -86,17 +84,7 @@ def instructions(workspace: Workspace, conflicts: Sequence[Conflict], landed_by:
     )
     if not conflicts:
         return f"{said} Mend your change, keep what others have landed, and give your whole answer again."
-    unmarked = "".join(
-        f"\n{workspace.show(each.edit.path)} is as the workspace "
-        + (
-            "has it. If you moved it, carry the other change over to its new place before you delete it."
-            if each.edit.new is None
-            else "has it. Make your change to it again, where it belongs "
-            f"now.{_as_diff(workspace, each.edit, 'Your')}"
-        )
-        for each in conflicts
-        if not each.marked
-    )
+    unmarked = "".join(_redo(workspace, each.edit) for each in conflicts if not each.marked)
     return (
         f"{said} It conflicts:{_listed(workspace, conflicts, landed_by)}{unmarked}\n"
         "Resolve each conflict so that it keeps the intent of both sides, remove the marker lines, and give "
@@ -108,16 +96,22 @@ def excerpts(texts: Sequence[str]) -> str:
     return listed([clip(text, MAX_EXCERPT_BYTES) for text in texts], MAX_EXCERPTS, "\n")
 
 
+def _redo(workspace: Workspace, edit: Edit) -> str:
+    """Tell a lane what to do about an edit that its copy was not given."""
+    said = f"\n{workspace.show(edit.path)} is as the workspace has it."
+    if edit.new is None:
+        return f"{said} If you moved it, carry the other change over to its new place before you delete it."
+    return f"{said} Make your change to it again, where it belongs now.{_as_diff(workspace, edit, 'Your')}"
+
+
 def _listed(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> str:
     def told(conflict: Conflict) -> str:
         task = landed_by.get(conflict.edit.path)
         whose = f'the task "{task}"' if task else "someone else"
         shown = excerpts([workspace.redact(text) for text in conflict.excerpts])
-        return (
-            f"\n- {workspace.show(conflict.edit.path)}: {conflict.cause} It "
-            f"met the work of {whose}{', ' if shown else '.'}{shown}"
-            + (_as_diff(workspace, conflict.met, "That") if conflict.met else "")
-        )
+        said = f"\n- {workspace.show(conflict.edit.path)}: {conflict.cause} It met the work of {whose}"
+        said += f", {shown}" if shown else "."
+        return said + _as_diff(workspace, conflict.met, "That") if conflict.met else said
 
     return listed(list(map(told, conflicts)), 50, "")
 
@@ -126,6 +120,5 @@ def _as_diff(workspace: Workspace, edit: Edit, whose: str) -> str:
     if edit.new is None or b"\0" in edit.new.data:
         return ""
     regions = diffs("", edit.old.data if edit.old else None, edit.new.data, workspace.redact)
-    return f" {whose} change was:\n" + clip(
-        "".join(line for region in regions for line in hunks(region)), MAX_EXCERPT_BYTES
-    )
+    text = "".join(line for region in regions for line in hunks(region))
+    return f" {whose} change was:\n{clip(text, MAX_EXCERPT_BYTES)}"

@@ -1,42 +1,42 @@
-"""The private copy that one lane works in, and the search for what the lane changed there.
+"""The private copy that one lane works in: its files, its ``.git``, and what its file tools may reach.
 
-A copy holds a snapshot of the workspace. For a lane with a shell it also holds the small ignored files, and
-each ignored folder and ``.git`` is an overlay: the sandbox shows the real one, and sends writes to a layer.
-Where there are no overlays, ignored folders are read-only, and ``.git`` borrows the user's objects.
+A copy holds a snapshot of the workspace. ``confined_copies.py`` adds what a lane with a shell needs.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
-import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from anvil.changes.apply import write_edits
-from anvil.changes.merge import files_in
 from anvil.changes.snapshots import Copy, Snapshot
-from anvil.changes.stamps import PERMISSIONS, stamp_of, statuses
+from anvil.changes.stamps import PERMISSIONS, stamp_of, stamps_in
 from anvil.changes.store import ChangeStore, Edit
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError
 from anvil.core.held import is_held
-from anvil.lanes.lane_git import COMMON, GitFolders, LaneCommits
-from anvil.lanes.workspaces import ConfinedWorkspace, IsolatedWorkspace
+from anvil.core.values import Value
+from anvil.file_names import escape
+from anvil.permissions.rules import PathPatterns
 from anvil.sandbox.bans import Ban
-from anvil.sandbox.mounts import Mount, in_place, mount_points, overlay_or_read, work_folder
 from anvil.sandbox.sandbox import Sandbox, SessionSandbox
-from anvil.sandbox.views import CopyMounts
 from anvil.workspace.atomic_write import content_at
-from anvil.workspace.git import Git, ignored_among, wholly_ignored
+from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
 from anvil.workspace.workspace import Workspace
 
-MAX_IGNORED_FILE_BYTES = 8 << 20  # A larger one is mounted, read-only.
 MAX_CHANGE_BYTES = 256 << 20
+COMMON = "common"  # Where a linked worktree with reftable finds the repository's shared refs.
 
-_BYTECODE = "__pycache__"  # Every lane writes its own, so where Git does not ignore it they would conflict.
+# A copied file has another inode and ctime. Were those compared, Git would read every file again, and find
+# changes wherever a filter had been at work.
+_CONFIG = b"\n[core]\nbare = false\ncheckStat = minimal\ntrustctime = false\n"
+_NOT_LINKED = {"HEAD", "index", "config", "commondir", "gitdir"}
 
 
 class LaneCopy:
@@ -49,19 +49,20 @@ class LaneCopy:
         self.cwd = copy.folder / origin.cwd.relative_to(origin.root)
         self.workspace = IsolatedWorkspace(origin, self.cwd)
         self._origin, self._store = origin, store
-        self._git: dict[Path, GitFolders] = {}  # By the top folder of each repository.
+        self._repositories: dict[Path, GitFolders] = {}  # By the top folder of each repository.
         self._given: set[str] = set()  # The files that Anvil wrote for a repair.
+        self._loose: list[str] = []  # The ignored files that are copied too.
 
-    def check_out(self, snapshot: Snapshot, token: CancelToken, twin: Copy | None = None) -> None:
+    def check_out(self, snapshot: Snapshot, token: CancelToken, template: Copy | None = None) -> None:
         """Hold this snapshot, in place of whatever the copy held."""
         self.copy.forget(self._named())
         self.workspace.written.clear()
         self.tree, self._given = snapshot.tree, set()
-        self._fill(snapshot, token, twin)
+        self.copy.check_out(snapshot, token, stamps_in(self._origin.root, self._loose, token), template)
         self.cwd.mkdir(parents=True, exist_ok=True)
         for top in snapshot.tops:
-            self._git[top] = folders = GitFolders.of(Git(top, self._origin.runner, token, may_filter=False))
-            remove(mirror := self._twin(top) / ".git")
+            self._repositories[top] = folders = GitFolders.of(self._git(top, token))
+            remove(mirror := self._in_copy(top) / ".git")
             mirror.parent.mkdir(parents=True, exist_ok=True)
             folders.mirror(mirror)
 
@@ -72,7 +73,7 @@ class LaneCopy:
 
     def state(self) -> object:
         """Return a value that changes whenever the lane changes a file."""
-        return dict(self._stamps(self._named()))
+        return stamps_in(self.copy.folder, self._named(), CancelToken())
 
     def edits(self) -> tuple[list[Edit], list[str]]:
         """Return the lane's change, and the names of what it wrote that is no part of that."""
@@ -80,21 +81,16 @@ class LaneCopy:
 
     def clean(self) -> None:
         """Make the copy fit for another lane."""
-        self.copy.forget([*self._named(), *(self._store.name_of(top / ".git") for top in self._git)])
-
-    def _fill(self, snapshot: Snapshot, token: CancelToken, twin: Copy | None) -> None:
-        self.copy.check_out(snapshot, token, twin=twin)
+        mirrors = (self._store.name_of(top / ".git") for top in self._repositories)
+        self.copy.forget([*self._named(), *mirrors])
 
     def _named(self) -> set[str]:
         """Name the files that Anvil's own tools have written, which land even where Git ignores them."""
         return self._given | {str(path.relative_to(self.copy.folder)) for path in self.workspace.written}
 
-    def _stamps(self, names: Iterable[str]) -> Iterator[tuple[str, int]]:
-        return ((name, stamp_of(status)) for name, status in statuses(self.copy.folder, names, CancelToken()))
-
     def _edits(self, places: Mapping[str, Path]) -> list[Edit]:
         """Compare the files at these places with the snapshot."""
-        sizes = {name: place.lstat().st_size for name, place in places.items() if _is_real(place)}
+        sizes = {name: place.lstat().st_size for name, place in places.items() if is_real_file(place)}
         if sum(sizes.values()) > MAX_CHANGE_BYTES:
             raise ToolError(f"the files that it changed hold more than {MAX_CHANGE_BYTES >> 20} MiB")
         edits, names = [], sorted(places)
@@ -110,232 +106,119 @@ class LaneCopy:
                 edits.append(Edit(path, old, new))
         return edits
 
-    def _twin(self, real: Path) -> Path:
+    def _in_copy(self, real: Path) -> Path:
         return self.copy.folder / real.relative_to(self._origin.root)
 
+    def _git(self, folder: Path, token: CancelToken | None = None, **env: str) -> Git:
+        return Git(folder, self._origin.runner, token or CancelToken(), env, may_filter=False)
 
-class ConfinedCopy(LaneCopy):
-    """The copy of a lane that has a shell. Its layers and its ``/tmp`` lie in ``folder``."""
 
-    sandbox: Sandbox
+class IsolatedWorkspace(Workspace):
+    """The workspace of a lane with no shell. Every write starts with ``resolve``, which notes its file."""
 
-    def __init__(
-        self, origin: Workspace, store: ChangeStore, copy: Copy, session: SessionSandbox, folder: Path
-    ) -> None:
-        super().__init__(origin, store, copy)
-        self.folder = folder
-        self._session = session
-        self._layers: list[Mount] = []  # Over what Git ignores.
-        self._git_layers: list[Mount] = []
-        self._loose: list[str] = []  # The ignored files that are copied.
-        self._stand_ins: dict[str, int] = {}  # The inodes of the empty files that large ones are mounted on.
-        self._landing: set[str] = set()
-        self._is_mounted = False
-        self._last_scan: tuple[set[str], set[str]] | None = None  # It holds while the sandbox is stopped.
-        self.workspace = ConfinedWorkspace(origin, self.cwd, self._layers)
-
-    def check_out(self, snapshot: Snapshot, token: CancelToken, twin: Copy | None = None) -> None:
-        """For a repair, what the lane wrote in ignored places and in its Git stays."""
-        self._last_scan = None
-        if self._is_mounted:
-            self.sandbox.restart()
-            self.copy.forget(self._landing)
-        else:
-            self._find_ignored(snapshot, token)
-        super().check_out(snapshot, token)
-        for layer in self._layers:
-            (place := self._twin(layer.path)).parent.mkdir(parents=True, exist_ok=True)
-            if layer.path.is_dir():
-                place.mkdir(exist_ok=True)
-            elif not os.path.lexists(place):
-                place.touch()
-                self._stand_ins[self._store.name_of(layer.path)] = place.stat().st_ino
-        if not self._is_mounted:
-            for top, folders in self._git.items():
-                self._add_git(top, folders)
-            (tmp := self.folder / "tmp").mkdir()
-            self.workspace.tmp = tmp
-            mounts = CopyMounts(self.cwd, (*self._layers, *self._git_layers))
-            self.sandbox, self._is_mounted = self._session.for_copy(mounts, tmp), True
-
-    def state(self) -> object:
-        changed = [name for name in self.copy.scan()[0] if not _never_lands(name)]
-        return dict.fromkeys(changed) | dict(self._stamps(changed))
-
-    def edits(self) -> tuple[list[Edit], list[str]]:
-        """Stop the sandbox and search the copy. A file that was moved to an ignored path lands too."""
-        self.sandbox.stop()
-        here, stand_ins = self.copy.folder, set(self._stand_ins.values())
-        changed, _ = self._last_scan = self.copy.scan()
-        gone = {name for name in changed if name in self.copy.stamps and not _is_real(here / name)}
-        places = {name: here / name for name in changed - gone if not _never_lands(name)}
-        places = {name: place for name, place in places.items() if place.lstat().st_ino not in stand_ins}
-        for layer in self._layers:
-            if upper := layer.upper:
-                found = ((layer.path / file.relative_to(upper), file) for file in files_in(upper))
-                places |= {self._store.name_of(path): file for path, file in found if _is_real(file)}
-        tracked = self.copy.stamps.keys() - set(self._loose)
-        outside = [name for name in places if name not in tracked and not _never_lands(name)]
-        gone -= set(self._loose)
-        left = self._ignored(outside) - self._named()
-        self._landing = places.keys() - left
-        left -= self._moved(gone, {name: places[name] for name in left})
-        landing = {
-            name: place for name, place in places.items() if name not in left and not _never_lands(name)
-        }
-        self._landing = {*landing, *gone}
-        edits = self._edits(landing | {name: here / name for name in gone})
-        return edits, sorted({self._outermost(name) for name in left})
-
-    def clean(self) -> None:
-        self.sandbox.stop()
-        changed, made = self._last_scan or self.copy.scan()
-        self.copy.forget(changed | made)
-
-    def with_commits(self) -> Iterator[tuple[Path, LaneCommits]]:
-        """Yield each repository to which the lane may have added an object. The sandbox must be running."""
-        for top in self._git:
-            uppers = [
-                each.upper
-                for each in self._git_layers
-                if each.upper and top / ".git" in (each.path, each.path.parent)
-            ]
-            if not uppers or any(os.path.lexists(upper / "objects") for upper in uppers):
-                yield (
-                    top,
-                    LaneCommits(self._origin, top, self.sandbox, self._twin(max(top, self._origin.cwd))),
-                )
-
-    def _fill(self, snapshot: Snapshot, token: CancelToken, twin: Copy | None) -> None:
-        loose = {name: stamp_of(status) for name, status in statuses(self._origin.root, self._loose, token)}
-        self.copy.check_out(snapshot, token, loose)
-
-    def _find_ignored(self, snapshot: Snapshot, token: CancelToken) -> None:
-        """Git also names a folder that holds only ignored files, where a new file would not be ignored."""
-        origin, folders, files = self._origin, list[str](), list[str]()
-        is_left_out = left_out_by(origin, self._session, token)
-        for top in snapshot.tops:
-            git = Git(start := max(top, origin.cwd), origin.runner, token, may_filter=False)
-            listing = git.run("ls-files", "-z", "--others", "--exclude-standard", "--ignored", "--directory")
-            names = [name for name in os.fsdecode(listing).split("\0")[:-1] if not _never_lands(name)]
-            folders += wholly_ignored(
-                git, [f"{start}/{name[:-1]}" for name in names if name[-1] == "/" and name != "./"]
-            )
-            files += [f"{start}/{name}" for name in names if name[-1] != "/"]
-        whole, points = set(map(Path, folders)), mount_points()
-        for path in map(Path, sorted([*folders, *files])):
-            if not whole.isdisjoint(path.parents) or (is_left_out and is_left_out(str(path))):
-                continue
-            if path in whole:
-                keeps_writes = self._session.bwrap.has_overlays and not self.folder.is_relative_to(path)
-                self._layers.append(
-                    overlay_or_read(path, points, self._new_layer() if keeps_writes else None)
-                )
-            elif os.path.lexists(path) and path.lstat().st_size > MAX_IGNORED_FILE_BYTES:
-                self._layers.append(in_place("read", path))
-            else:
-                self._loose.append(self._store.name_of(path))
-
-    def _new_layer(self) -> Path:
-        upper = Path(tempfile.mkdtemp(prefix="layer-", dir=self.folder))
-        upper.chmod(0o755)
-        work_folder(upper).mkdir()
-        return upper
-
-    def _add_git(self, top: Path, folders: GitFolders) -> None:
-        """Give the lane's Git the user's history, and a layer in which to commit, stash and branch."""
-        dot_git = top / ".git"
-        if (
-            not top.is_relative_to(self._origin.cwd) and folders.common != dot_git
-        ):  # No folder can cover a file.
-            self._git_layers.append(in_place("overlay", folders.common))
-            return
-        own = shared = self._new_layer()
-        if not self._session.bwrap.has_overlays:
-            folders.borrow(own, objects := Path("/run/git", own.name))
-            self._git_layers += (
-                Mount("write", dot_git, (own,)),
-                Mount("read", objects, ((folders.common / "objects").resolve(),)),
-            )
-            return
-        if folders.has_own_refs:
-            shared = self._new_layer()
-            self._git_layers.append(Mount("overlay", dot_git, (folders.own,), own))
-        folders.copy_state(own, shared, more=b"worktree = ..\n")
-        self._git_layers.append(
-            Mount("overlay", dot_git if shared == own else dot_git / COMMON, (folders.common,), shared)
+    def __init__(self, origin: Workspace, cwd: Path) -> None:
+        inside = [place for place in origin.private if place.is_relative_to(origin.cwd)]
+        super().__init__(
+            cwd,
+            environ=origin.environ,
+            additional=origin.additional,
+            readable=(origin.cwd, *origin.readable),
+            # They are not copied, but Git could still show them.
+            private=(*origin.private, *(cwd / place.relative_to(origin.cwd) for place in inside)),
+            outputs=origin.outputs,
+            redact=origin.redact,
         )
+        self.rules, self.has_undo = origin.rules, origin.has_undo
+        self._origin, self.command_environ = origin, origin.command_environ
+        self.patches = origin.patches
+        self.written: dict[Path, bool] = {}  # By the file tools, and whether under a protected name.
 
-    def _ignored(self, names: Sequence[str]) -> set[str]:
-        """Ask which of these the copy's rules ignore. Git reads no ``.git`` that the lane could write."""
-        by_top: dict[Path, list[str]] = {}
-        for name in names:
-            top = max(top for top in self._git if (self._origin.root / name).is_relative_to(top))
-            by_top.setdefault(top, []).append(name)
-        ignored, start = set[str](), f"{self._origin.root}/"
-        layered = tuple(f"{self._store.name_of(layer.path)}/" for layer in self._layers)
-        for top, some in by_top.items():
-            # The rules for an overlaid folder may lie inside it, so the real workspace answers for those.
-            real = Git(top, self._origin.runner, CancelToken(), may_filter=False)
-            inside = {start + name for name in some if name.startswith(layered)}
-            new = [path for path in inside if not os.path.lexists(path) and os.path.realpath(path) == path]
-            admitted = set(new) - set(ignored_among(real, new))
-            holders = {
-                str(layer.path)
-                for layer in self._layers
-                if any(path.startswith(f"{layer.path}/") for path in admitted)
-            }
-            # A rule may have gone since, as when the user deletes a cache that has its own .gitignore.
-            still = tuple(f"{folder}/" for folder in wholly_ignored(real, sorted(holders)))
-            ignored |= {
-                path.removeprefix(start)
-                for path in inside
-                if not (path in admitted and path.startswith(still))
-            }
-            env = {"GIT_DIR": str(self._git[top].own), "GIT_WORK_TREE": str(self._twin(top))}
-            git, here = (
-                Git(self._twin(top), self._origin.runner, CancelToken(), env, may_filter=False),
-                f"{self.copy.folder}/",
-            )
-            found = ignored_among(git, [here + name for name in some if not name.startswith(layered)])
-            ignored |= {path.removeprefix(here) for path in found}
-        return ignored
+    def resolve(self, path: str, *, write: bool = False) -> Path:
+        real = super().resolve(path)
+        if not real.is_relative_to(self.cwd) and real.is_relative_to(self._origin.cwd):
+            # A parent's prompt, or a symlink, can name the real workspace.
+            twin = self.cwd / real.relative_to(self._origin.cwd)
+            if write:
+                advice = f"Use {self.show(twin)} instead."
+                raise ToolError(f"{escape(path)} is outside your private copy. {advice}")
+            return super().resolve(str(twin)) if os.path.lexists(twin) else real
+        if write and not self._in_tmp(real):
+            self._note_write(path, real)
+        return real
 
-    def _moved(self, gone: Collection[str], ignored: Mapping[str, Path]) -> set[str]:
-        """Find the ignored files that came from a path that is gone, or else only the deletion would land.
+    def spellings(self, path: str, real: Path) -> tuple[str, ...]:
+        """Spell a path in the copy as its twin in the real workspace, which is what rules are about."""
+        places = map(Path, super().spellings(path, real))
+        return tuple(dict.fromkeys(str(self._in_origin(place)) for place in places))
 
-        A move keeps a file's size and time. One that has kept its name may have been edited too.
-        """
-        marks = {
-            (was.st_size, was.st_mtime_ns) for _, was in statuses(self._origin.root, gone, CancelToken())
-        }
-        names = set(map(os.path.basename, gone))
-        beside = {
-            name: os.path.join(os.path.dirname(name), "anvil-probe") for name in (ignored if gone else ())
-        }
-        in_ignored_folders = self._ignored(list(set(beside.values())))
-        return {
-            name
-            for name, place in (ignored.items() if gone else ())
-            if (place.lstat().st_size, place.lstat().st_mtime_ns) in marks
-            or (
-                place.name in names
-                and name not in self.copy.stamps
-                and beside[name] not in in_ignored_folders
-            )
-        }
+    def hidden(self, target: Path | None = None) -> PathPatterns:
+        hidden = super().hidden(target and self._in_origin(target))
+        return hidden.for_copy(str(self.cwd), str(self._origin.cwd))
 
-    def _outermost(self, name: str) -> str:
-        """Name an ignored file as a model should, by the first folder above it that holds nothing to land."""
-        parts = Path(name).relative_to(self._origin.cwd.relative_to(self._origin.root)).parts
-        for count in range(1, len(parts)):
-            folder = self._origin.cwd.joinpath(*parts[:count])
-            is_new = not folder.exists() and not any(
-                each.startswith(f"{self._store.name_of(folder)}/") for each in self._landing
-            )
-            if is_new or any(layer.path == folder for layer in self._layers):
-                return "/".join(parts[:count])
-        return "/".join(parts)
+    def _in_origin(self, path: Path) -> Path:
+        return self._origin.cwd / path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path
+
+    def _note_write(self, path: str, real: Path) -> None:
+        if not real.is_relative_to(self.cwd):
+            raise ToolError(f"{escape(path)} is outside your private copy, so it can only be read.")
+        if is_held(str(real)):
+            raise ToolError(f"{escape(path)} is held for the user, so a worktree lane cannot change it.")
+        if ".git" in map(str.casefold, real.relative_to(self.cwd).parts):
+            raise ToolError(f"{escape(path)} is Git's own, which a worktree lane cannot change.")
+        # The landing does not see the name that was used.
+        self.written[real] = self.written.get(real, False) or self.is_protected(self.locate(path))
+
+
+class GitFolders(Value, frozen=True):
+    """Where a repository is kept. The two differ in a linked worktree."""
+
+    own: Path
+    common: Path
+
+    @classmethod
+    def of(cls, git: Git) -> GitFolders:
+        return cls(git.folder("--git-dir"), git.folder("--git-common-dir"))
+
+    @property
+    def has_own_refs(self) -> bool:
+        """Tell whether its HEAD is in a table of its own, which cannot be folded into the shared one."""
+        return self.own != self.common and (self.own / "reftable").is_dir()
+
+    def mirror(self, target: Path) -> None:
+        """Make a ``.git`` for Anvil's own commands. Those only read, so symlinks are enough."""
+        target.mkdir()
+        shared = target / COMMON if self.has_own_refs else target
+        self.copy_state(target, shared)
+        places = {target / entry.name: entry for entry in self.own.iterdir()}
+        for link, entry in (places | {shared / entry.name: entry for entry in self.common.iterdir()}).items():
+            if entry.name not in _NOT_LINKED and not link.exists():
+                link.symlink_to(entry)
+
+    def copy_state(self, target: Path, shared: Path, more: bytes = b"") -> None:
+        """Copy what tells one working tree from another. ``more`` is added to the config's core section."""
+        shared.mkdir(exist_ok=True)
+        for file in self.own / "HEAD", self.own / "index", *self.own.glob("sharedindex.*"):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy2(file, target)
+        config = self.common / "config"
+        (shared / "config").write_bytes((config.read_bytes() if config.exists() else b"") + _CONFIG + more)
+        if self.has_own_refs:
+            (target / COMMON).mkdir(exist_ok=True)
+            (target / "commondir").write_text(f"{COMMON}\n")
+
+    def borrow(self, target: Path, objects: Path) -> None:
+        """Make a ``.git`` with copies of the refs, which reads the user's objects from another folder."""
+        shared = target / COMMON if self.has_own_refs else target
+        self.copy_state(target, shared, b"worktree = ..\n")
+        sources = {target: self.own, shared: self.common}  # Where the two copies are one, ``common`` wins.
+        for name in ("refs", "packed-refs", "reftable", "logs", "info", "shallow"):
+            for copy, source in sources.items():
+                if (source / name).is_dir():
+                    shutil.copytree(source / name, copy / name, symlinks=True)
+                elif (source / name).exists():
+                    shutil.copy2(source / name, copy)
+        (shared / "objects/info").mkdir(parents=True)
+        (shared / "objects/info/alternates").write_text(f"{objects}\n")
 
 
 def left_out_by(
@@ -344,19 +227,12 @@ def left_out_by(
     """Return a test for the paths that enter no copy and no store: hidden ones, and Anvil's own."""
     guards = sandbox.bans.current(token) if sandbox else {}
     places = [*(Path(path) for path, guard in guards.items() if Ban.READ in guard.ban), *workspace.private]
-    starts, rules = (
-        tuple(f"{place}/" for place in places if workspace.cwd in place.parents),
-        workspace.hidden(),
-    )
+    starts = tuple(f"{place}/" for place in places if workspace.cwd in place.parents)
+    rules = workspace.hidden()
     return (lambda path: f"{path}/".startswith(starts) or rules.match(path)) if starts or rules else None
 
 
-def _never_lands(name: str) -> bool:
-    return is_held(name) or not {_BYTECODE, ".git"}.isdisjoint(name.lower().split("/"))
-
-
-def _is_real(path: Path) -> bool:
+def is_real_file(path: Path) -> bool:
     """Tell whether a file or a symlink is at this very path, and not behind another symlink."""
-    return (os.path.islink(path) or os.path.isfile(path)) and os.path.realpath(path.parent) == str(
-        path.parent
-    )
+    folder = str(path.parent)
+    return (os.path.islink(path) or os.path.isfile(path)) and os.path.realpath(folder) == folder

@@ -64,9 +64,8 @@ class Landings:
 
     def begin(self, store: ChangeStore, commit: str, spared: Sequence[str]) -> None:
         self._note.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._note.write_text(
-            json.dumps([str(store.folder), commit, str(self._workspace.cwd), *spared]) + "\n"
-        )
+        note = json.dumps([str(store.folder), commit, str(self._workspace.cwd), *spared])
+        self._note.write_text(f"{note}\n")
 
     def end(self) -> None:
         self._note.unlink()
@@ -79,14 +78,13 @@ class Landings:
             store = ChangeStore(Path(folder), self._workspace.root, self._workspace.environ)
             if store.folder.is_dir():
                 place = Workspace(Path(cwd), environ=self._workspace.environ)
-                left = take_back(place, store.load(commit), store.folder, spared)
-                logger.warning(
-                    "A landing that Anvil was stopped in has been taken back.%s", left_alone(place, left)
-                )
+                left = left_alone(place, take_back(place, store.load(commit), store.folder, spared))
+                logger.warning("A landing that Anvil was stopped in has been taken back.%s", left)
         self.end()
 
 
 def left_alone(workspace: Workspace, paths: Sequence[Path]) -> str:
+    """Return a sentence on the files that could not be taken back, or no text if there are none."""
     names = listed(list(map(workspace.show, paths)), MAX_NAMED)
     return names and f" These files were saved again meanwhile, so they may still hold part of it: {names}."
 
@@ -117,13 +115,15 @@ def recover(
             outcome = Outcome(text, check=checks[-1] if checks else None, change=change)
         else:
             cause = f"Its change did not land, because Anvil was stopped. {kept_at(proposed.change)}"
-            outcome = Outcome(
-                f"{cause}\n\nIts answer:\n{proposed.answer}", True, cause=cause, change=proposed.change
-            )
+            outcome = not_landed(cause, proposed.answer, proposed.change)
         if not isinstance(last, ChangeLanded | ChangeKept):
             records.append(ChangeLanded(card_id) if has_landed else ChangeKept(card_id))
         records.append(CallEnded(card_id, settled(outcome)))
     return records
+
+
+def not_landed(cause: str, answer: str, change: ChangeReport | None) -> Outcome:
+    return Outcome(f"{cause}\n\nIts answer:\n{answer}", failed=True, cause=cause, change=change)
 
 
 def kept_at(change: ChangeReport, stuck: str = "") -> str:

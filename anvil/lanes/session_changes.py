@@ -1,9 +1,10 @@
-"""What the lanes of one session share: its store of changes, spare copies, and the verdicts of checks."""
+"""What a session's root and lanes share: its store of changes, spare copies, and the verdicts of checks."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +16,18 @@ from anvil.changes.store import ChangeStore, Edit
 from anvil.config.app_dirs import AppDirs, git_root
 from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import CancelledError, ToolError
+from anvil.core.events import Event, Notice
+from anvil.core.results import storable
+from anvil.core.tool import READ_ONLY_MODES
 from anvil.core.values import CheckResult
 from anvil.engine.delegation import Trial
 from anvil.engine.merge_queue import Key
 from anvil.lanes.checks import FAILS_WITHOUT, PASSES_WITHOUT, Checks
-from anvil.lanes.copies import ConfinedCopy, LaneCopy, left_out_by
+from anvil.lanes.confined_copies import ConfinedCopy
+from anvil.lanes.copies import LaneCopy, left_out_by
 from anvil.lanes.scratch import Scratch
 from anvil.locks import acquired, file_lock
+from anvil.permissions.remembered import SessionPermissions
 from anvil.sandbox.mounts import holds_a_mount, mount_points
 from anvil.sandbox.sandbox import SessionSandbox
 from anvil.tools.commands import Shell
@@ -35,7 +41,7 @@ _IN_USE = "in-use"  # A store has this file, locked, from its session's first sn
 
 
 class SessionChanges:
-    """Any thread may use it. Methods raise ``OSError``, ``ToolError`` and ``CancelledError``."""
+    """The changes of one session, for any thread. Raises ``OSError``, ``ToolError``, ``CancelledError``."""
 
     def __init__(
         self,
@@ -60,10 +66,10 @@ class SessionChanges:
         self._lock, self._filling, self._comparing = threading.Lock(), threading.Lock(), threading.Lock()
         self._held: contextlib.ExitStack[bool | None] | None = None
         self._spares: list[LaneCopy] = []
-        self._twin: Copy | None = None  # Lanes with no shell share its files by hard links.
+        self._template: Copy | None = None  # Lanes with no shell share its files by hard links.
         self._verdicts: dict[Key, CheckResult] = {}
         self._verdicts_as_of = -1
-        self._surroundings: int | None = None  # As of the last landing.
+        self._surroundings: int | None = None  # What ``_look_around`` gave after the last landing.
 
     def snapshot(self, token: CancelToken) -> Snapshot:
         workspace = self.workspace
@@ -112,9 +118,9 @@ class SessionChanges:
     def check_out(self, copy: LaneCopy, snapshot: Snapshot, token: CancelToken) -> None:
         with acquired(self._filling, token):  # Side by side, threads would only fight for the interpreter.
             if not self.sandbox:
-                self._twin = self._twin or Copy(self.store, self._scratch().claim())
-                self._twin.check_out(snapshot, token)
-            copy.check_out(snapshot, token, self._twin)
+                self._template = self._template or Copy(self.store, self._scratch().claim())
+                self._template.check_out(snapshot, token)
+            copy.check_out(snapshot, token, self._template)
 
     def give_back(self, copy: LaneCopy) -> None:
         """Keep a copy for a later lane, or remove it. Its change must be safe by now."""
@@ -130,12 +136,12 @@ class SessionChanges:
     def discard(self, copy: LaneCopy) -> None:
         def unmount() -> None:
             remove(copy.copy.folder)  # Unmounting a layer writes out all that still waits for the disk.
-            if sandbox := getattr(copy, "sandbox", None):
-                sandbox.close()
+            if copy.sandbox:
+                copy.sandbox.close()
 
-        scratch = self._scratch()
-        scratch.release(copy.folder if isinstance(copy, ConfinedCopy) else copy.copy.folder, unmount)
-        scratch.release(copy.copy.folder)
+        if isinstance(copy, ConfinedCopy):
+            self._scratch().release(copy.folder, unmount)
+        self._scratch().release(copy.copy.folder)
 
     # Checks
 
@@ -143,7 +149,7 @@ class SessionChanges:
         """Prepare a check of ``tree``, which is the workspace with these edits."""
 
         def run(token: CancelToken) -> CheckResult:
-            if known := self._known().get(key):
+            if known := self.verdict(checks, tree):
                 return known
             with self._shell_with(edits, token) as shell:
                 check = checks.run(shell, token)
@@ -151,7 +157,7 @@ class SessionChanges:
             self.note_verdict(checks, tree, check)
             return check
 
-        return Trial(key := (tree, *checks.commands), run)
+        return Trial((tree, *checks.commands), run)
 
     def verdict(self, checks: Checks, tree: str) -> CheckResult | None:
         return self._known().get((tree, *checks.commands))
@@ -164,14 +170,15 @@ class SessionChanges:
 
     def forget_failures(self) -> None:
         """Give every change a new try. What is no file, such as a server, may have been mended since."""
-        self._verdicts = {
-            key: check for key, check in self._verdicts.copy().items() if check.status == "passed"
-        }
+        verdicts = self._verdicts.copy()
+        self._verdicts = {key: check for key, check in verdicts.items() if check.status == "passed"}
 
-    def note_landing(self, token: CancelToken) -> None:
+    def note_landing(self, task: str, edits: Sequence[Edit], token: CancelToken) -> None:
         self.landings += 1
         with contextlib.suppress(OSError, ToolError, CancelledError):
             self._surroundings = self._look_around(token)
+        self.landed_by |= {edit.path: task for edit in edits}
+        self.forget_failures()
 
     def _look_around(self, token: CancelToken) -> int | None:
         """Return a fingerprint of the whole repository, if snapshots hold only a folder of it."""
@@ -189,11 +196,8 @@ class SessionChanges:
         return None
 
     def without_the_change(self, checks: Checks, tree: str, back: Sequence[Edit], token: CancelToken) -> str:
-        """Say how the check fares on ``tree``, to which the edits ``back`` lead.
-
-        Lanes share one run of it.
-        """
-        with acquired(self._comparing, token):
+        """Say how the check fares on ``tree``, to which the edits ``back`` lead."""
+        with acquired(self._comparing, token):  # So that lanes share one run of it.
             check = self.trial(checks, tree, back).run(token)
         return FAILS_WITHOUT if check.status == "failed" else PASSES_WITHOUT
 
@@ -202,11 +206,14 @@ class SessionChanges:
             held, spares, self._held, self._spares = self._held, self._spares, None, []
         for spare in spares:
             self.discard(spare)
-        if self._twin:
-            self._scratch().release(self._twin.folder)
+        if self._template:
+            self._scratch().release(self._template.folder)
         if held:
             with held:
-                _prune(self.store) if keeps_changes else remove(self.store.folder)
+                if keeps_changes:
+                    _prune(self.store)
+                else:
+                    remove(self.store.folder)
 
     def _known(self) -> dict[Key, CheckResult]:
         """Return the verdicts since the last mutating call, which may have changed what Git ignores."""
@@ -217,14 +224,12 @@ class SessionChanges:
     @contextlib.contextmanager
     def _shell_with(self, edits: Sequence[Edit], token: CancelToken) -> Iterator[Shell]:
         """Give a place for commands that shows the workspace with these edits made, and keeps no write."""
-        workspace = self.workspace
+        workspace, own = self.workspace, self.dirs.worktrees.resolve()
         with contextlib.ExitStack() as cleanup:
             if self.sandbox is None:
                 assert not edits
                 yield Shell(workspace)
-            elif not self.sandbox.bwrap.has_overlays or holds_a_mount(
-                workspace.cwd, [*mount_points(), self.dirs.worktrees.resolve()]
-            ):
+            elif not self.sandbox.bwrap.has_overlays or holds_a_mount(workspace.cwd, [*mount_points(), own]):
                 copy = self.open_copy(token)  # It is slower, but no overlay could be made.
                 cleanup.callback(self.give_back, copy)
                 copy.put(edits)
@@ -249,3 +254,69 @@ def _prune(store: ChangeStore) -> None:
     with contextlib.suppress(OSError, ToolError):
         store.prune()
         (store.folder / _IN_USE).unlink()
+
+
+class PromptWork:
+    """Implements ``Work`` for the root, whose check judges the real workspace. Make it as a prompt begins."""
+
+    def __init__(
+        self,
+        changes: SessionChanges,
+        checks: Checks,
+        permissions: SessionPermissions,
+        emit: Callable[[Event], object],
+        around: Callable[[], contextlib.AbstractContextManager[object]],
+        token: CancelToken,
+    ) -> None:
+        self._changes, self._checks, self._permissions, self._emit = changes, checks, permissions, emit
+        self._workspace, self._around = changes.workspace, around
+        self._mutations_before = self._mutations
+        self._start: str | None = None  # The workspace as the prompt found it.
+        self._protect_scripts()
+        with contextlib.suppress(OSError, ToolError):  # Only a sandbox can show a check the old files.
+            self._start = changes.snapshot(token).tree if changes.sandbox else None
+
+    def check(self, token: CancelToken) -> CheckResult:
+        from anvil.permissions.trust import script_digest
+
+        workspace, command = self._workspace, storable(self._checks.commands[0])
+        for path, digest in workspace.check_scripts.items():
+            if script_digest(path) != digest:
+                why = f"It was not run, since its script has changed. {workspace.caution([Path(path)])}"
+                return CheckResult(command, "failed", why)
+        if known := self._changes.passed_as_it_is(self._checks, token):
+            return known
+        self._emit(Notice("progress", f"Running the check: {command}"))
+        with self._around():
+            return self._checks.run(Shell(workspace, self._changes.sandbox, not self.can_edit()), token)
+
+    def state(self, token: CancelToken) -> tuple[object, int]:
+        return self._changes.fingerprint(token), self._mutations
+
+    def without_the_change(self, token: CancelToken) -> str:
+        if self._mutations == self._mutations_before:
+            return "You have changed nothing, so the check fails without your work too."
+        with contextlib.suppress(OSError, ToolError):
+            if self._start:
+                back = self._changes.store.diff(self._changes.snapshot(token).tree, self._start)
+                return self._changes.without_the_change(self._checks, self._start, back, token)
+        return ""
+
+    def can_edit(self) -> bool:
+        return self._permissions.mode not in READ_ONLY_MODES
+
+    @property
+    def _mutations(self) -> int:
+        return self._workspace.mutations + self._changes.landings
+
+    def _protect_scripts(self) -> None:
+        """Protect the scripts that the user's check names, unless an allow rule spells one out."""
+        from anvil.permissions.trust import pinned_scripts, script_digest
+
+        workspace, command, cwd = self._workspace, self._checks.commands[0], str(self._workspace.cwd)
+        variables = {"HOME": "~", **workspace.environ, "PWD": cwd}
+        tops = map(str, (workspace.root, *workspace.additional))
+        named = (path for top in tops for path in pinned_scripts(command, variables, cwd, top))
+        guarded = {os.path.realpath(path) for path in named if not workspace.rules.allow.edits.names(path)}
+        workspace.check_scripts = {path: script_digest(path) for path in guarded}
+        workspace.scripts |= guarded

@@ -211,7 +211,7 @@ class SessionPromptPreparer:
         return expand(command, arguments, variables, workspace, config, finish)
 
     def _work(self, token: CancelToken) -> Work:
-        from anvil.lanes.prompt_check import PromptWork
+        from anvil.lanes.session_changes import PromptWork
 
         session = self._session
         around = session.options.get("around_check") or contextlib.nullcontext

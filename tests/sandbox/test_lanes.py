@@ -229,7 +229,7 @@ def test_a_new_file_lands_from_an_ignored_folder_if_a_rule_admits_it(project):
 
 @pytest.mark.parametrize("command", ["mv data moved", "rm .gitignore"])
 def test_a_large_ignored_file_never_lands_as_an_empty_one(project, monkeypatch, command):
-    monkeypatch.setattr("anvil.lanes.copies.MAX_IGNORED_FILE_BYTES", 1)
+    monkeypatch.setattr("anvil.lanes.confined_copies.MAX_IGNORED_FILE_BYTES", 1)
     project.put(".gitignore", "data/*.bin\n")
     project.put("data/big.bin", "large")
     project.put("data/notes")
