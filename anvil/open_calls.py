@@ -84,7 +84,8 @@ class OpenCalls:
         """Return what tells a lane's line from those of other lanes of the same agent."""
         return f"[{self.lanes[lane].name}] " if lane in self.lanes else ""
 
-    def title(self, queued: anvil.CallQueued, lane: str | None, most: int = 200) -> str:
+    def title(self, queued: anvil.CallQueued, lane: str | None = None, *, most: int = 200) -> str:
+        """Return a call's title, after the name of the ``lane`` that made it and before its lane's number."""
         call = self.calls.get(queued.call_id)
         number = call.number if call else queued.lane_number
         return self.prefix(lane) + queued.title[:most] + (f" #{number}" if number else "")

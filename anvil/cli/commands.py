@@ -56,7 +56,7 @@ COMMANDS = {
     ),
     "chat": CliCommand(
         "talk in the terminal",
-        "anvil.cli.chat.command:run_chat",
+        "anvil.cli.chat.screen:run_chat",
         ("[PROMPT]",),
         ("resume", "continue", "fork"),
     ),

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import cast, get_args
-
-from rich.text import Text
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast, get_args
 
 import anvil
 from anvil.cli.chat import mentions
-from anvil.cli.chat.activity import Activity
-from anvil.cli.chat.questions import Questions
+from anvil.cli.chat.activity import Activity, Questions, UserCommand
 from anvil.cli.chat.scrollback import Scrollback
-from anvil.cli.chat.sessions import ChatSessions
-from anvil.cli.chat.user_command import UserCommand
+from anvil.cli.launch import open_session, whole_id
 from anvil.cli.terminal import cost, one_line
+from anvil.config.settings import Settings
 
+MAX_OFFERED = 99
+MAX_UNSHOWN_EVENTS = 1000
 REPLAYED_PROMPTS = 3
 CHOOSING = "/resume "  # With this in the input, its completions are the list of sessions.
 
@@ -50,13 +51,92 @@ _STEPPED: tuple[anvil.PermissionMode, ...] = ("default", "acceptEdits", "plan", 
 _MUST_WAIT = "A command must wait for the prompt to end. Esc cancels that."
 
 
+class ChatSessions:
+    """The session that the chat is in, its events that are not yet shown, and the moves to another session.
+
+    A move that fails raises ``AnvilError`` and leaves the current session open. One that succeeds returns the
+    command that leads back, if there is one.
+    """
+
+    def __init__(self, runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings) -> None:
+        self.runtime = runtime
+        self.unshown: deque[anvil.Event] = deque()
+        self.on_event: Callable[[], object] = lambda: None  # It is called on the session's thread.
+        self._settings = settings
+        self._flags = {name: value for name, value in flags.items() if name != "continue"}
+        self._options: dict[str, Any] = {"sink": self, "lane_events": True, "lane_text": False}
+        self.current = open_session(runtime, flags, settings, **self._options)
+        self.is_unused = flags.get("resume") is None and "continue" not in flags  # It is then not kept.
+        if not self.is_unused:  # Or --fork is for the session that is still to be chosen.
+            self._flags.pop("fork", None)
+
+    def tell(self, event: anvil.Event) -> None:
+        """Take an event, as the session's sink. The model is paused while the screen is behind."""
+        if len(self.unshown) > MAX_UNSHOWN_EVENTS:
+            self.current.pause()
+        if isinstance(event, anvil.PromptStarted):
+            self.is_unused = False
+        self.unshown.append(event)
+        self.on_event()
+
+    def take(self, most: int) -> list[anvil.Event]:
+        events = [self.unshown.popleft() for _ in range(min(len(self.unshown), most))]
+        if not self.unshown:
+            self.current.unpause()
+        return events
+
+    def others(self) -> list[anvil.SessionInfo]:
+        """Return the directory's other sessions that have been prompted, the latest first."""
+        found = self.runtime.list_sessions(self.current.cwd, unused=False, limit=MAX_OFFERED)
+        return [info for info in found if info.id != self.current.id and info.title]
+
+    def clear(self) -> str:
+        return self._move(self.runtime.new_session(self.current.cwd, **self._inherited()), is_unused=True)
+
+    def fork(self) -> str:
+        return self._move(self.runtime.fork_session(self.current.id, **self._inherited()), self.is_unused)
+
+    def resume(self, given: str) -> str:
+        """Move to a session, given its number in ``others``, the start of its id or a part of its title."""
+        others = self.others()
+        if given.isdecimal() and len(given) < 3:
+            named = others[int(given) - 1 : int(given)]
+            if not named:
+                raise anvil.UsageError(f"The list has no session {given}.")
+        else:
+            given = whole_id(self.runtime, given)
+            named = [info for info in others if given.casefold() in (info.title or "").casefold()]
+        flags = {**self._flags, "resume": named[0].id if len(named) == 1 else given}
+        session = open_session(self.runtime, flags, self._settings, **self._options)
+        self._flags.pop("fork", None)
+        return self._move(session, is_unused=False)
+
+    def leave(self) -> str:
+        """Close the current session, and delete it if it is unused."""
+        self.current.close()
+        if self.is_unused:
+            self.runtime.delete_session(self.current.id)
+        is_gone = self.is_unused or self._settings.no_store
+        return "" if is_gone else f"anvil chat --resume {one_line(self.current.id)}"
+
+    def _inherited(self) -> dict[str, Any]:
+        chosen = ("permission_mode", "model", "reasoning_effort")
+        return self._options | {name: getattr(self.current, name) for name in chosen}
+
+    def _move(self, session: anvil.Session, is_unused: bool) -> str:
+        try:
+            return self.leave()
+        finally:
+            self.current, self.is_unused = session, is_unused
+
+
 class Conversation:
     """The current session, as the chat runs it. ``commands`` and ``arguments`` may be used on any thread."""
 
     def __init__(self, sessions: ChatSessions) -> None:
         self.sessions = sessions
         self.scrollback = Scrollback()
-        self.questions = Questions(lambda: self.session, self.scrollback)
+        self.questions = Questions(self.scrollback)
         self.activity: Activity | None = None  # None while nothing runs.
         self.wants_to_leave = False
         self.opening = ""  # The message from the command line, until there is a session for it.
@@ -73,7 +153,7 @@ class Conversation:
         return self.sessions.current
 
     def commands(self) -> list[anvil.Command]:
-        """One of the session's wins a clash."""
+        """Return the session's commands, and those of the chat's own that they leave a name for."""
         if self._commands is None:
             self._commands = self.session.commands()
         return [*self._commands, *(own for own in OWN_COMMANDS if not self._is_the_sessions(f"/{own.name}"))]
@@ -90,6 +170,10 @@ class Conversation:
                 for number, info in enumerate(self.sessions.others(), 1):
                     when = f"{info.updated_at.astimezone():%b %d %H:%M}"
                     yield info.id, f"{number}. {info.title} · {when} · {info.id:.8}"
+
+    @property
+    def _model(self) -> str:
+        return self.session.model or self._found_model
 
     @functools.cached_property
     def _served(self) -> list[str]:
@@ -108,17 +192,13 @@ class Conversation:
         self._enter(replays=not self.sessions.is_unused)
 
     def status(self) -> list[str]:
-        facts = [
-            cost(self.session.usage),
-            self.session.permission_mode,
-            self.session.model or self._found_model,
-        ]
+        facts = [cost(self.session.usage), self.session.permission_mode, self._model]
         if context := self._context:
             share = f" ({context.used / context.size:.0%})" if context.size else ""
             facts.insert(0, f"context {context.used:,}{share}")
         running = self.session.background_commands
         facts += [f"background {number}: {text:.24}" for number, text in list(running.items())[-3:]]
-        facts += [f"{len(running) - 3} more"] * (len(running) > 3)
+        facts += [f"{len(running) - 3} more"] if len(running) > 3 else []
         return list(map(one_line, facts))
 
     def show(self, event: anvil.Event) -> None:
@@ -177,6 +257,10 @@ class Conversation:
         if self._running:
             self._running.close()
         self.session.close()
+        for event in self.sessions.take(sys.maxsize):  # The end of a prompt that was still running.
+            self.scrollback.show(event)
+        if way_back := self.sessions.leave():
+            self.scrollback.note(f"To go on: {way_back}")
 
     def _go_on(self) -> None:
         self.activity, waiting, self._waiting = None, self._waiting, []
@@ -230,8 +314,7 @@ class Conversation:
                 if argument:
                     session.model = argument
                 choices = f" Choices: {', '.join(session.model_choices) or 'see `anvil models`'}."
-                model = session.model or self._found_model
-                self.scrollback.note(f"The model is {model}.{'' if argument else choices}")
+                self.scrollback.note(f"The model is {self._model}.{'' if argument else choices}")
             case "plan":
                 self._own_command("mode", "plan")
                 return self.send(argument, argument) if argument else ""
@@ -241,10 +324,8 @@ class Conversation:
                 self.scrollback.note(f"The permission mode is {session.permission_mode}.")
             case _:
                 commands = [(f"/{each.name} {each.hint or ''}", each.description) for each in self.commands()]
-                self.scrollback.table(
-                    (Text(one_line(key), "cyan"), Text(one_line(what[:200])))
-                    for key, what in (*KEYS, *commands)
-                )
+                for term, meaning in (*KEYS, *commands):
+                    self.scrollback.define(one_line(term), one_line(meaning[:200]))
         return ""
 
     def _move(self, name: str, argument: str) -> str:

@@ -1,16 +1,20 @@
-"""The message that is being typed: its long pastes, the earlier prompts, and its completions."""
+"""The message that is being typed: the keyboard, long pastes, earlier prompts and completions."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import re
+import select
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import History
+from prompt_toolkit.input.posix_utils import PosixStdinReader
+from prompt_toolkit.input.vt100 import Vt100Input
 
 import anvil
 from anvil.cli.chat.conversation import Conversation
@@ -23,6 +27,10 @@ MAX_INLINE_LINES = 20
 MAX_RECALLED_CHARACTERS = 20_000
 RECALLED_SESSIONS = 10
 
+_PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
+_MOST_TYPED = 1000  # More characters than this in one read were pasted.
+_BURST_SECS = 0.1
+
 
 class Pastes:
     """A long paste stands in the input as a short label, so that editing stays quick."""
@@ -31,7 +39,7 @@ class Pastes:
         self._texts: dict[str, str] = {}
 
     def take(self, pasted: str) -> str:
-        """What to insert."""
+        """Return what to insert for a paste: its text, or a label."""
         text = pasted.replace("\r\n", "\n").replace("\r", "\n")
         lines = text.removesuffix("\n").count("\n") + 1
         if len(text) <= MAX_INLINE_CHARACTERS and lines <= MAX_INLINE_LINES:
@@ -84,9 +92,8 @@ class Completions(Completer):
         if re.fullmatch(r"/[^\s/]*", typed):
             for command in conversation.commands():
                 if command.name.casefold().startswith(typed[1:].casefold()) and command.name.isprintable():
-                    yield Completion(
-                        f"/{command.name}", -len(typed), display_meta=one_line(command.description)
-                    )
+                    about = one_line(command.description)
+                    yield Completion(f"/{command.name}", -len(typed), display_meta=about)
         elif mention := re.search(rf"{MENTION}\Z", typed[-1000:]):
             for name in self._files.matches(conversation.session.cwd, unescaped(mention[1])):
                 yield Completion(escaped(name), -len(mention[1]), name)
@@ -95,3 +102,38 @@ class Completions(Completer):
                 for value, label in conversation.arguments(begun[1].lower()):
                     if begun[2].casefold() in label.casefold() and value.isprintable():
                         yield Completion(value, -len(begun[2]), one_line(label))
+
+
+class Keyboard(Vt100Input):
+    def __init__(self) -> None:
+        super().__init__(sys.stdin)
+        self.stdin_reader = _WholePasteReader(sys.stdin.fileno(), errors="replace")
+
+
+class _WholePasteReader(PosixStdinReader):
+    """Holds a paste back until its end. Given in pieces, the parser takes time by the square of its size."""
+
+    _held: list[str] | None = None
+    _tail = ""
+
+    def read(self, count: int = 1 << 16) -> str:
+        data = super().read(count)
+        if len(data) > _MOST_TYPED and not self._held and "\x1b" not in self._tail + data:
+            return self._unmarked(data, count)
+        recent = self._tail + data
+        self._tail = recent[-len(_PASTE_END) :]
+        start, end = recent.rfind(_PASTE_START), recent.rfind(_PASTE_END)
+        if start > end or (self._held and end < 0):
+            self._held = self._held or []
+            self._held.append(data)
+            return ""
+        held, self._held = self._held or [], None
+        return "".join([*held, data])
+
+    def _unmarked(self, start: str, count: int) -> str:
+        """Mark a burst as a paste, or each key would cost a pass over the input. A last Enter stays a key."""
+        pieces = [start]
+        while select.select([self.stdin_fd], [], [], _BURST_SECS)[0] and (more := super().read(count)):
+            pieces.append(more)
+        text = "".join(pieces).replace(_PASTE_END, "")
+        return _PASTE_START + text.removesuffix("\r") + _PASTE_END + ("\r" if text.endswith("\r") else "")

@@ -172,8 +172,8 @@ class MarkdownStream:
         room = self._console.width - 3 * columns + 1
         if sum(least) > room:  # No table could keep its words whole, so each row becomes a list.
             for number, row in enumerate(body or [[Text()] * columns]):
-                for line in [Text()] * bool(number):
-                    self._write(line)
+                if number:
+                    self._write(Text())
                 for name, cell in zip(head, row, strict=True):
                     self._write(Group(Text.assemble((f"{name.plain}: " if name else "", "bold"), cell)))
             return
@@ -192,7 +192,7 @@ def _inline(source: str, style: str = "") -> Text:
 
 
 def _spans(source: str, style: str) -> Iterator[tuple[str, str]]:
-    """A link shows where it leads, as text."""
+    """Yield each run of text with its style. A link shows where it leads, as text."""
     start = 0
     for match in _INLINE.finditer(source):
         yield source[start : match.start()], style

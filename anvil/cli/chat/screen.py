@@ -1,21 +1,29 @@
-"""The foot of the terminal, which prompt_toolkit redraws, and its keys. All else scrolls as ordinary output.
+"""``anvil chat`` on its terminal: the foot that prompt_toolkit redraws, and its keys.
 
-Only the row that the model is writing stands above the input. A terminal that narrows may wrap the
-foot anew, and the rows below the cursor are erased however many they have become.
+All else scrolls as ordinary output, and only the row that the model is writing stands above the input. A
+terminal that narrows may wrap the foot anew, and the rows below the cursor are erased however many they are.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
 import itertools
+import os
+import signal
+import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import ThreadedCompleter
+from prompt_toolkit.data_structures import Size
 from prompt_toolkit.filters import Condition, has_focus
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples
-from prompt_toolkit.history import History, ThreadedHistory
+from prompt_toolkit.history import ThreadedHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import Dimension, HSplit, Layout, Window
@@ -23,37 +31,58 @@ from prompt_toolkit.layout.containers import ConditionalContainer
 from prompt_toolkit.layout.controls import BufferControl, FormattedTextControl, SearchBufferControl
 from prompt_toolkit.layout.menus import CompletionsMenu
 from prompt_toolkit.layout.processors import BeforeInput
+from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.output.vt100 import Vt100_Output
 
 import anvil
 from anvil.cli.chat.activity import FAINT
-from anvil.cli.chat.conversation import CHOOSING, Conversation
-from anvil.cli.chat.draft import Completions, Pastes
+from anvil.cli.chat.conversation import CHOOSING, ChatSessions, Conversation
+from anvil.cli.chat.draft import Completions, Keyboard, Pastes, StoredPrompts
 from anvil.cli.chat.mentions import as_mentions
-from anvil.cli.chat.terminal_io import Display, Keyboard
-from anvil.cli.terminal import one_line
+from anvil.cli.launch import launch
+from anvil.cli.terminal import one_line, show_diagnostics
 
 FRAME_SECS = 1 / 30
+TICK_SECS = 0.1
 ESCAPE_SECS = 0.05  # An escape character with nothing after it for this long is the Esc key.
 
 _MODE_STYLES = {"acceptEdits": "ansimagenta", "plan": "ansicyan", "bypassPermissions": "ansired"}
 
 
-class Screen:
-    """Draws a conversation and gives it the user's lines. ``app`` returns the exit code."""
+def run_chat(flags: Mapping[str, Any]) -> int:
+    if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb":
+        raise anvil.UsageError('`anvil chat` needs a terminal. Without one, use: anvil -p "PROMPT"')
+    runtime, settings = launch(flags)
+    with runtime:
+        conversation = Conversation(ChatSessions(runtime, flags, settings))
+        screen = Screen(conversation)
+        conversation.greet()
+        first = flags.get("prompt", "")
+        if flags.get("resume", "") is None:  # The user is to choose a session.
+            first, conversation.opening = "/resume", first.strip()
+        code = asyncio.run(screen.run(first))
+        conversation.close()
+    with contextlib.suppress(OSError):  # The terminal has hung up.
+        sys.stdout.write(conversation.scrollback.take())
+    return code
 
-    def __init__(self, conversation: Conversation, history: History) -> None:
+
+class Screen:
+    """Draws a conversation and gives it the user's lines."""
+
+    def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._questions = conversation.questions
         self._pastes = Pastes()
         self._hint = ""  # Shown until the next key.
-        self._display = Display()
+        self._display = _Display()
         self._input = Buffer(
             completer=ThreadedCompleter(Completions(conversation)),
             complete_while_typing=True,
-            history=ThreadedHistory(history),
+            history=ThreadedHistory(StoredPrompts(conversation.sessions.runtime, conversation.session.cwd)),
             multiline=True,
         )
-        self.app = Application[int](
+        self._app = Application[int](
             self._layout(),
             key_bindings=self._keys(),
             input=Keyboard(),
@@ -64,47 +93,85 @@ class Screen:
             before_render=self._print,
             after_render=self._drawn,
         )
-        self.app.ttimeoutlen = ESCAPE_SECS
-        self.app.key_processor.before_key_press += self._typed
-        self.fit()
+        self._app.ttimeoutlen = ESCAPE_SECS
+        self._app.key_processor.before_key_press += self._typed
+        self._fit()
 
-    def fit(self) -> None:
-        size = self._display.get_size()
-        self._conversation.scrollback.console.size = (max(size.columns, 4), size.rows)
+    async def run(self, first: str) -> int:
+        """Converse until the user leaves, as if ``first`` had been typed and sent. Returns the exit code."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            loop.add_signal_handler(number, self._leave, 128 + number)
 
-    def leave(self, code: int) -> None:
-        if self.app.is_running and not self.app.is_done:
-            self.app.exit(result=code)
+        def start() -> None:
+            show_diagnostics(lambda text: loop.call_soon_threadsafe(self._diagnose, text))
+            self._app.create_background_task(self._show_events(loop))
+            if first:
+                loop.call_soon(self._input.insert_text, first)
+                loop.call_soon(self._send)
 
-    def submit(self, text: str) -> None:
-        """Act as if the text had been typed and sent."""
-        self._input.insert_text(text)
-        self._send()
+        loop.set_exception_handler(self._fail)
+        try:
+            return await self._app.run_async(start, set_exception_handler=False)
+        except (EOFError, OSError):
+            return 128 + signal.SIGHUP
+        finally:
+            show_diagnostics()
+
+    def _leave(self, code: int) -> None:
+        if self._app.is_running and not self._app.is_done:
+            self._app.exit(result=code)
+
+    def _fail(self, _: object, context: dict[str, Any]) -> None:
+        """End the application with the loop's error, since that is what gives the terminal back."""
+        if self._app.is_running and not self._app.is_done:
+            self._app.exit(exception=context.get("exception") or RuntimeError(context["message"]))
+
+    def _diagnose(self, text: str) -> None:
+        self._conversation.scrollback.note(text, "yellow")
+        self._app.invalidate()
+
+    async def _show_events(self, loop: asyncio.AbstractEventLoop) -> None:
+        sessions, arrived = self._conversation.sessions, asyncio.Event()
+
+        def wake() -> None:
+            if not arrived.is_set():
+                with contextlib.suppress(RuntimeError):  # The loop has ended.
+                    loop.call_soon_threadsafe(arrived.set)
+
+        sessions.on_event = wake
+        while True:
+            arrived.clear()
+            for event in sessions.take(200):
+                self._conversation.show(event)
+            self._app.invalidate()
+            await asyncio.sleep(0)  # Keys and frames are served, however fast the events come.
+            if not sessions.unshown:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(TICK_SECS if self._conversation.activity else None):
+                        await arrived.wait()
 
     # Drawing
 
+    def _fit(self) -> None:
+        size = self._display.get_size()
+        self._conversation.scrollback.console.size = (max(size.columns, 4), size.rows)
+
     def _layout(self) -> Layout:
-        def share(most: float) -> Callable[[], Dimension]:
-            return lambda: Dimension(min=1, max=max(int(self._display.get_size().rows * most), 1))
+        def height() -> Dimension:
+            return Dimension(min=1, max=max(int(self._display.get_size().rows * 0.3), 1))
 
         search = SearchBufferControl(input_processors=[BeforeInput("search: ", FAINT)], ignore_case=True)
-        question = BeforeInput(lambda: "Allow? " * self._questions.has_keyboard, "bold")
+        question = BeforeInput(lambda: "Allow? " if self._questions.has_keyboard else "", "bold")
         entry = BufferControl(self._input, [question], search_buffer_control=search, preview_search=True)
+        tight = functools.partial(Window, dont_extend_height=True)
         windows = [
-            Window(
-                FormattedTextControl(self._above), dont_extend_height=True, height=Dimension(min=0, max=2)
-            ),
-            Window(
-                entry,
-                height=share(0.3),
-                dont_extend_height=True,
-                wrap_lines=True,
-                get_line_prefix=self._prefix,
-            ),
+            tight(FormattedTextControl(self._above), height=Dimension(min=0, max=2)),
+            tight(entry, height=height, wrap_lines=True, get_line_prefix=self._prefix),
             ConditionalContainer(Window(search, height=1), has_focus(search.buffer)),
             Window(char="─", height=1, style=FAINT),
             CompletionsMenu(max_height=10),
-            Window(FormattedTextControl(self._below), dont_extend_height=True),
+            tight(FormattedTextControl(self._below)),
         ]
         return Layout(HSplit(windows), entry)
 
@@ -130,7 +197,7 @@ class Screen:
         return [*((style, f"{text}\n") for style, text in rows), *self._status(width)]
 
     def _status(self, width: int) -> StyleAndTextTuples:
-        """A fact that does not fit starts a new row."""
+        """Return the status line. A fact that does not fit starts a new row."""
         parts: StyleAndTextTuples = []
         used = 0
         for fact in self._conversation.status():
@@ -140,18 +207,19 @@ class Screen:
         return parts
 
     def _print(self, _: object) -> None:
-        self.fit()
-        self._display.begin_frame()
+        self._fit()
+        self._display.in_frame = True
         if text := self._conversation.scrollback.take():
-            self.app.renderer.erase()
+            self._app.renderer.erase()
             self._display.write_raw(text)
 
     def _drawn(self, _: object) -> None:
-        self._display.end_frame()
+        self._display.in_frame = False
+        self._display.flush()
         if self._questions.is_waiting:
             self._questions.drawn(self._input.text)
             if self._questions.has_keyboard:
-                self.app.invalidate()
+                self._app.invalidate()
 
     # Keys
 
@@ -162,13 +230,13 @@ class Screen:
         keys.add("c-j", filter=editing)(lambda _: self._input.insert_text("\n"))
         keys.add("c-c", filter=editing)(self._interrupt)
         # Alt sends an escape character together with its key, so one that comes alone need not wait.
-        is_alone = Condition(lambda: not self.app.key_processor.input_queue)
+        is_alone = Condition(lambda: not self._app.key_processor.input_queue)
         keys.add("escape", filter=editing, eager=is_alone)(self._escape)
         has_choice = Condition(lambda: bool((menu := self._input.complete_state) and menu.current_completion))
         keys.add("s-tab", filter=editing & ~has_choice)(lambda _: self._conversation.step_mode())
         keys.add(Keys.SIGINT)(self._interrupt)
-        keys.add("c-d", filter=editing & Condition(lambda: not self._input.text))(lambda _: self.leave(0))
-        keys.add("c-z")(lambda _: self.app.suspend_to_background())
+        keys.add("c-d", filter=editing & Condition(lambda: not self._input.text))(lambda _: self._leave(0))
+        keys.add("c-z")(lambda _: self._app.suspend_to_background())
         keys.add(Keys.BracketedPaste)(self._paste)
         return keys
 
@@ -187,13 +255,13 @@ class Screen:
             self._input.delete_before_cursor()
             self._input.insert_text("\n")
         elif self._questions.has_keyboard:
-            if self._questions.answer(self._pastes.expanded(self._input.text)):
+            if self._questions.answer(self._conversation.session, self._pastes.expanded(self._input.text)):
                 self._input.reset()
             else:
                 self._hint = "That is no answer. To reject and say why, start with n and a space."
         else:
             self._send()
-        self.app.invalidate()
+        self._app.invalidate()
 
     def _send(self) -> None:
         typed = self._input.text
@@ -207,7 +275,7 @@ class Screen:
             self._input.reset(append_to_history=not following)
             self._input.insert_text(following)
         if self._conversation.wants_to_leave:
-            self.leave(0)
+            self._leave(0)
 
     def _escape(self, _: KeyPressEvent) -> None:
         if self._input.text.startswith(CHOOSING):
@@ -226,3 +294,22 @@ class Screen:
             self._input.reset()
         else:
             self._hint = "Ctrl-D leaves."
+
+
+class _Display(Vt100_Output):
+    """Writes each frame at once, so that erasing the input, printing and drawing it again do not flicker."""
+
+    def __init__(self) -> None:
+        depth = ColorDepth.MONOCHROME if os.environ.get("NO_COLOR") else ColorDepth.ANSI_COLORS_ONLY
+        term = os.environ.get("TERM")
+        super().__init__(sys.stdout, _size, term, depth, enable_bell=False, enable_cpr=False)
+        self.in_frame = False
+
+    def flush(self) -> None:
+        if not self.in_frame:
+            super().flush()
+
+
+def _size() -> Size:
+    columns, rows = os.get_terminal_size(sys.stdout.fileno())
+    return Size(rows or 24, columns or 80)

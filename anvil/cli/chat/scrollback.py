@@ -12,13 +12,13 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 import anvil
-from anvil.cli.chat import user_command
 from anvil.cli.chat.markdown import MarkdownStream
 from anvil.cli.question import details
 from anvil.cli.result_json import error_of, kept_changes
 from anvil.cli.terminal import PLAN_MARKS, attached, inert, numbered_diff, one_line, was_logged
 from anvil.open_calls import OpenCalls
 
+USER_TOOL = "!"  # The tool in the events of the user's own command.
 MAX_DIFF_LINES = 60
 MAX_OUTPUT_LINES = 8
 MAX_OWN_OUTPUT_LINES = 200
@@ -77,7 +77,7 @@ class Scrollback:
         self.end_message()
 
     def unfinished(self) -> str:
-        """The end of the row that the model is writing."""
+        """Return the end of the row that the model is writing."""
         row = self._markdown.unfinished
         with self.console.capture() as captured:
             self.console.print(row[max(len(row) - self.console.width + 1, 0) :], end="", soft_wrap=True)
@@ -96,8 +96,7 @@ class Scrollback:
             case anvil.CallFinished() if call:
                 self._finished(call.queued, event)
             case anvil.ChangeSentBack() if call:
-                title = self.open_calls.title(call.queued, None)
-                self.note(one_line(f"{title}: {call.last_repair}"), "yellow")
+                self.note(one_line(f"{self.open_calls.title(call.queued)}: {call.last_repair}"), "yellow")
             case anvil.PlanUpdated(steps=steps, lane=None):
                 for each in steps:
                     mark, style = f"{PLAN_MARKS[each.status]} ", _PLAN_STYLES[each.status]
@@ -116,15 +115,14 @@ class Scrollback:
             self._begin("")
 
     def echo(self, content: Iterable[str | anvil.Image | anvil.Resource]) -> None:
-        """What the user said."""
+        """Print what the user said."""
         text = "\n".join(part if isinstance(part, str) else attached(part) for part in content)
         lines = text.split("\n", MAX_ECHOED_LINES)
         if len(lines) > MAX_ECHOED_LINES:
             lines[-1] = f"... {lines[-1].count(chr(10)) + 1:,} more lines"
-        marks = itertools.chain(["> "], itertools.repeat("  "))
         self._begin("")
-        for line, mark in zip(lines, marks, strict=False):
-            self.lines("user", self._wrapped(_clipped(line), "bold", mark))
+        for number, line in enumerate(lines):
+            self.lines("user", self._wrapped(_clipped(line), "bold", "  " if number else "> "))
 
     def note(self, text: str, style: str = "dim") -> None:
         for line in inert(text).split("\n"):
@@ -135,16 +133,16 @@ class Scrollback:
         self._begin("")
         self.lines("note", [Text("─" * self.console.width, "dim"), *self._wrapped(text, "bold")])
 
-    def table(self, rows: Iterable[tuple[Text, Text]]) -> None:
-        """Print names and their meanings, side by side if there is room."""
-        for name, meaning in rows:
-            if self.console.width < 60 or len(name) > 20:
-                self.lines("note", [name, *self._wrapped(meaning.plain, "", "  ")])
-            else:
-                first, *rest = self._wrapped(meaning.plain, "", " " * 22)
-                self.lines("note", [Text.assemble(name, first[len(name) :]), *rest])
+    def define(self, term: str, meaning: str) -> None:
+        """Print a key or a command and its meaning, side by side if there is room."""
+        name = Text(term, "cyan")
+        if self.console.width < 60 or len(name) > 20:
+            self.lines("note", [name, *self._wrapped(meaning, "", "  ")])
+        else:
+            first, *rest = self._wrapped(meaning, "", " " * 22)
+            self.lines("note", [Text.assemble(name, first[len(name) :]), *rest])
 
-    def question(self, request: anvil.PermissionRequested, title: str) -> None:
+    def question(self, request: anvil.PermissionRequested) -> None:
         """Print all that is being approved, and ring the bell."""
         self._reviewed.add(request.call.call_id)
         self._begin("")
@@ -155,6 +153,7 @@ class Scrollback:
             self._markdown.finish()
             self._block = "plan"
         else:
+            title = one_line(self.open_calls.title(request.call, request.lane))
             title = f"Run: {title}" if request.call.kind == "execute" else title
             shown = details(request, title, lambda diff: numbered_diff(diff, self._cwd))
             self.lines("call", itertools.starmap(Text, shown))
@@ -176,7 +175,7 @@ class Scrollback:
         self.lines("call", [Text.assemble(mark, first[2:]), *rest])
         if call.kind == "execute" or event.failed:
             lines = (event.text if call.kind == "execute" else event.cause or "").strip().split("\n")
-            is_own = call.tool == user_command.TOOL
+            is_own = call.tool == USER_TOOL
             if (earlier := len(lines) - (MAX_OWN_OUTPUT_LINES if is_own else MAX_OUTPUT_LINES)) > 0:
                 lines = [lines[0], f"... {earlier:,} more lines", *lines[earlier + 1 :]]
             for line in map(_clipped, lines):
