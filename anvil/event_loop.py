@@ -12,7 +12,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -42,20 +42,20 @@ class EventLoopThread:
         """Start a task without waiting. A cancel, or closing, ends its future with ``CancelledError``.
 
         Work that ``uses_anyio`` is cancelled in anyio's way, which respects its shields. Other work spares
-        the process that import.
+        the process that import. Neither a session nor the event loop itself may wait for the future.
         """
         if uses_anyio:
             import anyio  # noqa: F401  (Here, rather than on the loop.)
         future: Future[T] = Future()
-        if not self._soon(lambda: self._start(self._guard(work, token or CancelToken(), future, uses_anyio))):
+
+        def start() -> None:
+            task = self._loop.create_task(self._guard(work, token or CancelToken(), future, uses_anyio))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        if not self._soon(start):
             future.set_exception(CancelledError("The runtime is closed."))
         return future
-
-    def call(
-        self, work: Callable[[], Awaitable[T]], token: CancelToken | None = None, *, uses_anyio: bool = True
-    ) -> T:
-        """Run a task and wait for it. For workers, never for sessions or the event loop itself."""
-        return self.spawn(work, token, uses_anyio=uses_anyio).result()
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], object]:
         """Call back after a delay. Returns a function that calls it off."""
@@ -72,7 +72,7 @@ class EventLoopThread:
         self._thread.join(timeout)
 
     def _soon(self, callback: Callable[[], object]) -> bool:
-        """Callbacks that come together wake the loop once, since each wake-up gives up the GIL."""
+        """Queue a callback, unless closed. Several wake the loop once, as each wake-up gives up the GIL."""
         with self._lock:
             if not self._open:
                 return False
@@ -100,11 +100,6 @@ class EventLoopThread:
         await asyncio.sleep(0)  # So that each task has begun, and can hear of the cancel.
         self._shutdown.cancel()
         await asyncio.gather(*self._tasks)
-
-    def _start(self, guarded: Coroutine[object, object, None]) -> None:
-        task = self._loop.create_task(guarded)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def _guard(
         self, work: Callable[[], Awaitable[T]], token: CancelToken, future: Future[T], uses_anyio: bool

@@ -86,7 +86,7 @@ class Logins:
         log_in(name, self.server(name), self._environ, self._file)
 
     def log_out(self, name: str) -> bool:
-        """Returns whether there was a login."""
+        """Remove the login to a server. Returns whether there was one."""
         from anvil.mcp.oauth import log_out
 
         return log_out(self.server(name), self._environ, self._file)

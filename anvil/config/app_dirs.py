@@ -86,7 +86,7 @@ def home_folder() -> Path | None:
 
 
 def file_name_of(session_id: str) -> str:
-    """An id is any text, so only one of Anvil's own making stands in a path as it is."""
+    """A file's name for an id. An id can be any text, so it is hashed unless it has Anvil's own form."""
     if re.fullmatch(r"[0-9a-f-]{36}", session_id):
         return session_id
     import hashlib

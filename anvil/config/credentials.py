@@ -23,14 +23,14 @@ class ServerLogin(msgspec.Struct, omit_defaults=True):
 
 
 class Credentials(msgspec.Struct, omit_defaults=True):
-    """``keys`` are by provider, and ``servers`` by URL."""
+    """All that is saved: ``keys`` by provider, and ``servers`` by URL."""
 
     keys: dict[str, str] = {}
     servers: dict[str, ServerLogin] = {}
 
 
 class CredentialFile:
-    """Any thread or process may use it. Without a ``folder`` it is empty, and keeps nothing.
+    """The file of credentials, for any thread or process. Without a ``folder`` it keeps nothing.
 
     ``hide`` is given every key and token before ``read`` gives it to anyone else.
     """

@@ -28,7 +28,7 @@ Dollars = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A misspelt key is an error, since ignoring it could drop a limit."""
+    """A part of the config. A misspelt key in it is an error, since ignoring it could drop a limit."""
 
 
 class OAuthSettings(Section, frozen=True, kw_only=True):
@@ -265,7 +265,7 @@ _WORDS_FOR_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}  # YA
 
 
 def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str], file: Path | None) -> Settings:
-    """A None counts as not set. Each source is checked alone, so that an error can say where it lies."""
+    """Merge the sources, in which None means not set. Each is checked alone, so an error can name it."""
     values = _check(_read(file), file.parent, ConfigError, f"{file}: ") if file else {}
     for key, setting in SETTINGS.items():
         variable = f"ANVIL_{key.upper()}"
@@ -349,7 +349,7 @@ def _tidy(key: str, value: Any, base: Path) -> object:
 
 
 def tidy_server(server: object) -> object:
-    """In ``args``, ``env`` and ``headers``, an unquoted ``8080`` or ``true`` is meant as text."""
+    """Read an unquoted ``8080`` or ``true`` in a server's ``args``, ``env`` and ``headers`` as text."""
 
     def as_text(item: object) -> object:
         return str(item).lower() if isinstance(item, int | float) else item

@@ -10,24 +10,13 @@ import msgspec
 from anvil.core.model import ModelRequest, ToolSpec
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
 from anvil.engine.tool_index import FIND_TOOLS, found_in, without_definitions
-from anvil.providers.api import (
-    Api,
-    Block,
-    CacheTokens,
-    Json,
-    Reader,
-    Show,
-    Target,
-    arguments_text,
-    lay_out,
-    layout_of,
-)
+from anvil.providers.api import Api, Block, Json, Reader, Show, Target, arguments_text, lay_out
 from anvil.providers.failures import reported
 
 _VERTEX_VERSION = "2026-10-21"
 # The first deferred tool adds to the server's own prompt, so one that Claude never sees is always there.
 _RESERVED = ToolSpec("anvil_reserved", "Not in use.", {"type": "object", "properties": {}})
-_THINKING_KIBITOKENS = {"minimal": 1, "low": 2, "medium": 8, "high": 16, "xhigh": 32, "max": 32}
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
 _USUAL_MAX_OUTPUT = 32_000
 
 
@@ -110,10 +99,10 @@ class MessagesReader(Reader):
             block.fields["signature"] = (block.fields.get("signature") or "") + delta.signature
 
     def _tally(self, usage: _Usage | None) -> None:
-        """Counts are running totals, and an event leaves out those that have not changed."""
+        """Take in counts. They are running totals, and an event leaves out those that have not changed."""
         self._tokens |= {name: n for name, n in msgspec.structs.asdict(usage or _Usage()).items() if n}
         uncached, stored, cached, written = (self._tokens.get(name, 0) for name in _Usage.__struct_fields__)
-        self._count(uncached + stored + cached, written, CacheTokens(cached, stored))
+        self._count(uncached + stored + cached, written, cached, stored)
 
     def _end(self, delta: _Delta) -> None:
         reason, details = delta.stop_reason, delta.stop_details or {}
@@ -130,7 +119,7 @@ class MessagesReader(Reader):
             self._explanation = str(reason)
 
     def _finish(self) -> tuple[list[ToolCall], Json]:
-        calls, kept = [], []
+        calls, layout = [], []
         for block in self._blocks:
             fields = block.fields
             if block.kind == "call":
@@ -141,8 +130,8 @@ class MessagesReader(Reader):
                 if self.stop != "end_turn" and not fields.get("signature"):
                     continue  # It was cut off before it was signed, and would be refused.
                 block.fields = {"signature": ""} | fields | {"thinking": block.content}
-            kept.append(block)
-        return calls, {"blocks": layout_of(kept)}
+            layout.append(block.slot)
+        return calls, {"blocks": layout}
 
 
 class Messages(Api):
@@ -170,7 +159,7 @@ class Messages(Api):
         if profile.adaptive:
             fields["thinking"] = {"type": "adaptive", "display": "summarized"}
             output = {"effort": effort} if effort and effort not in ("none", "minimal") else {}
-        elif effort and (budget := 1024 * _THINKING_KIBITOKENS.get(effort, 0)):
+        elif effort and (budget := _BUDGETS.get(effort)):
             fields["thinking"] = {"type": "enabled", "budget_tokens": min(budget, max_output // 2)}
         if request.schema:
             output["format"] = {"type": "json_schema", "schema": request.schema.schema}
@@ -219,7 +208,7 @@ def _result(result: ToolResult) -> Json:
 
 
 def _content(parts: Iterable[Part]) -> list[Json]:
-    """The API refuses a block of blank text."""
+    """The parts as blocks, without blank text, which the API refuses."""
     return [
         {"type": "image", "source": {"type": "base64", "media_type": part.media_type, "data": part.data}}
         if isinstance(part, Image)

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from anvil.core.errors import printable_line
 from anvil.core.model import ModelRequest, TextArrived, ThoughtArrived, ToolSpec, legal_name
-from anvil.core.records import OutputSchema
 from anvil.core.values import Entry, Image, ModelReply, Part, ToolCall, Turn, Usage, UserMessage, Value
 from anvil.providers.failures import RequestError
 from anvil.providers.presets import Provider
@@ -54,13 +53,6 @@ class Target(Value, frozen=True):
     model: str
     profile: ModelProfile
     wanted_effort: str | None = None
-
-
-class CacheTokens(Value, frozen=True):
-    """How many tokens of input came from the cache, and went into it, as OpenAI's APIs report that."""
-
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
 
 
 class Reader(abc.ABC):
@@ -147,10 +139,10 @@ class Reader(abc.ABC):
             self._text.append(answer)
             self._show(TextArrived, answer)
 
-    def _count(self, read: int | None, written: int | None, cache: CacheTokens | None = None) -> None:
+    def _count(self, read: int | None, written: int | None, cached: int | None, stored: int | None) -> None:
         """Set the usage. ``read`` includes the tokens that were taken from the cache or stored in it."""
-        counts = read, written, *msgspec.structs.astuple(cache or CacheTokens())
-        read, written, cached, stored = (min(max(n or 0, 0), 1 << 40) for n in counts)
+        counts = (min(max(count or 0, 0), 1 << 40) for count in (read, written, cached, stored))
+        read, written, cached, stored = counts
         if read or written:
             # A first count comes before the model has begun, so only a growing one shows progress.
             self.progress += bool(self.usage.output_tokens) and written > self.usage.output_tokens
@@ -256,17 +248,8 @@ def texts_of(parts: Iterable[Part]) -> list[str]:
     return [part.text for part in parts if not isinstance(part, Image)]
 
 
-def data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{image.data}"
-
-
-def named_schema(output: OutputSchema) -> Json:
-    """A schema as OpenAI takes it. Its strict mode would refuse most that were not written for it."""
-    return {"name": legal_name(output.name), "schema": output.schema, "strict": False}
-
-
 def arguments_text(arguments: object) -> str:
-    """Some servers send a call's arguments as an object rather than as its text."""
+    """A call's arguments as text. Some servers send them as an object."""
     if arguments is None:
         return ""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -318,13 +301,11 @@ class Block(msgspec.Struct):
     def content(self) -> str:
         return "".join(self.pieces)
 
-
-def layout_of(blocks: Iterable[Block]) -> list[Json]:
-    return [
-        {"kind": block.kind, "fields": block.fields}
-        | ({"length": len(block.content)} if block.kind == "text" else {})
-        for block in blocks
-    ]
+    @property
+    def slot(self) -> Json:
+        """Its entry in the reply's layout."""
+        length = {"length": len(self.content)} if self.kind == "text" else {}
+        return {"kind": self.kind, "fields": self.fields, **length}
 
 
 def lay_out(reply: ModelReply, key: str) -> Iterator[tuple[str | ToolCall | None, Json]]:
@@ -350,8 +331,8 @@ def _starts_afresh(entry: Entry) -> bool:
 
 
 def _fewest_tokens(text: str) -> int:
-    """A lower bound. Words are counted piece by piece, since a list of all takes twenty times the memory."""
-    starts = range(0, len(text), _PIECE)
+    """A lower bound on the tokens of a text."""
+    starts = range(0, len(text), _PIECE)  # A list of all its words would take twenty times its memory.
     words = sum(len(text[start : start + _PIECE].split()) for start in starts) - max(len(starts) - 1, 0)
     return max(words, len(text) // 12)
 
@@ -370,7 +351,7 @@ def _acceptable(turn: Turn, is_own: bool) -> Turn:
 
 
 def _legal_id(call_id: str) -> str:
-    """Messages limits the characters of an id, and Chat Completions its length."""
+    """An id that every API takes. Messages limits its characters, and Chat Completions its length."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
         return call_id
     return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]

@@ -21,7 +21,8 @@ class RateLimit(msgspec.Struct):
     def extend(self, retry_after: float | None) -> float:
         """Take in a refusal. Returns how long its request is to wait."""
         now = time.monotonic()
-        self.rounds += now >= self.until
+        if now >= self.until:
+            self.rounds += 1
         if now >= self.until or retry_after:
             self.until = max(self.until, now + (retry_after or _spread(self.rounds) / 2))
         return self.wait()
@@ -48,7 +49,7 @@ def _spread(number: int) -> float:
 
 
 def _up_to(seconds: float) -> float:
-    """The system's generator, since a host that seeds ``random`` would bring all its lanes back at once."""
+    """A random wait, by the system's generator: a host that seeds ``random`` would align all its lanes."""
     import random
 
     return random.SystemRandom().uniform(0, seconds)

@@ -11,20 +11,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from anvil.core.model import ModelRequest
+from anvil.core.model import ModelRequest, legal_name
+from anvil.core.records import OutputSchema
 from anvil.core.values import Image, ModelReply, Part, Text, ToolCall, Turn, UserMessage, Value
-from anvil.providers.api import (
-    Api,
-    CacheTokens,
-    Json,
-    Reader,
-    Show,
-    Target,
-    arguments_text,
-    data_url,
-    named_schema,
-    texts_of,
-)
+from anvil.providers.api import Api, Json, Reader, Show, Target, arguments_text, texts_of
 from anvil.providers.failures import RequestError, reported
 
 # Gemini refuses a call without a signature, and takes this one for calls that another model made.
@@ -76,7 +66,7 @@ class _Call(msgspec.Struct):
 
     @property
     def is_echo(self) -> bool:
-        """Some servers end a call by repeating its head, or all of it."""
+        """Whether it is no new call. Some servers end a call by repeating its head, or all of it."""
         before = self.follows
         if before is None or self.name != before.name or self.id not in ("", before.id):
             return not self.name and not self.fragments
@@ -105,7 +95,7 @@ class CallAssembler:
         self._by_id: dict[tuple[int | None, str], _Call] = {}
 
     def add(self, piece: Piece) -> int:
-        """Returns about how many characters the piece added, its arguments among them."""
+        """Add a piece to its call. Returns about how many characters that added."""
         function, index, call_id = piece.function or Function(), piece.index, str(piece.id or "")
         name, fragment = function.name or "", arguments_text(function.arguments)
         size = len(fragment)
@@ -156,6 +146,11 @@ class _Choice(Value, frozen=True):
     error: Any = None
 
 
+class CacheTokens(Value, frozen=True):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
 class _Usage(Value, frozen=True):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -204,7 +199,7 @@ class ChatReader(Reader):
         # Gemini counts its thinking in the total alone.
         written = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - read if read else 0)
         cached = details.cached_tokens or usage.prompt_cache_hit_tokens
-        self._count(read, written, CacheTokens(cached, details.cache_write_tokens))
+        self._count(read, written, cached, details.cache_write_tokens)
         if self._target.profile.reports_cost and isinstance(usage.cost, int | float):
             # With the user's own key, the model's maker sends a bill too.
             upstream = (usage.cost_details or {}).get("upstream_inference_cost") if usage.is_byok else 0
@@ -258,7 +253,7 @@ class ChatReader(Reader):
 
 
 def _join_details(fragments: list[Json]) -> list[Json]:
-    """OpenRouter streams each block of reasoning in fragments, and its signature covers the whole."""
+    """Join each block of reasoning, which OpenRouter streams in fragments but signs as a whole."""
     details = []
     for _, group in itertools.groupby(fragments, lambda part: (part.get("type"), part.get("index"))):
         parts = list(group)
@@ -333,6 +328,15 @@ class ChatCompletions(Api):
             if self.target.profile.needs_reasoning_with_calls:
                 message.setdefault("reasoning_content", "")
         return message
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
+
+
+def named_schema(output: OutputSchema) -> Json:
+    """A schema as OpenAI takes it. Its strict mode would refuse most that were not written for it."""
+    return {"name": legal_name(output.name), "schema": output.schema, "strict": False}
 
 
 def _call(call: ToolCall) -> Json:

@@ -60,7 +60,7 @@ class _Retries(msgspec.Struct):
 
 
 class ModelClient:
-    """Implements ``Model``. Its state changes only on the event loop."""
+    """The ``Model`` of every provider. Its state changes only on the event loop."""
 
     def __init__(
         self,
@@ -211,15 +211,15 @@ class ModelClient:
         await asyncio.sleep(delay)
 
     def _wait_for_rate_limit(self, retries: _Retries, error: RateLimitError, stream: Stream) -> float:
-        left = retries.patience_left()
-        obstacle, state = (
-            ("overload", "overloaded") if error.status >= 500 else ("rate limit", "rate limited")
-        )
+        left, is_overload = retries.patience_left(), error.status >= 500
         if left <= 0 or (error.retry_after or 0) > math.ceil(left):
             self._rate_limit.rounds = 0
-            error.cause += f", and the {obstacle} has not lifted in 5 minutes"
+            error.cause += (
+                f", and the {'overload' if is_overload else 'rate limit'} has not lifted in 5 minutes"
+            )
             raise error
         if not self._rate_limit.rounds:  # A warning, since a lane's other notices are not shown.
+            state = "overloaded" if is_overload else "rate limited"
             stream.deliver(Remark("warning", f"{self.name} is {state}. Waiting for up to 5 minutes."))
         return min(self._rate_limit.extend(error.retry_after), left)
 

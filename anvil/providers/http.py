@@ -64,7 +64,7 @@ class Url(Value, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> Url:
-        """Raises ``ValueError``."""
+        """Read an HTTP address, or raise ``ValueError``."""
         parts = urlsplit(text)
         host = parts.hostname or ""
         if parts.scheme not in _PORTS or not host or " " in host or not text.isprintable():

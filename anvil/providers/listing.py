@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Mapping
@@ -18,10 +19,10 @@ from anvil.core.errors import ConfigError
 from anvil.core.values import Value
 from anvil.providers import failures
 from anvil.providers.failures import RequestError
-from anvil.providers.http import Transport, TransportError
+from anvil.providers.http import TransportError
 from anvil.providers.network import Network, request_to
 from anvil.providers.presets import Provider
-from anvil.providers.profiles import VERY_SMALL, ModelProfile
+from anvil.providers.profiles import VERY_SMALL, ModelProfile, profile_of
 
 T = TypeVar("T")
 
@@ -116,10 +117,27 @@ class NoAnswerError(RequestError):
 class _Inquiry:
     """Asks one provider for its models. Raises ``RequestError``."""
 
-    def __init__(self, provider: Provider, transport: Transport) -> None:
-        self._provider, self._transport = provider, transport
+    def __init__(self, provider: Provider, network: Network) -> None:
+        self._provider, self._network = provider, network
 
-    async def of_any_server(self) -> Served:
+    async def run(self, seconds: float, only: str | None) -> Served:
+        """List the models. Ollama describes one at a time, so ``only`` spares it the others."""
+        self._provider = await self._network.keys.with_key(self._provider)
+        self._transport = self._network.connect(self._provider)
+        try:
+            async with asyncio.timeout(seconds):
+                if self._provider.name == "ollama":
+                    return await self._of_ollama(only)
+                return await self._of_any_server()
+        except TimeoutError:
+            raise NoAnswerError(f"no list of models came in {seconds:g} s", advice="address") from None
+        except RequestError as error:
+            error.advice = "address" if error.advice == "model" else error.advice
+            raise
+        finally:
+            await self._network.disconnect(self._transport)
+
+    async def _of_any_server(self) -> Served:
         is_messages = self._provider.api == "anthropic"
         prefix = "models/" if self._provider.name == "gemini" else ""
         page = await self._fetch("models?limit=1000" if is_messages else "models", _Page)
@@ -131,8 +149,7 @@ class _Inquiry:
             for model in page.data or ()
         }
 
-    async def of_ollama(self, only: str | None) -> Served:
-        """Ollama describes one model at a time, so ``only`` spares it the others."""
+    async def _of_ollama(self, only: str | None) -> Served:
         try:
             tags = await self._fetch("/api/tags", _OllamaPage)
         except NoAnswerError:
@@ -140,14 +157,13 @@ class _Inquiry:
         except RequestError as error:
             if error.transient:
                 raise NoAnswerError(error.cause, error.quoted) from None
-            return await self.of_any_server()  # A proxy may pass on only Chat Completions.
+            return await self._of_any_server()  # A proxy may pass on only Chat Completions.
         loaded = await self._details("/api/ps", _OllamaPage(None))
         windows = {model.name: model.context_length for model in loaded.models or ()}
         tagged = {tag.name: tag for tag in tags.models or ()}
         if only:  # If it is not there, it may be a name that only Ollama can resolve, or be pulled later.
-            matches = [
-                tag for tag in tagged.values() if tag.name.lower() in (only.lower(), f"{only.lower()}:latest")
-            ]
+            spellings = only.lower(), f"{only.lower()}:latest"
+            matches = [tag for name, tag in tagged.items() if name.lower() in spellings]
             tagged = {only: matches[-1] if matches else _OllamaModel(only)}
         served = {}
         for name, tag in tagged.items():
@@ -196,13 +212,16 @@ class ServedModels:
 
     def __init__(self, network: Network) -> None:
         self.network = network
+        self.listed: tuple[str, ...] = ()  # Every ``provider::name`` that ``list`` has returned.
         self._lock = threading.Lock()
         self._looked_up: dict[tuple[str, str | None], Future[Served]] = {}
 
-    def list(
-        self, providers: list[Provider], token: CancelToken
-    ) -> tuple[dict[Provider, Served], dict[Provider, str]]:
-        """Return the models that can be agents, and one line on each provider that could not be asked."""
+    def list(self, providers: list[Provider], token: CancelToken) -> tuple[Served, list[str]]:
+        """Ask for the models that can be agents.
+
+        Returns them by ``provider::name``, each with the window that it would get, and one line on each
+        configured provider that could not be asked.
+        """
         asked, served, problems = {}, {}, {}
         for provider in providers:
             try:
@@ -213,29 +232,36 @@ class ServedModels:
                 problems[provider] = str(error)
         for provider, answer in asked.items():
             try:
-                served[provider] = {
-                    name: each for name, each in answer.result().items() if each.can_be_agent(name)
-                }
+                for name, model in answer.result().items():
+                    if model.can_be_agent(name):
+                        window = self._applied(model, profile_of(provider, name)).context_window
+                        served[f"{provider.name}::{name}"] = replace(model, context_window=window)
             except RequestError as error:
                 problems[provider] = error.describe(provider, self.network.redact)
-        return served, problems
+        with self._lock:
+            self.listed = tuple(dict.fromkeys([*self.listed, *served]))
+        return served, [problems[each] for each in providers if each.configured and each in problems]
 
     def correct(
         self, profile: ModelProfile, provider: Provider, model: str
     ) -> tuple[ModelProfile, Future[int | None] | None]:
         """Return the profile as the server and the settings correct it, and a window that is yet to come."""
         self.network.prepare(provider)
-        own_window, served, window = self.network.settings.context_window, None, None
-        is_known = own_window or (profile.context_window and not provider.has_own_url)
+        is_known = self.network.settings.context_window or (
+            profile.context_window and not provider.has_own_url
+        )
         may_ask = not (is_known or provider.is_cloud or provider.name == "local")
         if provider.name == "ollama" or (may_ask and provider.api == "anthropic"):
-            served = self._describe(provider, model)  # Their requests must state the model's limits.
-        elif may_ask:
-            window = self._window(provider, model)
-        return (served or ServedModel()).applied_to(profile, own_window, self.network.environ), window
+            # Their requests must state the model's limits.
+            return self._applied(self._describe(provider, model), profile), None
+        return self._applied(None, profile), self._window(provider, model) if may_ask else None
+
+    def _applied(self, served: ServedModel | None, profile: ModelProfile) -> ModelProfile:
+        window = self.network.settings.context_window
+        return (served or ServedModel()).applied_to(profile, window, self.network.environ)
 
     def _describe(self, provider: Provider, model: str) -> ServedModel | None:
-        """Raises ``ConfigError`` for an Ollama that does not answer, since it could not be asked safely."""
+        """Wait for the server's word on a model. An Ollama that gives none could not be asked safely."""
         future = self._look_up(provider, model)
         # A remembered error is not raised again: its traceback would keep every session that asked.
         if not isinstance(error := future.exception(), RequestError):
@@ -258,32 +284,17 @@ class ServedModels:
         return window
 
     def _look_up(self, provider: Provider, model: str) -> Future[Served]:
-        only, seconds = (
-            (model, _SECONDS_FOR_OLLAMA) if provider.name == "ollama" else (None, _SECONDS_FOR_LIMITS)
-        )
+        only = model if provider.name == "ollama" else None
+        seconds = _SECONDS_FOR_OLLAMA if only else _SECONDS_FOR_LIMITS
         with self._lock:
             if (future := self._looked_up.get((provider.name, only))) is None:
-                future = self._looked_up[provider.name, only] = self._ask(provider, seconds, only)
+                future = self._looked_up[provider.name, only] = self._ask(
+                    provider, seconds, only, CancelToken()
+                )
             return future
 
     def _ask(
-        self, provider: Provider, seconds: float, only: str | None, token: CancelToken | None = None
+        self, provider: Provider, seconds: float, only: str | None, token: CancelToken
     ) -> Future[Served]:
-        async def ask() -> Served:
-            with_key = await self.network.keys.with_key(provider)
-            transport = self.network.connect(provider)
-            inquiry = _Inquiry(with_key, transport)
-            try:
-                async with asyncio.timeout(seconds):
-                    return await (
-                        inquiry.of_ollama(only) if provider.name == "ollama" else inquiry.of_any_server()
-                    )
-            except TimeoutError:
-                raise NoAnswerError(f"no list of models came in {seconds:g} s", advice="address") from None
-            except RequestError as error:
-                error.advice = "address" if error.advice == "model" else error.advice
-                raise
-            finally:
-                await self.network.disconnect(transport)
-
+        ask = functools.partial(_Inquiry(provider, self.network).run, seconds, only)
         return self.network.event_loop.spawn(ask, token, uses_anyio=False)

@@ -95,7 +95,7 @@ class Network:
             await self._pool.close()
 
         with contextlib.suppress(CancelledError):
-            self.event_loop.call(disconnect_all, uses_anyio=False)
+            self.event_loop.spawn(disconnect_all, uses_anyio=False).result()
         self.keys.close()
         if self.local:
             self.local.close()
@@ -146,7 +146,7 @@ class Network:
 
 
 def _route_key(provider: Provider) -> tuple[str, str]:
-    """A cloud has several addresses. The embedded server's address changes, but never its route."""
+    """Name a route. A cloud has one for each address, but the embedded server keeps its own as it moves."""
     return provider.name, provider.base_url if provider.is_cloud else ""
 
 
@@ -302,5 +302,5 @@ class KeyCommands:
 
 
 def _is_spent(run: _Run, ttl: float, refused: str | None) -> bool:
-    """Ages go by the wall clock, since a key also expires while a laptop sleeps."""
+    """Whether to run the command again. Age is by the wall clock, which goes on while a laptop sleeps."""
     return not run.key or run.key == refused or 0 < ttl <= time.time() - run.ended_at

@@ -59,7 +59,7 @@ class OllamaReader(Reader):
             self._end(line)
 
     def _end(self, line: _Line) -> None:
-        self._count(line.prompt_eval_count, line.eval_count)
+        self._count(line.prompt_eval_count, line.eval_count, 0, 0)
         if line.done_reason not in ("stop", "length"):
             raise RequestError("the server gave up on the reply", line.done_reason, transient=True)
         self.complete = self.ended = True

@@ -252,7 +252,7 @@ def _read(environ: Mapping[str, str], variable: str | None) -> str:
 
 
 def _ollama_url(host: str) -> str:
-    """Ollama's own variable may leave out the scheme, the host or the port."""
+    """The address in ``OLLAMA_HOST``, which may leave out the scheme, the host or the port."""
     if "://" not in host:
         address, slash, path = host.partition("/")
         address = f"127.0.0.1{address}" if address.startswith(":") else address

@@ -62,7 +62,7 @@ def _claude(read: float, cached: float, long_from: int = 0) -> Price:
 
 
 def _gpt(read: float, written: float, cached: float) -> Price:
-    """GPT-5.6 and later, which charge for writing to the cache."""
+    """The price of GPT-5.6 or a later one, which charge for writing to the cache."""
     return Price(read, written, cached, 1.25 * read, 272_000)
 
 
@@ -117,10 +117,10 @@ def list_price(name: str) -> Price | None:
     """The price of a model under its maker's name for it, with or without a date."""
     name = re.sub(r"-20\d\d-?\d\d-?\d\d$", "", name)
     maker = name.partition("-")[0]  # Only that maker's patterns need to be compiled.
-    matches = (
-        price for pattern, price in _PRICES.items() if maker in pattern and re.fullmatch(pattern, name)
-    )
-    return next(matches, None)
+    for pattern, price in _PRICES.items():
+        if maker in pattern and re.fullmatch(pattern, name):
+            return price
+    return None
 
 
 def own_prices(written: Mapping[str, PriceSettings], providers: Collection[str]) -> dict[str, Price]:
@@ -316,7 +316,7 @@ def _is_very_small(name: str) -> bool:
 
 
 def _needs_responses(provider: Provider, name: str, effort: str | None) -> bool:
-    """OpenAI's Chat Completions refuses tools while these reason, and serves no pro or codex model."""
+    """Whether Chat Completions lacks OpenAI's model (pro, codex), or refuses tools while that reasons."""
     if provider.name != "openai":
         return False
     if re.match(r"gpt-5\.[45](?!-pro)", name):

@@ -22,16 +22,11 @@ from anvil.core.values import Value
 from anvil.providers.back_off import RequestMeter, SessionMemory
 from anvil.providers.local import installed
 from anvil.providers.presets import Provider, endpoint_for, find_providers, key_variables
-from anvil.providers.profiles import (
-    checked_effort,
-    own_prices,
-    profile_of,
-    with_hour_cache,
-)
+from anvil.providers.profiles import checked_effort, own_prices, profile_of, with_hour_cache
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
-    from anvil.providers.listing import Served, ServedModels
+    from anvil.providers.listing import ServedModels
 
 logger = logging.getLogger("anvil")
 
@@ -44,7 +39,7 @@ class ModelInfo(Value, frozen=True):
 
 
 class ModelListing(Value, frozen=True):
-    """``problems`` has one line for each provider that could not be asked."""
+    """The models that can be chosen. ``problems`` has one line for each provider that could not be asked."""
 
     models: tuple[ModelInfo, ...]
     problems: tuple[str, ...]
@@ -70,23 +65,23 @@ class Providers:
         others = (each for each in secrets_in(environ) if not (each[:1] == "/" and os.path.exists(each)))
         self.redact = Redactor([*keys, *others])
         self.meter: RequestMeter | None = None
+        self.aliases = {alias.casefold(): target for alias, target in settings.model_aliases.items()}
         self._prices = own_prices(settings.prices, self._found)
         self._lock = threading.Lock()
         self._chosen: str | None = None
         self._served: ServedModels | None = None
-        self._listed: tuple[str, ...] = ()
 
     @property
     def _providers(self) -> dict[str, Provider]:
         """Every provider by name. A key that ``anvil login`` saves or removes counts at once."""
-        keys = self.saved_keys()
-        return (
-            {name: each.with_saved_key(keys) for name, each in self._found.items()} if keys else self._found
-        )
+        if keys := self.saved_keys():
+            return {name: each.with_saved_key(keys) for name, each in self._found.items()}
+        return self._found
 
     def learn_keys(self, keys: Iterable[str]) -> None:
         """Redact these from now on, and keep them from the environment that commands get."""
-        self._keys |= (keys := set(keys))
+        keys = set(keys)
+        self._keys |= keys
         self.redact.learn(keys)
 
     def environ_without_keys(self) -> dict[str, str]:
@@ -98,7 +93,7 @@ class Providers:
         }
 
     def _holds_a_key(self, value: str) -> bool:
-        """A short key counts only as a whole value, since it may occur in ``PATH`` by chance."""
+        """Whether a value holds a key. A short one must be all of it, as ``PATH`` may hold that by chance."""
         keys = (key for key in self._keys.copy() if len(key) >= (8 if key.isalnum() else 4))
         return any(key == value.strip() or (len(key) >= 16 and key in value) for key in keys)
 
@@ -124,8 +119,10 @@ class Providers:
         names += self._settings.model_aliases.values()
         if installed():
             names.append("local")
+        if served := self._served:
+            names += served.listed
         choices = []
-        for name in (*names, *self._listed):
+        for name in names:
             with contextlib.suppress(ConfigError):  # A wrong alias is reported when a lane uses it.
                 choices.append(self.qualify(name))
         return list(dict.fromkeys(choices))
@@ -167,21 +164,16 @@ class Providers:
     def listing(self) -> ModelListing:
         """Ask every configured provider, and Ollama, what it serves."""
         asked = [p for p in self._providers.values() if p.configured or p.name == "ollama"]
-        served, problems = self._list(asked, CancelToken())
-        models, own_window = [], self._settings.context_window
-        for provider, its_models in served.items():
-            for name, model in its_models.items():
-                profile = model.applied_to(profile_of(provider, name), own_window, self._environ)
-                models.append(ModelInfo(f"{provider.name}::{name}", profile.context_window))
+        served, problems = self._served_models().list(asked, CancelToken())
+        models = [ModelInfo(name, model.context_window) for name, model in served.items()]
+        own_window = self._settings.context_window
         for cloud in (p for p in self._providers.values() if p.is_cloud):  # They have no list to ask for.
             for name in filter(None, (cloud.default_model if cloud.has_key else None, *dict(cloud.models))):
                 window = own_window or profile_of(cloud, name).context_window
                 models.append(ModelInfo(f"{cloud.name}::{name}", window))
         if installed():
             models.append(ModelInfo(self.qualify("local"), own_window))
-        return ModelListing(
-            tuple(models), tuple(problems[p] for p in asked if p.configured and p in problems)
-        )
+        return ModelListing(tuple(models), tuple(problems))
 
     def close(self) -> None:
         """End every connection and embedded server, while the event loop still runs."""
@@ -225,24 +217,14 @@ class Providers:
         raise ConfigError(f"The model {model!r} names no provider, and {cause} configured. Write {options}.")
 
     def _ollama_model(self, token: CancelToken) -> str:
-        ollama = self._providers["ollama"]
-        served = self._list([ollama], token)[0].get(ollama, {})
+        served, _ = self._served_models().list([self._providers["ollama"]], token)
         if name := next((name for name, model in served.items() if not model.is_remote), None):
-            return f"ollama::{name}"
+            return name
         raise ConfigError(
             "No model is set. Run `anvil login`, set a key such as OPENAI_API_KEY or ANTHROPIC_API_KEY, "
             "start Ollama and pull a model that can call tools, or pass --model provider::name. "
             "With the `local` extra, --model local needs no key."
         )
-
-    def _list(
-        self, providers: list[Provider], token: CancelToken
-    ) -> tuple[dict[Provider, Served], dict[Provider, str]]:
-        served, problems = self._served_models().list(providers, token)
-        names = [f"{provider.name}::{name}" for provider, models in served.items() for name in models]
-        with self._lock:
-            self._listed = tuple(dict.fromkeys([*self._listed, *names]))
-        return served, problems
 
     def _served_models(self) -> ServedModels:
         from anvil.providers.listing import ServedModels
@@ -276,16 +258,9 @@ class ModelChoice(Value, frozen=True):
 class ModelSelection:
     """The model and effort of one session. A change takes effect at the next prompt."""
 
-    def __init__(
-        self,
-        providers: Providers,
-        aliases: Mapping[str, str],
-        model: str | ModelSource | None,
-        effort: str | None,
-    ) -> None:
+    def __init__(self, providers: Providers, model: str | ModelSource | None, effort: str | None) -> None:
         self.model, self.effort = model, effort
         self._providers = providers
-        self._aliases = {alias.casefold(): target for alias, target in aliases.items()}
         self._memory = SessionMemory()
         self._root: tuple[ModelChoice, Model] | None = None
 
@@ -315,7 +290,9 @@ class ModelSelection:
 
     def for_lane(self, choice: ModelChoice, agent: str | None, alias: str | None) -> Model:
         """Open a lane's model. A lane that attempts the whole prompt has no ``agent``."""
-        if isinstance(choice.model, str) and (target := self._aliases.get((alias or "").casefold())):
+        if isinstance(choice.model, str) and (
+            target := self._providers.aliases.get((alias or "").casefold())
+        ):
             choice = ModelChoice(self._providers.qualify(target), None)
         return self._open(choice, agent)
 

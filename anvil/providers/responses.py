@@ -11,21 +11,8 @@ import msgspec
 from anvil.core.model import ModelRequest, ToolSpec
 from anvil.core.values import Image, Part, Text, ToolCall, ToolResult, Turn, UserMessage, Value
 from anvil.engine.tool_index import found_in
-from anvil.providers.api import (
-    Api,
-    Block,
-    CacheTokens,
-    Json,
-    Reader,
-    Show,
-    Target,
-    arguments_text,
-    data_url,
-    lay_out,
-    layout_of,
-    named_schema,
-    texts_of,
-)
+from anvil.providers.api import Api, Block, Json, Reader, Show, Target, arguments_text, lay_out, texts_of
+from anvil.providers.chat import CacheTokens, data_url, named_schema
 from anvil.providers.failures import reported
 
 
@@ -57,7 +44,7 @@ class _Part(Value, frozen=True):
 
 
 class ResponsesReader(Reader):
-    """Deltas are only shown. The reply is made of the finished items, which hold everything again."""
+    """Makes the reply of the finished items, which hold everything again. Deltas are only shown."""
 
     def __init__(self, target: Target, show: Show) -> None:
         super().__init__(target, show)
@@ -68,7 +55,10 @@ class ResponsesReader(Reader):
     def feed(self, data: str) -> None:
         event = self._decode(data, _Event)
         if usage := event.response.usage:
-            self._count(usage.input_tokens, usage.output_tokens, usage.input_tokens_details)
+            cache = usage.input_tokens_details or CacheTokens()
+            self._count(
+                usage.input_tokens, usage.output_tokens, cache.cached_tokens, cache.cache_write_tokens
+            )
         if event.error or event.response.error or event.type in ("error", "response.failed"):
             raise reported(data)
         match event.type.removeprefix("response."):
@@ -123,7 +113,7 @@ class ResponsesReader(Reader):
                 blocks.append(Block("text", fields, [part.text or part.refusal for part in _parts(item)]))
             elif item.get("encrypted_content") or item.get("content"):  # Else it names what was not stored.
                 blocks.append(Block("provider_data", item))
-        return calls, {"items": layout_of(blocks)}
+        return calls, {"items": [block.slot for block in blocks]}
 
 
 def _parts(item: Json, key: str = "content") -> list[_Part]:
@@ -174,7 +164,7 @@ class Responses(Api):
 
 
 def _tool(tool: ToolSpec) -> Json:
-    """Strict mode, the default here, would make every optional argument required."""
+    """A tool without strict mode, which is the default and would make every optional argument required."""
     return {"type": "function", **msgspec.structs.asdict(tool), "strict": False}
 
 

@@ -38,7 +38,7 @@ class TimedStream:
         self.request_id = ""
 
     async def run(self, transport: Transport, request: Request) -> ModelReply:
-        """Raises ``RequestError``."""
+        """Return the whole reply, or raise ``RequestError``."""
         response = None
         try:
             async with self._clock:
@@ -68,7 +68,7 @@ class TimedStream:
         return reply
 
     async def _read(self, response: Response) -> None:
-        """The media type is not looked at, since servers send their events under several."""
+        """Read the body as events, whatever its media type, since servers send them under several."""
         parser = EventParser()
         if has_lines := self._api.has_json_lines:  # Each becomes an event.
             self._parse(parser, b"data:")
@@ -124,9 +124,8 @@ class TimedStream:
     def _why_unfinished(self) -> RequestError:
         if self._clock.expired() and self.reader.progress:
             seconds = self._settings.llm_stall_timeout_secs
-            return RequestError(
-                f"timed out: the reply stalled for {seconds:g} s", advice="stall", transient=True
-            )
+            cause = f"timed out: the reply stalled for {seconds:g} s"
+            return RequestError(cause, advice="stall", transient=True)
         if self._clock.expired():
             seconds = self._settings.llm_idle_timeout_secs
             return RequestError(f"timed out: no reply began in {seconds:g} s", advice="idle")

@@ -152,7 +152,7 @@ class SessionResources:
         with contextlib.suppress(ConfigError):
             model = model or (providers.qualify(chosen.model) if chosen.model else providers.default())
         effort = chosen.reasoning_effort or self.settings.reasoning_effort
-        return ModelSelection(providers, self.settings.model_aliases, model, effort)
+        return ModelSelection(providers, model, effort)
 
     def _mode(self) -> PermissionMode:
         """A runtime that was started read-only does not let a stored choice widen that."""

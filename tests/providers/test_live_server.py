@@ -23,7 +23,7 @@ def patience(monkeypatch):
 def test_a_tool_round_trip_works_through_all_three_apis(starter, event_loop, model):
     servers = LocalServers(AppDirs.find(os.environ), os.environ, event_loop, None)
     try:
-        endpoint = event_loop.call(lambda: servers.endpoint(starter.removeprefix("local::"), print))
+        endpoint = event_loop.spawn(lambda: servers.endpoint(starter.removeprefix("local::"), print)).result()
         for api in ("openai", "anthropic", "responses"):
             own = {"live": ProviderSettings(api=api, base_url=endpoint.base_url, api_key_env="LIVE_KEY")}
             line = model("live::starter", environ={"LIVE_KEY": endpoint.api_key}, providers=own)

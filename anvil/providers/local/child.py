@@ -146,7 +146,7 @@ def serve(model: Path, context_window: int, starter: bool) -> Iterator[LocalEndp
 
 
 def _granted_window(address: str, key: str) -> int:
-    """llama.cpp grants no more than the model was trained for."""
+    """The server's real window. llama.cpp grants no more than the model was trained for."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     request = urllib.request.Request(f"{address}/props", headers={"Authorization": f"Bearer {key}"})
     with direct.open(request) as response:

@@ -99,6 +99,6 @@ def _weights(path: Path, config: Config) -> Iterator[tuple[str, Bits]]:
 
 
 def _interleaved(bits: Bits, head_size: int) -> Bits:
-    """The source rotates a head's first half against its second; llama.cpp rotates neighbouring rows."""
+    """Reorder the rows: the source rotates a head's two halves, and llama.cpp rotates neighbouring rows."""
     halves = bits.reshape(-1, 2, head_size // 2, bits.shape[1])
     return halves.transpose(0, 2, 1, 3).reshape(bits.shape)

@@ -16,7 +16,7 @@ from anvil.event_loop import EventLoopThread
 from anvil.providers.local.servers import LocalServers
 
 servers = LocalServers(AppDirs.find(os.environ), os.environ, event_loop := EventLoopThread(), None)
-event_loop.call(lambda: servers.endpoint(sys.argv[1], lambda _: None))
+event_loop.spawn(lambda: servers.endpoint(sys.argv[1], lambda _: None)).result()
 print("heavy:", *{"gguf", "huggingface_hub", "numpy", "xllamacpp"} & set(sys.modules), flush=True)
 input()
 """
