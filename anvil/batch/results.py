@@ -15,7 +15,7 @@ from anvil.batch.git import without_secrets
 from anvil.batch.job_file import file_name
 from anvil.batch.ledger import Entry, Ledger
 from anvil.batch.messages import Outcome, without_a_result
-from anvil.cli.result_json import json_line
+from anvil.cli.terminal import json_line
 
 _STAGES = {"sent": "running", "landing": "landing"}
 _shown = functools.lru_cache(1024)(without_secrets)

@@ -18,7 +18,7 @@ _NUDGE = signal.SIGURG  # Nothing else here uses it.
 
 
 def on_stop_signals(handler: Callable[[int], object]) -> None:
-    """SIGHUP is left alone where it is ignored, as under ``nohup``."""
+    """Handle SIGINT, SIGTERM and SIGHUP. The last is left alone where it is ignored, as under ``nohup``."""
     _wake_main_thread_on_signals()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -26,7 +26,7 @@ def on_stop_signals(handler: Callable[[int], object]) -> None:
 
 
 def on_first_stop_signal(handler: Callable[[int], object]) -> None:
-    """The same signal again ends the process without waiting."""
+    """As ``on_stop_signals``, but the same signal again ends the process without waiting."""
 
     def handle(number: int) -> None:
         signal.signal(number, lambda *_: _die_of(number))
@@ -42,13 +42,13 @@ def after(seconds: float, callback: Callable[[], object]) -> None:
 
 
 def exit_now(code: int) -> NoReturn:
-    """Wait for nothing, and leave no child behind."""
+    """Exit without waiting for anything, and leave no child behind."""
     kill_all()
     os._exit(code)
 
 
 def _wake_main_thread_on_signals() -> None:
-    """The kernel may give a signal to any thread. Its handler would then wait while the main one sleeps."""
+    """Wake the main thread, which alone runs handlers, when the kernel gives a signal to another."""
     heard, teller = os.pipe()
     os.set_blocking(teller, False)
     signal.set_wakeup_fd(teller, warn_on_full_buffer=False)

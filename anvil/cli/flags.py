@@ -1,39 +1,146 @@
-"""Reads the command line. A flag that is not given is absent from the result, so that it overrides nothing.
+"""The commands and flags of ``anvil``, and the reading of its command line.
 
-There is one parser for all commands, so a flag may stand before or after its command.
+There is one parser for all commands, so a flag may stand before or after its command. A flag that is not
+given is absent from the result, so that it overrides nothing.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import itertools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import msgspec
+
 import anvil
-from anvil.cli.commands import COMMANDS, PROMPT, RUN_FLAGS, SERVE, CliCommand
 from anvil.config.settings import DEFAULTS, ONE_PROMPT, SETTINGS
 
 MAX_INSTRUCTIONS = 1_000_000
 _FOR_ONE_PROMPT = [name for name, setting in SETTINGS.items() if setting.group == ONE_PROMPT]
 
 
+class CliCommand(msgspec.Struct, frozen=True):
+    """A command. Its ``handler`` is a ``module:function``, which is imported only when it is run.
+
+    That takes the flags, with each of ``arguments`` among them in lower case.
+    """
+
+    help: str
+    handler: str
+    arguments: tuple[str, ...] = ()  # One in square brackets may be left out.
+    flags: tuple[str, ...] = ()  # Those that it takes of RUN_FLAGS and of the settings for one prompt.
+    details: str | None = None  # For a command with a --help of its own, the module whose HELP ends that.
+
+
+class RunFlag(msgspec.Struct, frozen=True):
+    """A flag about one run, which the config cannot set. Without a ``metavar`` it is a switch.
+
+    A ``metavar`` in square brackets may be left out, and the flag's value is then None.
+    """
+
+    help: str
+    metavar: str | None = None
+    repeats: bool = False
+
+
+SERVE = CliCommand("serve ACP on stdio", "anvil.cli.serve:serve")
+PROMPT = CliCommand(
+    "run this prompt and exit; - reads it from stdin",
+    "anvil.cli.headless:run_prompt",
+    flags=("resume", "continue", "fork", "attach"),
+)
+_POOL_FLAGS = ("jobs", "processes", "database")
+_JOB_FLAGS = ("out", "only", "limit", "retry_failed")
+_BRANCH_FLAGS = ("branch", "push", "after_push", "retry_after_push")
+_BUDGET_FLAGS = ("requests_per_minute", "max_total_cost_usd")
+_LISTING = "anvil.cli.listings:show_listing"
+COMMANDS = {
+    "agents": CliCommand("list the agents in force and the skipped files", _LISTING, flags=("json",)),
+    "batch": CliCommand(
+        "run the jobs in FILE, or go on with them",
+        "anvil.batch.batch_command:run_batch",
+        ("FILE",),
+        (*_JOB_FLAGS, *_BRANCH_FLAGS, *_BUDGET_FLAGS, *_POOL_FLAGS, "response_schema", "timeout_secs"),
+        "anvil.batch.job_file",
+    ),
+    "chat": CliCommand(
+        "talk in the terminal",
+        "anvil.cli.chat.screen:run_chat",
+        ("[PROMPT]",),
+        ("resume", "continue", "fork"),
+    ),
+    "doctor": CliCommand(
+        "show what is in force here, and what is ignored", "anvil.cli.set_up:show_findings", flags=("json",)
+    ),
+    "login": CliCommand("save a provider's API key", "anvil.cli.set_up:login", ("[PROVIDER]",)),
+    "logout": CliCommand("remove a saved key", "anvil.cli.set_up:logout", ("PROVIDER",)),
+    "mcp": CliCommand("log in to an MCP server, or out", "anvil.cli.set_up:mcp", ("login|logout", "NAME")),
+    "models": CliCommand("list the models that are available", _LISTING, flags=("json",)),
+    "report": CliCommand(
+        "show the jobs of the batch in DIR", "anvil.batch.report:show_report", ("DIR",), ("html",)
+    ),
+    "sessions": CliCommand("list the stored sessions", _LISTING, flags=("json",)),
+    "show": CliCommand(
+        "print a stored session", "anvil.cli.show.command:show_session", ("ID",), ("lanes", "json", "html")
+    ),
+    "trace": CliCommand(
+        "show the trace in FILE as a timeline", "anvil.cli.trace:show_trace", ("FILE",), ("html",)
+    ),
+    "worker": CliCommand(
+        "run the jobs of batches elsewhere", "anvil.batch.pool:run_worker", flags=_POOL_FLAGS
+    ),
+    "trust": CliCommand(
+        "review the allow rules, hooks and servers here",
+        "anvil.cli.set_up:give_trust",
+        flags=("yes", "forget"),
+    ),
+}
+RUN_FLAGS = {
+    "yes": RunFlag("with trust, do not ask"),
+    "forget": RunFlag("with trust, withdraw it"),
+    "resume": RunFlag(
+        "go on with a stored session; the start of its id is enough. The chat can list them", "[ID]"
+    ),
+    "continue": RunFlag("go on with the latest session of this directory"),
+    "fork": RunFlag("with --resume or --continue, go on in a copy of that session"),
+    "attach": RunFlag("with -p, add a text file or an image; - takes piped text", "FILE", repeats=True),
+    "lanes": RunFlag("show each lane's transcript too"),
+    "json": RunFlag("print a listing or a session as JSON"),
+    "html": RunFlag("write a session, a trace or a report as one self-contained page", "OUT"),
+    "out": RunFlag("the folder for a batch's results", "DIR"),
+    "only": RunFlag("run only this job of a batch, and leave the rest pending", "ID", repeats=True),
+    "limit": RunFlag("run only the next N jobs of a batch", "N"),
+    "branch": RunFlag("land a batch's jobs on this branch, one commit each", "NAME"),
+    "push": RunFlag("push each branch of a batch to its repository"),
+    "after_push": RunFlag("run this after each push, in a checkout of the branch", "COMMAND"),
+    "retry_after_push": RunFlag("run it again where it failed or was cut short"),
+    "retry_failed": RunFlag("run a batch's failed jobs again"),
+    "jobs": RunFlag("jobs of a batch at once on this machine (default 4 for each process)", "N"),
+    "processes": RunFlag("processes to spread them over (default 1)", "N"),
+    "requests_per_minute": RunFlag("space a batch's model requests evenly", "N"),
+    "max_total_cost_usd": RunFlag("dollars for a whole batch; the rest of it stays pending", "N"),
+    "database": RunFlag("the Postgres that a batch shares with its workers", "URL"),
+}
+
+
 class _Parser(argparse.ArgumentParser):
     def format_help(self) -> str:
-        """Only help needs the terminal's width, and asking for that imports shutil."""
+        """Fit the help to the terminal only now, since asking for its width imports shutil."""
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         return super().format_help()
 
     def error(self, message: str) -> NoReturn:
-        """It quotes what it does not know, which may be a URL with a password."""
+        """Hide passwords, since the message quotes what is unknown, which may be a URL with one."""
         super().error(re.sub(r"(://[^:/\s]*:)\S*@|(password=)[^&\s']*", r"\1\2***", message))
 
 
 def parse(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags, the command's arguments, its name as ``command`` and its ``handler``."""
+    """Return the flags, the command's arguments, its name as ``command`` and its ``handler``."""
     parser = _parser()
     if {"-h", "--help"}.intersection(argv):
         _show_own_help(next((word for word in argv if word in COMMANDS), ""), parser)
@@ -64,8 +171,6 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
 def _show_own_help(name: str, whole: argparse.ArgumentParser) -> None:
     """Exit with the help of one command, if it has any."""
     if (command := COMMANDS.get(name)) and command.details:
-        import importlib
-
         parser = _Parser(
             usage=f"anvil {name} {' '.join(command.arguments)} [options]",
             description=f"{command.help[0].upper()}{command.help[1:]}.",
@@ -115,7 +220,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """``load_settings`` checks their values, as it does those of the config."""
+    """Add the flags of the settings. ``load_settings`` checks their values, as it does the config's."""
     with_flags = (item for item in SETTINGS.items() if item[1].group)
     for title, settings in itertools.groupby(with_flags, lambda item: item[1].group):
         group = parser.add_argument_group(title)
@@ -134,7 +239,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def _text_or_file(given: str) -> str:
-    """Only the flag reads ``@FILE``. Text that a program passes to the library never names a file."""
+    """Read ``@FILE``. Only the flag does that: text that a program passes never names a file."""
     if not given.startswith("@"):
         return given
     try:
@@ -152,7 +257,7 @@ def _text_or_file(given: str) -> str:
 
 
 def number(text: str) -> float:
-    """argparse names this function in its error."""
+    """Read an int or a float. argparse names this function in its error."""
     try:
         return int(text)
     except ValueError:

@@ -16,8 +16,8 @@ from anvil.cli import exits
 from anvil.cli.inputs import read_prompt, read_schema
 from anvil.cli.launch import launch, open_session
 from anvil.cli.progress import Progress
-from anvil.cli.result_json import error_of, json_line, kept_changes, result_json
-from anvil.cli.terminal import complain, inert
+from anvil.cli.result_json import error_of, kept_changes, result_json
+from anvil.cli.terminal import complain, inert, json_line
 from anvil.config.settings import Settings
 
 MAX_UNSHOWN_EVENTS = 1000

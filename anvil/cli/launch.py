@@ -20,7 +20,7 @@ def launch(flags: Mapping[str, Any]) -> tuple[anvil.Runtime, Settings]:
 
 
 def launch_as(kind: type[R], flags: Mapping[str, Any]) -> tuple[R, Settings]:
-    """The settings are for what the command line itself must know, which the config can set too."""
+    """Return a runtime of this kind, and the settings, of which some are for the command line itself."""
     settings = settings_of(flags)
     options = {name: value for name, value in flags.items() if name in RUNTIME_OPTIONS}
     return kind(store=not settings.no_store, **options), settings
@@ -34,8 +34,7 @@ def settings_of(flags: Mapping[str, Any]) -> Settings:
 def open_session(
     runtime: anvil.Runtime, flags: Mapping[str, Any], settings: Settings, **options: Any
 ) -> anvil.Session:
-    options["model"] = flags.get("model")
-    options["reasoning_effort"] = flags.get("reasoning_effort")
+    options |= {"model": flags.get("model"), "reasoning_effort": flags.get("reasoning_effort")}
     if stored := _stored_id(runtime, flags, settings):
         mode = settings.permission_mode if "permission_mode" in flags else None  # It beats a stored one.
         reopen = runtime.fork_session if "fork" in flags else runtime.load_session
@@ -44,7 +43,7 @@ def open_session(
 
 
 def whole_id(runtime: anvil.Runtime, given: str) -> str:
-    """A whole id stands for itself, even if it starts another. An unknown one is returned as it is."""
+    """Complete the start of a session's id. A whole id, or an unknown one, is returned as it is."""
     if not given:
         raise anvil.UsageError("The session's id is empty.")
     sessions = runtime.list_sessions()

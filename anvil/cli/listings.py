@@ -10,7 +10,7 @@ import msgspec
 
 import anvil
 from anvil.cli.launch import launch
-from anvil.cli.terminal import complain, inert, one_line
+from anvil.cli.terminal import complain, inert, json_line, one_line
 
 
 def show_listing(flags: Mapping[str, Any]) -> int:
@@ -28,10 +28,10 @@ def show_listing(flags: Mapping[str, Any]) -> int:
                     complain(problem)
             case _:
                 sessions = runtime.list_sessions(flags.get("cwd"))
-                data = {"sessions": [_session(info) for info in sessions]}
+                data = {"sessions": list(map(_session, sessions))}
                 lines = _sessions(sessions)
     if flags.get("json"):
-        print(msgspec.json.format(msgspec.json.encode(data).decode()))
+        print(msgspec.json.format(json_line(data)))
     else:
         print(inert("\n".join(lines)), flush=True)
     return 0

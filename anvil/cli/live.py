@@ -21,7 +21,7 @@ OUTPUT_ROWS = 5
 
 
 class LiveProgress(Progress):
-    """Only the main thread draws. A redraw from another could erase lines that were just written."""
+    """Progress that only the main thread redraws. Another could erase lines that were just written."""
 
     tick_secs = 0.1
 

@@ -41,7 +41,7 @@ class Progress:
         """Draw again what changes with time."""
 
     def ask(self, request: anvil.PermissionRequested) -> tuple[str, str | None]:
-        """The answer, and any reason for it."""
+        """Return the answer, and any reason for it."""
         title = self._title(request.call, request.lane)
         if request.call.tool != "propose_plan":  # A plan becomes the answer.
             complain(
@@ -60,10 +60,11 @@ class Progress:
             return
         # A test run has its verdict at the end, and a lane's result the path of its patch.
         first, *rest = event.cause.rstrip().split("\n")
-        skipped = [f"[{len(rest) - FAILURE_LINES} more lines]"] * (len(rest) > FAILURE_LINES)
         self._write(f"failed  {title}: {one_line(first[:2000])}", "red")
-        if lines := [*skipped, *rest[-FAILURE_LINES:]]:
-            self._write("\n".join(f"        {inert(line.rstrip()[:500])}" for line in lines), "")
+        if (more := len(rest) - FAILURE_LINES) > 0:
+            rest[:more] = [f"[{more} more lines]"]
+        if rest:
+            self._write("\n".join(f"        {inert(line.rstrip()[:500])}" for line in rest), "")
 
     def _title(self, call: anvil.CallQueued, lane: str | None) -> str:
         return one_line(self._open.title(call, lane))

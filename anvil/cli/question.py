@@ -42,7 +42,7 @@ def ask(
 
 
 def _show(text: str) -> None:
-    """What was typed is dropped just before the end is written. Just after, a quick answer could be lost."""
+    """Write a text, and drop what was typed just before its end. Any later, a quick answer could be lost."""
     print(text[:-_AT_ONCE], end="", file=sys.stderr, flush=True)
     with contextlib.suppress(termios.error):  # The terminal has hung up.
         termios.tcdrain(sys.stdin)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import msgspec
@@ -19,7 +18,7 @@ _ENDINGS = {
 
 
 def error_of(result: anvil.Result, cancelled_because: str | None = None) -> str | None:
-    """Why a prompt does not count as a success, or None if it does."""
+    """Say why a prompt does not count as a success. Returns None if it does."""
     if result.stop_reason == "cancelled" and cancelled_because:
         return cancelled_because
     if result.stop_reason != "end_turn":
@@ -40,12 +39,12 @@ def kept_changes(result: anvil.Result) -> Iterator[str]:
 
 def fate(change: anvil.ChangeReport) -> str:
     more = len(change.files) - 5
-    files = ", ".join(change.files[:5]) + f" and {more} more" * (more > 0)
+    files = ", ".join(change.files[:5]) + (f" and {more} more" if more > 0 else "")
     return f"{change.status} ({files})" + (f". Its patch is {change.patch}" if change.patch else "")
 
 
 def result_json(result: anvil.Result, session_id: str | None, error: str | None) -> dict[str, object]:
-    """The object of ``--output-format json``, for msgspec to encode. ``error`` comes from ``error_of``."""
+    """Return the object of ``--output-format json``. ``error`` comes from ``error_of``."""
     output = result.structured_output
     return {
         "session_id": session_id,
@@ -58,9 +57,3 @@ def result_json(result: anvil.Result, session_id: str | None, error: str | None)
         "check": result.check,
         "error": error,
     }
-
-
-def json_line(value: object) -> str:
-    """JSON leaves bare some characters at which readers split lines, and some that act on a terminal."""
-    bare = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
-    return re.sub(bare, lambda found: f"\\u{ord(found[0]):04x}", msgspec.json.encode(value).decode())

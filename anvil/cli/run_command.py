@@ -74,7 +74,7 @@ def _prepare_streams() -> None:
 
 
 def _reopened(stream: TextIO, errors: str, *, by_line: bool) -> TextIO:
-    """Always with a buffer: under PYTHONUNBUFFERED, the rest of a write that a signal cuts short is lost."""
+    """Reopen with a buffer. Under PYTHONUNBUFFERED, the rest of a write that a signal cuts short is lost."""
     raw = _PatientFile(stream.fileno(), "w", closefd=False)
     return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, errors, line_buffering=by_line)
 

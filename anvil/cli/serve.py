@@ -22,7 +22,7 @@ EXIT_SECONDS = 1.8
 
 
 class _Launcher:
-    """A broken config does not end the process: the client is told, and can try again once it is mended."""
+    """Makes the runtime once. With a broken config the client is told, and can try again after mending it."""
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self.setup: Setup | None = None

@@ -14,7 +14,7 @@ import msgspec
 import anvil
 from anvil.cli.launch import launch_as, settings_of
 from anvil.cli.question import ask
-from anvil.cli.terminal import complain, one_line
+from anvil.cli.terminal import complain, json_line, one_line
 from anvil.doctor import Inspector
 from anvil.logins import Logins
 from anvil.permissions.trust import Grant
@@ -62,7 +62,7 @@ def _print_grants(title: str, grants: Sequence[Grant]) -> None:
 
 
 def _visible(text: str) -> str:
-    """Line breaks and long blanks are spelt out, so that no item can pose as another or hide one."""
+    """Spell out line breaks and long blanks, so that no item can pose as another or hide one."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     return re.sub(" {40,}", lambda blanks: f" [{len(blanks[0])} spaces] ", shown)
 
@@ -72,7 +72,7 @@ def show_findings(flags: Mapping[str, Any]) -> int:
     with runtime:
         report = runtime.examine(settings.cwd or ".")
     if flags.get("json"):
-        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+        print(msgspec.json.format(json_line(report)))
         return 0
     for title, findings in report.items():
         print(title.replace("_", " ").capitalize() + ("" if findings else ": none"))
@@ -122,7 +122,7 @@ def mcp(flags: Mapping[str, Any]) -> int:
 
 
 def _ask_provider(names: list[str]) -> str:
-    """An editor runs ``anvil login`` with no provider."""
+    """Let the user choose a provider, since an editor runs ``anvil login`` without one."""
     if not sys.stdin.isatty():
         raise anvil.UsageError(f"Name a provider: anvil login {'|'.join(names)}")
     by_number = {str(number): name for number, name in enumerate(names, 1)}

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import msgspec
+
 import anvil
 
 Lines = Iterator[tuple[str, str]]  # Each line of text, with its style for rich.
@@ -33,6 +35,12 @@ def one_line(text: str) -> str:
     return inert(" ".join(text.split()))
 
 
+def json_line(value: object) -> str:
+    """Encode JSON, and also escape the characters at which readers split lines or that act on a terminal."""
+    bare = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(bare, lambda found: f"\\u{ord(found[0]):04x}", msgspec.json.encode(value).decode())
+
+
 def complain(text: str) -> None:
     to_stderr(f"anvil: {one_line(text)}")
 
@@ -43,7 +51,7 @@ def to_stderr(line: str) -> None:
 
 
 def was_logged(notice: str) -> bool:
-    """An MCP server's trouble is logged when it arises, and comes again as each session's notice."""
+    """Whether a notice has been shown already, as an MCP server's trouble is when it arises."""
     return notice in _logged_early
 
 

@@ -23,7 +23,7 @@ SLACK = 1e-4  # Spans that overlap by fewer seconds only seem to, through roundi
 
 
 class Span(msgspec.Struct):
-    """``start`` and ``end`` are seconds since 1970. ``name`` is short enough to stand inside a bar."""
+    """One bar, timed in seconds since 1970. ``name`` is short enough to stand inside it."""
 
     kind: Kind
     start: float
@@ -86,11 +86,11 @@ class Chart:
         return f"{duration(self.length)}, {tokens(usage)}"
 
     def place(self, time: float) -> float:
-        """From 0 at the left edge to 1 at the right."""
+        """Return where a time lies, from 0 at the left edge to 1 at the right."""
         return (time - self.start) / self.length
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
-        """Places and labels at a round interval, all clear of the right edge."""
+        """Return places and labels at a round interval, all clear of the right edge."""
         least = self.length / most
         step = next((step for step in STEPS if step >= least), least)
         times = (number * step for number in range(math.ceil((self.length - least * 0.7) / step)))

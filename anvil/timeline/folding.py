@@ -1,9 +1,12 @@
-"""Folds records into charts, in one pass. A beginning or an end may be missing, as after a kill."""
+"""Reads a trace's records, as far as a timeline needs them, and folds them into charts in one pass.
+
+No line can stop the reader, and a beginning or an end may be missing, as after a kill.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 
@@ -94,21 +97,8 @@ class Attempts(_Record, frozen=True, tag="attempts"):
     winner: int | None = None
 
 
-Record = (
-    PromptStart
-    | PromptEnd
-    | LaneStart
-    | LaneEnd
-    | Request
-    | Retry
-    | Response
-    | Failure
-    | ToolTiming
-    | Step
-    | Check
-    | Returned
-    | Attempts
-)
+_Boundary = PromptStart | PromptEnd | LaneStart | LaneEnd | Step
+Record = _Boundary | Request | Retry | Response | Failure | ToolTiming | Check | Returned | Attempts
 
 
 class Reader:
@@ -117,7 +107,7 @@ class Reader:
     def __init__(self, lines: Iterable[str]) -> None:
         self.skipped = 0
         self._lines = lines
-        self._decoder = msgspec.json.Decoder(Record)
+        self._decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
     def __iter__(self) -> Iterator[Record]:
         for line in filter(str.strip, self._lines):
@@ -130,10 +120,9 @@ class Reader:
 
     def _decode(self, text: str) -> Record | None:
         try:
-            record: Record = self._decoder.decode(text)
+            return self._decoder.decode(text)
         except (msgspec.DecodeError, RecursionError):
             return None
-        return record
 
 
 UNFINISHED = "It has no end in the trace: it was killed, or is still running."
@@ -220,12 +209,6 @@ class _Prompt:
                 row.problem = None
 
 
-class _Pending(NamedTuple):
-    start: float
-    model: str
-    purpose: str
-
-
 class _Conversation:
     """The root or a lane. It is either asking its model or running a step."""
 
@@ -233,7 +216,7 @@ class _Conversation:
         self.row = row
         self.ended = False
         self.step_start: float | None = None
-        self._request: _Pending | None = None
+        self._request: Request | None = None  # The one that is not yet answered.
         self._queue: Span | None = None
 
     def draw(self, kind: Kind, start: float, end: float, name: str = "", detail: str = "") -> Span:
@@ -243,14 +226,14 @@ class _Conversation:
     def add(self, record: Record) -> None:
         now = record.timestamp
         match record:
-            case Request(model=model, purpose=purpose):
+            case Request():
                 self.step_start = self._queue = None
-                self._request = _Pending(now, model, "" if purpose == "turn" else purpose)
+                self._request = record
             case Retry(error=error, delay_ms=delay):
                 request = self._request
                 self._answered("failed", now, error)
                 wait = self.draw("retry", now, now + delay / 1000, "", error)
-                self._request = request and request._replace(start=wait.end)
+                self._request = request and msgspec.structs.replace(request, timestamp=wait.end)
             case Response(usage=usage, calls=calls):
                 self._answered("model", now, tokens(usage))
                 self.row.usage += usage
@@ -287,7 +270,8 @@ class _Conversation:
 
     def _answered(self, kind: Kind, now: float, outcome: str) -> None:
         if request := self._request:
-            self.draw(kind, request.start, now, request.purpose, f"{request.model}: {outcome}")
+            name = "" if request.purpose == "turn" else request.purpose
+            self.draw(kind, request.timestamp, now, name, f"{request.model}: {outcome}")
         self._request = None
 
     def _called(self, call: ToolTiming) -> None:

@@ -90,7 +90,7 @@ Escape = Callable[[str], str]
 
 
 def page(charts: Sequence[Chart], inert: Callable[[str], str]) -> Iterator[str]:
-    """Yields its lines. ``inert`` makes one line of any text, with no control character in it."""
+    """Yield the page's lines. ``inert`` makes one line of any text, with no control character in it."""
     yield HEAD
     legend = "".join(f'<li><i class="{kind}"></i>{name}</li>' for kind, name in LEGEND.items())
     yield f"<header><h1>Anvil trace</h1><ul>{legend}</ul></header>"
@@ -126,7 +126,7 @@ def _row(chart: Chart, row: Row, escape: Escape) -> Iterator[str]:
 
 
 def _is_visible(chart: Chart, span: Span) -> bool:
-    """Every call is queued for an instant. All else shows, however short."""
+    """Whether to draw a span. Every call is queued for an instant; all else shows, however short."""
     return span.kind != "queued" or span.end - span.start > chart.length / 200
 
 

@@ -26,7 +26,7 @@ FIGURES_FROM = 72  # In a narrower terminal, the figures go under each row.
 
 
 def lines(charts: Sequence[Chart], width: int, inert: Callable[[str], str]) -> Iterator[Text]:
-    """Only prose is longer than ``width``. ``inert`` makes one harmless line of any text."""
+    """Yield the lines. Only prose is longer than ``width``. ``inert`` makes one harmless line of any text."""
     for chart in charts:
         yield from _chart(chart, width, inert)
         yield Text()

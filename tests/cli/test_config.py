@@ -4,7 +4,7 @@ import pytest
 
 import anvil
 from anvil.cli import flags
-from anvil.cli.commands import RUN_FLAGS
+from anvil.cli.flags import RUN_FLAGS
 from anvil.config.settings import Settings, load_settings
 from anvil.core.errors import ConfigError
 

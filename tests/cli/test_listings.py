@@ -34,6 +34,13 @@ def test_agents_shows_what_is_in_force_what_it_overrides_and_what_was_skipped(co
     )
 
 
+def test_json_escapes_what_would_act_on_a_terminal(command, repo):
+    define(repo / ".claude/agents", "sly", r'description: "a\x9b2J\u202eb"')
+    shown = command("agents", "--json", "--no-bundled-agents").stdout
+    assert not set(shown) & set("\x9b\u202e")
+    assert json.loads(shown)["agents"][0]["description"] == "a\x9b2J\u202eb"
+
+
 def test_flags_work_before_and_after_the_command(command):
     assert json.loads(command("--no-bundled-agents", "agents", "--json").stdout)["agents"] == []
 

@@ -79,7 +79,7 @@ def _content(written: str, cwd: Path) -> anvil.Image | anvil.Resource:
             f"{name} cannot be attached: outside the session's directory, only images can."
         )
     try:
-        entries = sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path))
+        entries = sorted(map(_shown_name, os.scandir(path)))
     except OSError as error:
         raise anvil.UsageError(f"{name} cannot be attached: {error.strerror}.") from None
     if (more := len(entries) - MAX_FOLDER_ENTRIES) > 0:
@@ -107,6 +107,10 @@ def _excerpt(whole: anvil.Resource, first: int, last: int) -> anvil.Resource:
     if len(text.encode()) > MAX_MENTIONED_BYTES:
         raise anvil.UsageError(f"{name} cannot be attached: it is over {MAX_MENTIONED_BYTES:,} bytes.")
     return anvil.Resource(f"{whole.uri}#L{first}-{last}", text, f"{whole.name}:{first}-{last}")
+
+
+def _shown_name(entry: os.DirEntry[str]) -> str:
+    return f"{entry.name}/" if entry.is_dir() else entry.name
 
 
 def _without_scheme(word: str) -> str:
@@ -158,7 +162,7 @@ def _starting_with(cwd: Path, typed: str) -> list[str]:
     folder, start = os.path.split(typed)
     with contextlib.suppress(OSError, ValueError), os.scandir(cwd / os.path.expanduser(folder)) as entries:
         return sorted(
-            os.path.join(folder, entry.name) + "/" * entry.is_dir()
+            os.path.join(folder, _shown_name(entry))
             for entry in entries
             if entry.name.casefold().startswith(start.casefold())
             and entry.name.isprintable()

@@ -8,10 +8,10 @@ from typing import Any
 
 import anvil
 from anvil.cli.launch import launch, whole_id
-from anvil.cli.result_json import fate, json_line
+from anvil.cli.result_json import fate
 from anvil.cli.show.outline import Call, Check, Exchange, Outline, Plan, Said, outline
 from anvil.cli.show.page import page
-from anvil.cli.terminal import PLAN_MARKS, Lines, attached, diff_lines, inert, one_line, save_page
+from anvil.cli.terminal import PLAN_MARKS, Lines, attached, diff_lines, inert, json_line, one_line, save_page
 
 MAX_RESULT_LINES = 30
 

@@ -70,10 +70,8 @@ def page(session: Outline) -> Iterator[str]:
     title = _text(session.title or "A session with no prompt")
     yield '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">'
     yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-    yield (
-        '<meta http-equiv="x-dns-prefetch-control" content="off">\n<meta '
-        'name="referrer" content="no-referrer">'
-    )
+    yield '<meta http-equiv="x-dns-prefetch-control" content="off">'
+    yield '<meta name="referrer" content="no-referrer">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>Anvil session</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>"
     yield f"<dl>{''.join(f'<dt>{name}<dd>{_text(value)}' for name, value in session.facts())}</dl>"
@@ -146,7 +144,7 @@ def _markdown(text: str) -> str:
 
 @functools.cache
 def _parser() -> MarkdownIt:
-    """HTML stays text, an image becomes a link, and a link must lead to the web or to an e-mail address."""
+    """Return a parser that leaves HTML as text, turns images into links, and links only to web and e-mail."""
 
     class Parser(MarkdownIt):
         def validateLink(self, url: str) -> bool:
