@@ -38,16 +38,16 @@ class Checks(Value, frozen=True):
 
     @property
     def mention(self) -> str:
-        """What a lane is told at the start, if the check does not judge its own work."""
+        """The sentence that names the check to a lane whose own work it does not judge."""
         return f"The project's check is {' and '.join(f'`{storable(each)}`' for each in self.commands)}."
 
     @property
     def notice(self) -> str:
-        """What a model is told at the start, if it does."""
+        """The sentences that tell a model that the check will judge its work."""
         return f"{self.mention} Anvil runs it when you finish, and your work is done only if it passes."
 
     def run(self, shell: Shell, token: CancelToken) -> CheckResult:
-        """Return the first that fails, or else the last. Raises ``ToolError`` if one cannot be started."""
+        """Run the commands until one fails, and return the last result. Raises ``ToolError``."""
         is_flaky = False
         with acquired(self.slots, token) if self.slots else contextlib.nullcontext():
             for command in self.commands:
@@ -102,7 +102,8 @@ class CheckReviewer:
         self._last = self._work.state(token), None
 
     def review(self, answer: str, token: CancelToken) -> Review:
-        last, before = self._last, self._last and self._work.state(token)
+        last = self._last
+        before = self._work.state(token) if last else None
         if last and before == last[0]:
             return Review(check=last[1])
         began = time.monotonic()

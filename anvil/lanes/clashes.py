@@ -78,10 +78,7 @@ def of_check(
 
 def instructions(workspace: Workspace, conflicts: Sequence[Conflict], landed_by: Mapping[Path, str]) -> str:
     """Tell a lane what its copy holds now, and what to do."""
-    said = (
-        "Your copy now holds the workspace as it is, with your change "
-        "on top. Read a file again before you change it."
-    )
+    said = refreshed(", with your change on top")
     if not conflicts:
         return f"{said} Mend your change, keep what others have landed, and give your whole answer again."
     unmarked = "".join(_redo(workspace, each.edit) for each in conflicts if not each.marked)
@@ -90,6 +87,10 @@ def instructions(workspace: Workspace, conflicts: Sequence[Conflict], landed_by:
         "Resolve each conflict so that it keeps the intent of both sides, remove the marker lines, and give "
         "your whole answer again."
     )
+
+
+def refreshed(addition: str) -> str:
+    return f"Your copy now holds the workspace as it is{addition}. Read a file again before you change it."
 
 
 def excerpts(texts: Sequence[str]) -> str:

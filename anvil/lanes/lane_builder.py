@@ -45,17 +45,13 @@ N = TypeVar("N", int, float)
 
 _FORKED = (
     "[You are now the agent {agent}, started from a copy of the conversation above. Do only the job in this "
-    "message: the earlier requests are not yours to finish. Of "
-    "the tools, you may use {usable}. Only your last "
-    "message is delivered, as plain text, so put your whole answer in it.]"
+    "message: the earlier requests are not yours to finish. Of the tools, you may use {usable}. Only your "
+    "last message is delivered, as plain text, so put your whole answer in it.]"
 )
 
 
 class Fork(Value, frozen=True):
-    """The root's conversation as of its latest request.
-
-    A lane that is resumed began at ``earlier`` entries.
-    """
+    """The root's conversation as of its latest request. A resumed lane began at ``earlier`` entries."""
 
     config: PromptConfig
     transcript: Transcript  # Its entries stay as they are until the step has ended.
@@ -104,14 +100,12 @@ class LaneBuilder(Value, frozen=True):
         for record in job.resumes.records if job.resumes else ():
             transcript.add(record)
         # A model's own check is added to the user's, and never takes its place.
-        checks = replace(
-            self.checks, commands=tuple(dict.fromkeys(filter(None, (job.check, *self.checks.commands))))
-        )
-        worktree, hints = (
-            self._open_worktree(job, checks, token, notes) if scope is Scope.ISOLATED else (None, [])
-        )
-        workspace = worktree.copy.workspace if worktree else root.workspace
-        sandbox = worktree.copy.sandbox if worktree else root.sandbox
+        to_pass = dict.fromkeys(filter(None, (job.check, *self.checks.commands)))
+        checks = replace(self.checks, commands=tuple(to_pass))
+        worktree, hints, workspace, sandbox = None, list[Hint](), root.workspace, root.sandbox
+        if scope is Scope.ISOLATED:
+            worktree, hints = self._open_worktree(job, checks, token, notes)
+            workspace, sandbox = worktree.copy.workspace, worktree.copy.sandbox
         commands = BackgroundCommands(root.commands, shares=worktree is None)
         context = replace(root, workspace=workspace, sandbox=sandbox, scope=scope, commands=commands)
         tools = self.toolbox.tools_for(context.for_model(model.traits, transcript.seen))
@@ -121,19 +115,20 @@ class LaneBuilder(Value, frozen=True):
         if worktree:
             worktree.is_editor = any(tool.access({}).mutates for tool in admitted.values())
             worktree.running = commands.running
-        # Those of the bundled agents are more than a very small model can follow. A user's are kept.
+        # A bundled agent's instructions are more than a very small model can follow. A user's are kept.
         instructions = "" if model.traits.is_very_small and found.source == "bundled" else agent.instructions
         system = lane_prompt(model.traits, workspace, self.environment, instructions)
         if checks:
             system += f"\n\n{checks.notice if worktree else checks.mention}"
-        is_controlled = settings.lane_controls  # Only then do an agent's own budget and deadline count.
+        # An agent's own budget and deadline count only with lane controls.
+        budget, timeout = (agent.token_budget, agent.timeout_secs) if settings.lane_controls else (0, 0)
         config = PromptConfig(
             model,
             with_server_instructions(system, admitted.values()),
             [UserMessage((Text(job.prompt), *hints))],
             admitted,
             max_turns=_lowest(settings.max_turns, agent.max_turns),
-            token_budget=_lowest(settings.lane_token_budget, agent.token_budget * is_controlled),
+            token_budget=_lowest(settings.lane_token_budget, budget),
             reviewers=[worktree.reviewer] if worktree and sandbox and checks else [],
             described=specs_for(model.traits, tools),
             revise=reviser_for(model.traits, admitted),
@@ -156,7 +151,7 @@ class LaneBuilder(Value, frozen=True):
             config,
             scope,
             transcript,
-            timeout=_lowest(settings.lane_timeout_secs, agent.timeout_secs * is_controlled),
+            timeout=_lowest(settings.lane_timeout_secs, timeout),
             worktree=worktree,
             most_repairs=settings.repairs,
             name=job.resumes.name if job.resumes else None,
@@ -170,16 +165,14 @@ class LaneBuilder(Value, frozen=True):
         parent = fork.config
         searches = {n: tool for n, tool in parent.tools.items() if isinstance(tool, FindTools | ToolIndex)}
         refused = [name for name in parent.tools if name not in config.tools and name not in searches]
-        usable = (
-            f"only {listed(list(config.tools), 50) or 'none'}"
-            if len(config.tools) < len(refused)
-            else f"all but {listed(refused, 50)}"
-        )
+        if len(config.tools) < len(refused):
+            usable = f"only {listed(list(config.tools), 50) or 'none'}"
+        else:
+            usable = f"all but {listed(refused, 50)}"
         lines = [_FORKED.format(agent=job.agent.name, usable=usable), job.agent.instructions]
         if workspace.shown_cwd != self.toolbox.context.workspace.shown_cwd:
-            lines.append(
-                f"You now work in a private copy, {escape(workspace.shown_cwd)}. Use relative paths."
-            )
+            copy = escape(workspace.shown_cwd)
+            lines.append(f"You now work in a private copy, {copy}. Use relative paths.")
         if checks:
             lines.append(checks.notice if job.scope is Scope.ISOLATED else checks.mention)
         request, *rest = config.opening
@@ -204,15 +197,13 @@ class LaneBuilder(Value, frozen=True):
         from anvil.lanes.worktree import LaneWorktree
 
         try:
-            worktree = LaneWorktree(
-                self.changes(), checks, job.agent.name, job.description, token, notes=notes
-            )
+            changes = self.changes()
+            worktree = LaneWorktree(changes, checks, job.agent.name, job.description, token, notes=notes)
             return worktree, [Hint(worktree.resume(job.resumes.kept))] if job.resumes else []
         except (OSError, ToolError) as error:
-            advice = " Use permission_mode inherit instead." * (self.toolbox.context.sandbox is None)
-            raise ToolError(
-                f"No worktree could be made: {escape(str(error)).removesuffix('.')}.{advice}"
-            ) from None
+            cause = escape(str(error)).removesuffix(".")
+            advice = "" if self.toolbox.context.sandbox else " Use permission_mode inherit instead."
+            raise ToolError(f"No worktree could be made: {cause}.{advice}") from None
 
 
 def _lowest(*limits: N) -> N:

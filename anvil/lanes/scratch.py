@@ -14,13 +14,6 @@ from anvil.workspace.removal import remove
 _LOCKS = "locks"
 
 
-def clear_leftovers(home: Path) -> None:
-    with contextlib.suppress(OSError), contextlib.closing(Owner(home / _LOCKS)) as owner:
-        for name in os.listdir(home):
-            if name != _LOCKS and not owner.is_alive(name):
-                remove(home / name)
-
-
 class Scratch:
     """Hands out folders under ``home``, and removes them. Any thread may use it.
 
@@ -33,7 +26,10 @@ class Scratch:
         self._owner: Owner | None = None
         self._in_use: set[Path] = set()
         self._sweepers: list[threading.Thread] = []
-        clear_leftovers(home)
+        with contextlib.suppress(OSError), contextlib.closing(Owner(home / _LOCKS)) as owner:
+            for name in os.listdir(home):
+                if name != _LOCKS and not owner.is_alive(name):  # A crash has left it.
+                    remove(home / name)
 
     def claim(self) -> Path:
         with self._lock:

@@ -56,12 +56,10 @@ class SessionChanges:
         self.workspace, self.sandbox, self.undo, self.dirs = workspace, sandbox, undo, dirs
         self.store = ChangeStore(dirs.changes(session_id), workspace.root, workspace.environ)
         self.patches = dirs.patches(session_id)
-        self.landings = 0
+        self.landings = 0  # How many changes have landed.
         self.landed_by: dict[Path, str] = {}  # The task that last changed each file.
-        leaves_out = functools.partial(left_out_by, workspace, sandbox)
-        self._snapshotter = Snapshotter(
-            self.store, workspace.cwd, workspace.runner, leaves_out, MAX_COPY_BYTES
-        )
+        hidden = functools.partial(left_out_by, workspace, sandbox)
+        self._snapshotter = Snapshotter(self.store, workspace.cwd, workspace.runner, hidden, MAX_COPY_BYTES)
         self._scratch, self._most_spares = scratch, most_spares
         self._lock, self._filling, self._comparing = threading.Lock(), threading.Lock(), threading.Lock()
         self._held: contextlib.ExitStack[bool | None] | None = None
@@ -134,6 +132,8 @@ class SessionChanges:
         self.discard(copy)
 
     def discard(self, copy: LaneCopy) -> None:
+        """Remove a copy in the background."""
+
         def unmount() -> None:
             remove(copy.copy.folder)  # Unmounting a layer writes out all that still waits for the disk.
             if copy.sandbox:
@@ -169,7 +169,7 @@ class SessionChanges:
             known[tree, checks.commands[-1]] = check
 
     def forget_failures(self) -> None:
-        """Give every change a new try. What is no file, such as a server, may have been mended since."""
+        """Give every change a new try, since something outside the files may have been mended."""
         verdicts = self._verdicts.copy()
         self._verdicts = {key: check for key, check in verdicts.items() if check.status == "passed"}
 

@@ -92,37 +92,20 @@ class TaskTool(BuiltinTool[TaskCall]):
         agent = found.agent.name if found else name
         asked = shown(arguments, "attempts")
         lanes = next((n for n in range(2, MAX_ATTEMPTS + 1) if asked in (f"{n}", f"{n}.0")), 1)
-        return Label(
-            f"{agent}: {shown(arguments, 'description')}",
-            "other",
-            agent=agent,
-            lanes=lanes,
-            resumes=self._resumes(arguments),
-        )
-
-    def _resumes(self, arguments: Arguments) -> int | None:
         number = re.fullmatch(r"([1-9]\d{0,8})(\.0)?", shown(arguments, "resume"))
-        return int(number[1]) if number and self._settings.resumes_lanes else None
+        resumes = int(number[1]) if number and self._settings.resumes_lanes else None
+        title = f"{agent}: {shown(arguments, 'description')}"
+        return Label(title, "other", agent=agent, lanes=lanes, resumes=resumes)
 
     def action(self, call: TaskCall, token: CancelToken) -> Action:
         agent = self._checked_agent(call)
         names = self._tool_names(call, agent)
         self._require_a_tool(call, agent, names)
-        intent = Intent(agent=agent.name)
         if (check := call.check.strip()) or call.attempts > 1:
             self._require_a_shell(call, agent, names)
-        if check:
-            intent = Intent(check, (str(self.workspace.cwd),), agent=agent.name)
-        job = LaneJob(
-            agent,
-            call.description,
-            call.prompt,
-            _scope(call, agent),
-            names,
-            check,
-            self._earlier(call, agent),
-            self._fork(call),
-        )
+        intent = Intent(check, (str(self.workspace.cwd),) if check else (), agent=agent.name)
+        earlier, fork = self._earlier(call, agent), self._fork(call)
+        job = LaneJob(agent, call.description, call.prompt, _scope(call, agent), names, check, earlier, fork)
         start = functools.partial(self._lanes.build, job, token)
         if call.attempts == 1:
             return Action(start, intent)
@@ -131,7 +114,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         return Action(lambda: Attempts(call.attempts, start), intent)
 
     def _fork(self, call: TaskCall) -> Fork | None:
-        """A lane that is resumed starts from what it first started from, whatever the call says."""
+        """Find the conversation that a lane forks. A resumed one keeps its own, whatever the call says."""
         if call.fork and self._parent is None:
             raise ToolError("fork needs --worktree-lanes or --lane-controls. Put all it needs in prompt.")
         if self._parent is None or not (call.resume in self._forks if call.resume else call.fork):
@@ -154,30 +137,28 @@ class TaskTool(BuiltinTool[TaskCall]):
         return lane
 
     def _require_a_tool(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
-        """An agent that was meant to have tools and has none could only guess."""
+        """Refuse an agent that was meant to have tools and has none, since it could only guess."""
         listed = agent.tools or (self._settings.lane_controls and call.tools)
         if not listed:
             return
         scope, denied = _scope(call, agent), self.workspace.rules.deny.tools
-        tools = self._lanes.toolbox.tools_for(msgspec.structs.replace(self.context, scope=scope))
+        tools = self._lanes.toolbox.tools_for(replace(self.context, scope=scope))
         usable = (name for name in names if name not in denied and scope.admits(tools[name].access({})))
-        if not any(usable):
-            why = (
-                f"a {call.permission_mode} lane may use none of them" if names else "none of them exists here"
-            )
-            wanted = ", ".join(tool_list("tools", listed))
-            raise ToolError(f"{agent.name} was not started. Its tools are {wanted:.300}, and {why}.")
+        if any(usable):
+            return
+        why = f"a {call.permission_mode} lane may use none of them" if names else "none of them exists here"
+        wanted = ", ".join(tool_list("tools", listed))
+        raise ToolError(f"{agent.name} was not started. Its tools are {wanted:.300}, and {why}.")
 
     def _require_a_shell(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
-        """A check is a command, so it is for those who could have run one."""
+        """Refuse a check or attempts to a lane that could not run a command itself."""
         if not (self.context.sandbox and call.permission_mode == "worktree") or agent.read_only:
             raise ToolError(
                 "check and attempts are only for an agent that edits a worktree, under --sandbox."
             )
         rules, shell = self.workspace.rules, RunShellCommand.name
-        if call.check.strip() and (
-            shell not in names or shell in rules.deny.tools or shell in rules.ask.tools
-        ):
+        may_run = shell in names and shell not in rules.deny.tools and shell not in rules.ask.tools
+        if call.check.strip() and not may_run:
             raise DeniedError(f"{agent.name} may not run commands, so it cannot be given a check.")
 
     def _checked_agent(self, call: TaskCall) -> Agent:
@@ -187,9 +168,8 @@ class TaskTool(BuiltinTool[TaskCall]):
             raise ToolError("prompt is empty. Give the agent its whole job: it sees nothing else.")
         if found := self._catalog.agent(call.subagent_type):
             return found.agent
-        raise ToolError(
-            f"There is no agent {call.subagent_type!r:.100}. Valid names: {', '.join(self._names)}."
-        )
+        valid = ", ".join(self._names)
+        raise ToolError(f"There is no agent {call.subagent_type!r:.100}. Valid names: {valid}.")
 
     def _tool_names(self, call: TaskCall, agent: Agent) -> list[str]:
         known = self._lanes.toolbox.known
@@ -205,12 +185,11 @@ class TaskTool(BuiltinTool[TaskCall]):
             "reply run in parallel. Agents only read; to change anything, set permission_mode to inherit"
         )
         has_shell = "worktree" in self._modes and self.context.sandbox is not None
-        if has_shell:
-            about += ", or to worktree for parallel work in private copies, with a shell, merged in order"
-        elif "worktree" in self._modes:
-            about += ", or to worktree for parallel edits in private copies, with no shell, merged in order"
         if "worktree" in self._modes:
-            about += " if the project's check passes" * bool(self._lanes.checks)
+            work, shell = ("work", "a shell") if has_shell else ("edits", "no shell")
+            about += f", or to worktree for parallel {work} in private copies, with {shell}, merged in order"
+            if self._lanes.checks:
+                about += " if the project's check passes"
             about += (
                 ". Split such work by files so that each part passes alone, and leave shared files, "
                 "like a changelog, to one lane or yourself"
@@ -259,14 +238,11 @@ class PromptAttempts(Value, frozen=True):
         every_tool = [tool.name for tool in self.lanes.toolbox.known]
         job = LaneJob(_AGENT, "the prompt", "", Scope.ISOLATED, every_tool)
         lane = self.lanes.build(job, token, notes=False)
-        asked = [
-            n for n, entry in enumerate(self.entries) if isinstance(entry, UserMessage) and entry.is_request
-        ]
-        start = asked[-1] if asked else 0
+        said = {at: entry for at, entry in enumerate(self.entries) if isinstance(entry, UserMessage)}
+        start = max((at for at, message in said.items() if message.is_request), default=0)
         # Whatever else follows the request is an earlier round of attempts, which a kill cut short.
-        opening = [entry for entry in self.entries[start:] if isinstance(entry, UserMessage)]
+        opening = [message for at, message in said.items() if at >= start]
         system = with_server_instructions(self.system, lane.config.tools.values())
         lane.transcript.inherit(self.entries[:start])
-        return replace(
-            lane, config=replace(lane.config, system=system, max_turns=self.max_turns, opening=opening)
-        )
+        config = replace(lane.config, system=system, max_turns=self.max_turns, opening=opening)
+        return replace(lane, config=config)

@@ -273,11 +273,9 @@ class LaneWorktree:
     def resume(self, kept: str | None) -> str:
         """Give a new copy the lane's ``kept`` change, and return what to tell the lane."""
         self._kept.save(edits := self._store.load(kept) if kept else ())
-        conflicts = self._take_up(edits)
-        if conflicts:
+        if conflicts := self._take_up(edits):
             return clashes.instructions(self._origin, conflicts, self._changes.landed_by)
-        yours = ", with your earlier change on top" if kept else ""
-        return f"Your copy now holds the workspace as it is{yours}. Read a file again before you change it."
+        return clashes.refreshed(", with your earlier change on top" if kept else "")
 
     def _take_up(self, edits: Sequence[Edit]) -> Sequence[Conflict]:
         """Merge these edits into a fresh copy, as far as they fit."""

@@ -185,7 +185,7 @@ def _staying(prompt: PromptChanges) -> set[str]:
     made = [change.path for change in prompt.changes if is_folder(change.after) and change.before is None]
     tops = [path for path in made if any(unheld(name) == ".git" for name in names_in(path))]
     if tops:  # One may have come from such a place, where its files must not return without it.
-        tops += [unescape(path[:-5]) for path in prompt.vanished if path.endswith("/.git")]
+        tops += [unescape(os.path.dirname(path)) for path in prompt.vanished if path.endswith("/.git")]
     inside = tuple(f"{top}/" for top in tops)
     return {
         change.path
@@ -296,7 +296,8 @@ def _last_prompt(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) ->
     kept = standing(stored)
     if (start := start_of_last_prompt(kept)) is None:
         raise UndoError("The conversation has no prompt.")
-    return _prompt_at(snapshots, stored, kept, start)
+    since = [each for each in stored if each.position >= kept[start].position]
+    return _one_prompt(snapshots, kept[start:], since)
 
 
 def _all_prompts(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) -> PromptChanges:
@@ -306,7 +307,7 @@ def _all_prompts(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) ->
     unknown: list[str] = []
     while (start := start_of_last_prompt(kept)) is not None:
         try:
-            prompts.insert(0, _prompt_at(snapshots, kept[start:], kept[start:], 0))
+            prompts.insert(0, _one_prompt(snapshots, kept[start:], kept[start:]))
         except UndoError:
             unknown.insert(0, f"Prompt {sum(map(is_request, kept))} has no snapshot that can be read.")
         del kept[start:]
@@ -322,16 +323,16 @@ def _all_prompts(snapshots: SessionSnapshots, stored: Sequence[StoredRecord]) ->
     )
 
 
-def _prompt_at(
-    snapshots: SessionSnapshots, stored: Sequence[StoredRecord], kept: Sequence[StoredRecord], start: int
+def _one_prompt(
+    snapshots: SessionSnapshots, own: Sequence[StoredRecord], since: Sequence[StoredRecord]
 ) -> PromptChanges:
-    request, records = next(filter(is_request, kept[start:])), [each.record for each in kept[start:]]
+    """Add up the snapshots that a prompt's ``own`` records name. ``since`` adds later, undone prompts."""
+    request, records = next(filter(is_request, own)), [each.record for each in own]
     cards = {card.id: card for each in records if isinstance(each, Replied) for card in each.cards}
     cards |= {each.card.id: each.card for each in records if isinstance(each, CalledFirst)}
     if request.time is None and cards:
         raise UndoError(f"{NO_SNAPSHOT} An earlier release of Anvil ran it.")
-    since = (each.record for each in stored if each.position >= kept[start].position)
-    endings = {each.card_id: each for each in since if isinstance(each, SnapshotEnded)}
+    endings = {each.record.card_id: each.record for each in since if isinstance(each.record, SnapshotEnded)}
     calls: dict[str, Sequence[Change]] = {}
     unknown, failure = [], None
     for call in records:

@@ -16,6 +16,7 @@ from anvil.core.events import Notice
 from anvil.core.records import ReviewBegan, SnapshotEnded
 from anvil.core.results import storable
 from anvil.core.tool import Access, Intent
+from anvil.core.values import Value
 from anvil.engine.prompt_config import AnswerReviewer, Review
 from anvil.file_names import escape
 from anvil.store.session_journal import SessionJournal
@@ -36,16 +37,14 @@ class SessionSnapshots:
     def __init__(
         self, folder: Path, workspace: Workspace, journal: SessionJournal, baselines: Callable[[], Baselines]
     ) -> None:
-        self.folder = folder
-        self.workspace = workspace
-        self.journal = journal
+        self.folder, self.workspace, self.journal = folder, workspace, journal
         self._running: set[str] = set()  # The calls that are being watched.
         self._ended = threading.Condition()
         self._baselines = baselines
         self._shared: Baselines | None = None
         self._too_large: str | None = None  # Why. Finding that out is slow, so it is done once.
-        self._told = False
-        self._edited: set[str] = set()
+        self._told = False  # Of a failure.
+        self._edited: set[str] = set()  # The paths that file tools and landings have named.
 
     def path_of(self, card_id: str) -> Path:
         return self.folder / f"{card_id}.zip"
@@ -149,13 +148,12 @@ class SessionSnapshots:
             tell(Notice("warning", f"A call goes on without undo, since no snapshot can be taken. {cause}"))
 
 
-class WatchedReviewer:
+class WatchedReviewer(Value, frozen=True):
     """Implements ``AnswerReviewer``, by running another inside a snapshot."""
 
-    def __init__(self, reviewer: AnswerReviewer, snapshots: SessionSnapshots) -> None:
-        self._reviewer = reviewer
-        self._snapshots = snapshots
+    reviewer: AnswerReviewer
+    snapshots: SessionSnapshots
 
     def review(self, answer: str, token: CancelToken) -> Review:
-        with self._snapshots.around_review(token):
-            return self._reviewer.review(answer, token)
+        with self.snapshots.around_review(token):
+            return self.reviewer.review(answer, token)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from anvil.core.cancel_token import CancelToken
 from anvil.core.values import Value
 from anvil.undo.baseline import BYTECODE, Baseline, Pack, Scan, identity_of
-from anvil.undo.changes import Change, Keep, Read, State, between, has_content, state_at
+from anvil.undo.changes import Change, Keep, Read, State, between, has_content, is_folder, state_at
 from anvil.workspace.workspace import Workspace
 
 _BARE = r"[\w./*?,:=@%+~^-]"
@@ -133,8 +133,9 @@ def _moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: K
         if not (identity := identity_of(path)) or not (source := gone.pop(identity, None)):
             continue
         if path in arrived:
-            inside = (each for each in arrived if f"{each}/".startswith(f"{path}/"))
-            yield from (Change(source + each[len(path) :], arrived[each], None, False) for each in inside)
+            inside = (each for each in arrived if each.startswith(f"{path}/"))
+            for each in (path, *inside) if is_folder(arrived[path]) else (path,):
+                yield Change(source + each.removeprefix(path), arrived[each], None, is_own=False)
         elif has_content(state := state_at(path, keep)):
             yield from (Change(source, state, None, False), Change(path, None, state, False))
         else:  # A whole ignored folder may be of any size, so it is only named.
