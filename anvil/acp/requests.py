@@ -16,7 +16,7 @@ class Params(msgspec.Struct, rename="camel"):
 
 
 class ClientCapabilities(Params):
-    """In most of them an object, even an empty one, means yes. A malformed one means no."""
+    """What the client can do. Mostly an object, even an empty one, means yes. A malformed one means no."""
 
     subagents: Any = None
     session: Any = None
@@ -59,7 +59,7 @@ class Pair(Params):
 
 
 class McpServer(Params):
-    """One struct for all three transports, because the stdio form has no ``type`` to tell it by."""
+    """An MCP server. One struct serves all transports, since the stdio form has no ``type`` to tell it by."""
 
     name: str
     type: str | None = None
@@ -221,7 +221,7 @@ def from_block(block: Block) -> str | anvil.Image | anvil.Resource:
 def to_block(content: str | anvil.Image | anvil.Resource) -> Block:
     match content:
         case str():
-            return TextBlock(text=content)
+            return TextBlock(content)
         case anvil.Image():
             return ImageBlock(data=content.data, mime_type=content.media_type)
         case anvil.Resource(content=None):

@@ -51,8 +51,9 @@ class Setup(msgspec.Struct, frozen=True):
 
 
 class Server:
+    """Serves one client. ``setup`` may fail, as with a broken config, and the next request tries it again."""
+
     def __init__(self, connection: Connection, setup: Callable[[], Setup]) -> None:
-        """``setup`` may fail, as with a broken config, and is then tried again by the next request."""
         self._connection = connection
         self._setup = setup
         self._client = requests.ClientCapabilities()
@@ -74,8 +75,8 @@ class Server:
             must_queue = "sessionId" in params and self._executor.has(topic)
             if request.method in _SLOW or checks_a_schema or must_queue:
                 self._waiting[request.id] = topic
-                if not self._executor.add(topic, functools.partial(self._answer_in_turn, request)):
-                    self._answer_in_turn(request)
+                if not self._executor.add(topic, functools.partial(self._answer_queued, request)):
+                    self._answer_queued(request)
             else:
                 self._answer(request)
 
@@ -133,7 +134,7 @@ class Server:
                 return self._delete(_params(request, requests.OfSession).session_id)
         return rpc.Error(rpc.METHOD_NOT_FOUND, f"Anvil has no method {request.method!r:.100}.")
 
-    def _answer_in_turn(self, request: Request) -> None:
+    def _answer_queued(self, request: Request) -> None:
         if request.id in self._cancelled:
             self._connection.respond(request.id, rpc.Error(rpc.REQUEST_CANCELLED, "It was cancelled."))
         else:
@@ -187,7 +188,7 @@ class Server:
         return {}
 
     def _cancel_request(self, request_id: Id) -> object:
-        """A request that waits its turn is refused, a prompt is cancelled, and any other runs to its end."""
+        """Refuse a request that is still queued, or cancel a prompt. Any other request runs to its end."""
 
         def cancel_prompt() -> None:
             self._cancelled.discard(request_id)

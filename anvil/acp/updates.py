@@ -99,7 +99,8 @@ class Translator:
         lane = self._open.lanes.get(event.lane)
         self.ids.follow(event)
         if lane is None or isinstance(event, anvil.Notice):
-            yield from (notification(root, each) for each in self._conversation(event, call))
+            for each in self._conversation(event, call):
+                yield notification(root, each)
         elif self.lanes is Lanes.AS_SESSIONS:
             yield from (notification(root, each) for each in self._child_state(event, lane))
             yield from (notification(lane.id, each) for each in self._conversation(event, call))
@@ -146,8 +147,8 @@ class Translator:
                 entries = [{"content": s.step, "status": s.status, "priority": "medium"} for s in steps]
                 yield update("plan", entries=entries)
             case anvil.UsageUpdated(used=used, size=size, session_cost_usd=spent):
-                cost = None if spent is None or event.lane else {"amount": spent, "currency": "USD"}
-                yield update("usage_update", used=used, size=size or max(used, ASSUMED_WINDOW), cost=cost)
+                cost = {} if spent is None or event.lane else {"cost": {"amount": spent, "currency": "USD"}}
+                yield update("usage_update", used=used, size=size or max(used, ASSUMED_WINDOW), **cost)
             case anvil.CompactionUpdated() if self._client.shows("compaction"):
                 yield self._compaction(event)
             case anvil.CommandsUpdated():
@@ -232,7 +233,7 @@ def notification(session_id: str, change: Json) -> Json:
 
 
 def update(kind: str, /, **fields: object) -> Json:
-    return without_nulls(sessionUpdate=kind, **fields)
+    return {"sessionUpdate": kind, **fields}
 
 
 def commands_update(commands: Sequence[anvil.Command]) -> Json:
@@ -255,15 +256,11 @@ def _chunk(kind: str, part: str | anvil.Image | anvil.Resource, message_id: str)
 
 
 def _card(call: anvil.CallQueued, title: str, diffs: Sequence[anvil.Diff] = ()) -> Json:
-    return without_nulls(
-        toolCallId=call.call_id,
-        title=title,
-        kind=call.kind,
-        locations=[{"path": path} for path in call.locations],
-        rawInput=call.arguments,
-        content=[*_plan(call), *_diffs(diffs)] or None,
-        name=call.tool,
-    )
+    card: Json = {"toolCallId": call.call_id, "title": title, "kind": call.kind, "name": call.tool}
+    card |= {"locations": [{"path": path} for path in call.locations], "rawInput": call.arguments}
+    if content := _plan(call) + _diffs(diffs):
+        card["content"] = content
+    return card
 
 
 def _title(call: OpenCall, doing: str | None = None) -> str:

@@ -51,7 +51,7 @@ def run_prompt(flags: Mapping[str, Any]) -> int:
 
 
 class _Run:
-    """The session's sink, and the main thread's view of it."""
+    """The session's sink. The main thread shows its events, answers its questions and cancels it."""
 
     session: anvil.Session
 

@@ -33,7 +33,7 @@ _BURST_SECS = 0.1
 
 
 class Pastes:
-    """A long paste stands in the input as a short label, so that editing stays quick."""
+    """The long pastes. Each stands in the input as a short label, so that editing stays quick."""
 
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
@@ -68,7 +68,7 @@ class StoredPrompts(History):
                     yield from (text for text in said if 0 < len(text) <= MAX_RECALLED_CHARACTERS)
 
     def store_string(self, string: str) -> None:
-        """The session stores it."""
+        """Do nothing, since the session stores its prompts."""
 
 
 def _said(event: anvil.Event) -> str:

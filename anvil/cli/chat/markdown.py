@@ -94,7 +94,7 @@ class MarkdownStream:
         return Text((f"── {label} " if label else "").ljust(min(self._console.width, 40), "─"), "dim")
 
     def _code(self, line: str) -> None:
-        """The terminal wraps it, so that it can be copied."""
+        """Write a line of a fenced block. The terminal wraps it, so that it can be copied."""
         if line.strip().startswith(self._fence) and not line.strip().strip(self._fence[0]):
             self._fence = ""
             self._write(self._rule())
@@ -148,7 +148,7 @@ class MarkdownStream:
             self._row.append(" ")
 
     def _table_row(self, line: str) -> None:
-        """A column's width depends on all its cells, so a table waits for its end."""
+        """Keep a row until its table ends, since a column's width depends on all its cells."""
         if line.strip("|:- \t"):
             cells = re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|"))
             self._table.append([_inline(inert(cell.strip())) for cell in cells])

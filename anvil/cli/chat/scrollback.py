@@ -129,7 +129,7 @@ class Scrollback:
             self.lines("note", self._wrapped(line, style))
 
     def heading(self, text: str) -> None:
-        """Part what follows from the session before it."""
+        """Print a rule and a title, to set a session off from the one before it."""
         self._begin("")
         self.lines("note", [Text("─" * self.console.width, "dim"), *self._wrapped(text, "bold")])
 
