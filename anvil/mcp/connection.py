@@ -82,9 +82,9 @@ class Connection:
         The package's ``auto`` probes for the new revision first. An old server may ignore that for ever, or
         die of it, so a process is greeted in the old way first, and a URL gets only a moment to answer.
         """
-        attempts = [("auto", PROBE_SECS)] if self._transport.is_probed else []
+        probe = [("auto", PROBE_SECS)] if self._transport.is_probed else []
         refusal: AnvilError | None = None
-        for mode, patience in (*attempts, ("legacy", START_SECS), ("auto", START_SECS)):
+        for mode, patience in (*probe, ("legacy", START_SECS), ("auto", START_SECS)):
             connected = False
             try:
                 with anyio.move_on_after(patience) as scope:
@@ -106,6 +106,7 @@ class Connection:
         raise refusal or cause
 
     async def read_listing(self) -> Listing:
+        """Read the tools of every page, within the limits, and sort them."""
         self._filter.faults.clear()
         tools: dict[str, ToolSpec] = {}
         cursor, followed, count, complete = None, set[str | None](), 0, False
@@ -114,9 +115,8 @@ class Connection:
                 followed.add(cursor)
                 page = await self._list_page(cursor)
                 for tool in page.tools[: MAX_TOOLS - count]:
-                    tools.setdefault(
-                        tool.name, ToolSpec(tool.name, tool.description or "", tool.input_schema)
-                    )
+                    spec = ToolSpec(tool.name, tool.description or "", tool.input_schema)
+                    tools.setdefault(tool.name, spec)
                 count, cursor = count + len(page.tools), page.next_cursor
                 complete = not cursor and count <= MAX_TOOLS
             faults = (*([] if complete else [ENDLESS]), *self._filter.faults)
@@ -210,7 +210,7 @@ class Connection:
         return wire.ElicitResult(action="accept", content=None if question.url else dict(values))
 
     def _only_candidate(self) -> RunningCall | None:
-        """In older revisions a question names no call. One session's must never reach another."""
+        """Find the call for an older revision's question, but only if all calls are one session's."""
         calls = [call for call in self._calls if not call.open_questions] or self._calls
         return calls[-1] if len({id(call.caller.session) for call in calls}) == 1 else None
 
@@ -245,7 +245,7 @@ class Connection:
                 on_listing(await self.read_listing())
 
     async def _subscribe(self) -> None:
-        """In the new revision, news of the list comes only to a client that listens for it."""
+        """Listen for news of the list, which in the new revision comes only to a client that does."""
         tools, revision = self._client.server_capabilities.tools, self._client.protocol_version
         if revision not in MODERN_PROTOCOL_VERSIONS or not (tools and tools.list_changed):
             return
@@ -264,7 +264,7 @@ class Connection:
             await anyio.sleep(RELISTEN_SECS)
 
     async def _check_session(self) -> None:
-        """Many servers answer 400, not 404, once they have forgotten a session. Then even a ping gets it."""
+        """Raise if even a ping is refused. Many servers answer 400, not 404, for a forgotten session."""
         try:
             await self._client.session.send_ping()
         except MCPError as error:
@@ -311,8 +311,7 @@ def explain_oauth(error: OAuthError) -> AnvilError:
                 needs = f"it needs a login that grants {' '.join(challenge.scopes) or 'more'}"
             return LoginNeededError(needs, challenge.params if challenge else {})
         case PreRegistrationRequiredError(issuer=issuer):
-            return AnvilError(
-                f"{issuer} registers no clients by itself. Set oauth.client_id and oauth.issuer."
-            )
+            advice = "Set oauth.client_id and oauth.issuer."
+            return AnvilError(f"{issuer} registers no clients by itself. {advice}")
     detail = error.__cause__ if isinstance(error.__cause__, AnvilError) else error.description
     return AnvilError(f"{error}: {detail}" if detail else str(error))

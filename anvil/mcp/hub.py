@@ -115,6 +115,7 @@ class McpHub:
         return server
 
     def release(self, servers: list[Server]) -> None:
+        """Count one user less for each server, and begin to end those that have none."""
         with self._lock:
             self._users -= Counter(servers)
             self._shared = {key: server for key, server in self._shared.items() if server in self._users}
@@ -191,7 +192,7 @@ class Attachment:
         return tools
 
     def close(self) -> None:
-        """Let go of the servers, without waiting. Those that no other session holds end."""
+        """Let go of the servers, without waiting. It may be called twice."""
         if self._once.acquire(blocking=False):
             self._hub.release(self._servers)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import logging
 import shlex
@@ -81,9 +82,8 @@ class Server:
         return self._run.ended.is_set()
 
     def start(self) -> None:
-        self._launcher = threading.Thread(
-            target=self._launch, args=[self._run], name="anvil-mcp", daemon=True
-        )
+        launch = functools.partial(self._launch, self._run)
+        self._launcher = threading.Thread(target=launch, name="anvil-mcp", daemon=True)
         self._launcher.start()
 
     def revive(self) -> None:

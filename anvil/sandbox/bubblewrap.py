@@ -22,7 +22,7 @@ from anvil.core.cancel_token import CancelToken
 from anvil.core.errors import ToolError, printable_line
 from anvil.core.values import Value
 from anvil.processes.child import ProcessGroup
-from anvil.sandbox.mounts import Mount, arguments
+from anvil.sandbox.mounts import Mount, arguments, in_place, is_in
 
 LANDLOCK_FOR_SOCKETS = 9  # The first version of Landlock that tells the sandbox's Unix sockets from others.
 START_SECS = 30
@@ -67,7 +67,7 @@ def probed(path: str, folder: Path) -> Bubblewrap:
     choices = [Bubblewrap(path), Bubblewrap(path, False), Bubblewrap(path, False, False)]
     while path not in _probed:
         try:
-            Container(choices[0], [Mount("overlay", folder, (folder,))], CancelToken()).close()
+            Container(choices[0], [in_place("overlay", folder)], CancelToken()).close()
             _probed[path] = choices[0]
         except ToolError as error:
             choices.pop(0)
@@ -89,7 +89,7 @@ def find_bwrap(environ: Mapping[str, str], writable: Sequence[Path]) -> str:
     for folder in filter(os.path.isabs, os.get_exec_path(environ)):
         if found := shutil.which("bwrap", path=folder):
             real = Path(found).resolve()
-            if not any(place.is_relative_to(top) for top in writable for place in (Path(found), real)):
+            if not (is_in(Path(found), writable) or is_in(real, writable)):
                 return str(real)
     raise cannot_start("bwrap is not on PATH, outside the folders that commands can write", _INSTALL)
 
@@ -158,7 +158,7 @@ class Job:
         env: Mapping[str, str],
         *,
         has_input: bool,
-        merge_stderr: bool = False,
+        merge_stderr: bool,
     ) -> None:
         """Raises ``OSError``."""
         self.leader = self

@@ -50,14 +50,13 @@ def holds_a_mount(folder: Path, points: Iterable[Path]) -> bool:
 
 
 def mount_points() -> list[Path]:
-    def unescaped(field: bytes) -> Path:
-        return Path(os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), field)))
-
-    return [unescaped(line.split()[4]) for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+    fields = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    unescaped = (re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), field) for field in fields)
+    return [Path(os.fsdecode(field)) for field in unescaped]
 
 
 def arguments(mounts: Sequence[Mount], has_overlays: bool) -> list[str]:
-    """A mount covers those above it, and of two at one path the later wins. All else is read-only."""
+    """Return bubblewrap's arguments. Of two mounts at one path the later wins. All else is read-only."""
     if not has_overlays:  # The content is the same, but writes fail.
         mounts = [Mount("read", m.path, m.sources[:1]) if m.kind == "overlay" else m for m in mounts]
     placed = _placed(mounts)
@@ -130,7 +129,7 @@ def _words(mount: Mount, is_on_the_way: bool) -> Iterator[str]:
 
 
 def work_folder(upper: Path) -> Path:
-    """An overlay needs an empty folder beside its upper one."""
+    """Name the empty folder that an overlay needs beside its upper one."""
     return upper.with_name(f"{upper.name}.work")
 
 

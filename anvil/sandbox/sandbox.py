@@ -18,12 +18,11 @@ from anvil.core.errors import CancelledError, ToolError
 from anvil.core.results import listed
 from anvil.core.tool import Confirm, Label
 from anvil.file_names import escape
-from anvil.sandbox.bans import Ban, Bans, Guards
+from anvil.sandbox.bans import Ban, Bans, Guards, Watch
 from anvil.sandbox.bubblewrap import Bubblewrap, Container, Job, cannot_start, find_bwrap, probed
 from anvil.sandbox.hosts import Host, Hosts
 from anvil.sandbox.mounts import Mount, discarding, in_place
 from anvil.sandbox.network import Networked
-from anvil.sandbox.planted import Watch
 from anvil.sandbox.views import CopyMounts, Toolchains, Views, without_secrets
 from anvil.workspace.removal import remove
 from anvil.workspace.workspace import Workspace
@@ -94,7 +93,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def command(self, token: CancelToken, *, read_only: bool = False) -> Iterator[Confinement]:
-        """Raises ``ToolError`` if the sandbox cannot start, and ``CancelledError``."""
+        """Confine one command. Raises ``ToolError`` if the sandbox cannot start, and ``CancelledError``."""
         guards = self.bans.current(token)
         with contextlib.ExitStack() as stack:
             confinement = self._thrown_away(guards, token, stack) if read_only else self._kept(guards, token)
@@ -103,12 +102,12 @@ class Sandbox:
 
     @contextlib.contextmanager
     def waiting_for(self, confinement: Confinement, token: CancelToken) -> Iterator[None]:
-        """Attend to a command that runs in the background."""
+        """Wrap a wait for a command that runs in the background."""
         yield
         confinement.inspect()
 
     def leaving(self, token: CancelToken) -> contextlib.AbstractContextManager[None]:
-        """Attend to a command that was approved to run outside."""
+        """Wrap a command that was approved to run outside."""
         return contextlib.nullcontext()
 
     def visible(self, guards: Guards) -> Guards:
@@ -124,7 +123,7 @@ class Sandbox:
         return cwd, {**env, **added, "PWD": str(cwd), "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
 
     def stop(self) -> None:
-        """Once this returns, nothing runs in it."""
+        """End all that runs in it, and take no more commands."""
         with self._lock:
             self._is_stopped = True
             for container in filter(None, (*self._passing, self._lasting)):

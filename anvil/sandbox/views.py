@@ -158,7 +158,7 @@ class Views(Value, frozen=True):
         return self.workspace.cwd, *self.workspace.additional, *self.write
 
     def session(self, tmp: Path, guards: Guards, token: CancelToken, *, read_only: bool) -> list[Mount]:
-        """With ``read_only`` protected paths can be written too, so pass that view to ``discarding``."""
+        """Show the real workspace. A ``read_only`` view protects no path, so it must go to ``discarding``."""
         writable, git_folders = self.writable, self._git_folders(token)
         mounts = self._common(git_folders, tmp, writable) + [in_place("write", each) for each in writable]
         if read_only:
