@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -91,23 +90,26 @@ _ADVICE: dict[Advice | None, str] = {
 }
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class RequestError(Exception):
     """One try failed. ``quoted`` is the server's own wording, which may hold anything."""
 
-    cause: str
-    quoted: str = ""
-    kind: FailureKind = "other"
-    advice: Advice | None = None
-    transient: bool = False
-    status: int = 0
-    request_id: str = ""
+    status = 0
+    request_id = ""
     retry_after: float | None = None
     blamed: Sequence[str] = ()  # Places in the request, as in ``messages.2.content.0``.
     images: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
-        return self.cause
+    def __init__(
+        self,
+        cause: str,
+        quoted: str = "",
+        kind: FailureKind = "other",
+        advice: Advice | None = None,
+        transient: bool = False,
+    ) -> None:
+        super().__init__(cause)
+        self.cause, self.quoted, self.kind = cause, quoted, kind
+        self.advice, self.transient = advice, transient
 
     def find_images(self, body: bytes) -> None:
         """Look up the images at the places that the provider blamed."""
