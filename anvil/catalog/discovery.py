@@ -28,7 +28,7 @@ from anvil.catalog.definitions import (
 from anvil.catalog.files import Diagnostic, Files
 from anvil.catalog.instructions import InstructionReader
 from anvil.catalog.plugins import Plugins
-from anvil.catalog.team_file import Owner, Place, TeamFile, load_team_files
+from anvil.catalog.team_file import Kind, Owner, Place, TeamFile, load_team_files
 from anvil.catalog.tool_names import KnownTool
 from anvil.config.app_dirs import git_root
 from anvil.config.settings import Settings
@@ -37,6 +37,7 @@ from anvil.core.values import Value
 
 T = TypeVar("T")
 _Owners = list[tuple[Path, Owner]]  # Each folder that may hold a ``.claude``, and whose it is.
+_DEFINITIONS: tuple[Kind, ...] = ("agents", "skills", "commands")
 
 # Where an organisation keeps the settings that hold for every user of a machine.
 MANAGED = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
@@ -154,7 +155,7 @@ class Discovery:
             yield Place("agents", os.path.join(os.path.dirname(__file__), "bundled"), source="bundled")
         yield from (place for place in of_plugins if place.kind != "skills" or os.path.lexists(place.path))
         for base, owner in owners:
-            for folder, kind in itertools.product((".claude", ".agents"), ("agents", "skills", "commands")):
+            for folder, kind in itertools.product((".claude", ".agents"), _DEFINITIONS):
                 if os.path.lexists(path := os.path.join(base, folder, kind)):
                     yield Place(kind, path, owner, "user" if owner.is_user else "project")
         for path in self._agents_dirs:
@@ -164,7 +165,7 @@ class Discovery:
                 yield Place("skills", beside)
 
 
-def _distinct(places: list[Place], kind: str) -> list[Place]:
+def _distinct(places: list[Place], kind: Kind) -> list[Place]:
     """Pick the places of a kind. One that is reached twice, as through a link, counts where it comes last."""
     last = {(os.path.realpath(p.path), p.owner.plugin): at for at, p in enumerate(places) if p.kind == kind}
     return [places[at] for at in sorted(last.values())]

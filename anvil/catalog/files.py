@@ -61,7 +61,7 @@ class Files:
         self.unused: list[Diagnostic] = []  # Too harmless for a warning, but the doctor lists them.
         self._scans = 0
         self._recent: dict[tuple[str, Parser[Any]], _Parsed] = {}
-        self._older = self._recent.copy()
+        self._older: dict[tuple[str, Parser[Any]], _Parsed] = {}
 
     def begin_scan(self) -> None:
         self.diagnostics, self.unused = [], []

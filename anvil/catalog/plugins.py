@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from anvil.catalog.files import Diagnostic, Files, parse_object
-from anvil.catalog.team_file import Option, Owner, Place, TeamFile, as_list, as_mapping, option_variable
+from anvil.catalog.team_file import Kind, Option, Owner, Place, TeamFile, as_list, as_mapping, option_variable
 from anvil.core.values import Value
 
 _KNOWN_KEYS = """
@@ -18,7 +18,7 @@ _KNOWN_KEYS = """
     $schema displayName version description author homepage repository license keywords
 """
 # For each kind of part: the manifest's key that names more places, and its usual place.
-_PARTS = {
+_PARTS: dict[Kind, tuple[str, str]] = {
     "agents": ("agents", "agents"),
     "skills": ("skills", "skills"),
     "commands": ("commands", "commands"),
@@ -83,11 +83,8 @@ class Plugins:
         manifest = files.load(path, _parse_manifest) if os.path.lexists(path) else {}
         if manifest is None:
             return []
-        if (
-            key is not None
-            and key not in self._enabled
-            and manifest.get("defaultEnabled") in (False, "false")
-        ):
+        is_chosen = key is None or key in self._enabled
+        if not is_chosen and manifest.get("defaultEnabled") in (False, "false"):
             why = "skipped: its defaultEnabled is false, and enabledPlugins does not switch it on"
             files.unused.append(Diagnostic(folder, why))
             return []
@@ -95,16 +92,15 @@ class Plugins:
         files.warn(folder, unused=[part for part in _UNUSED_PARTS if os.path.lexists(f"{folder}/{part}")])
         default_name = (key.rpartition("@")[0] or key) if key else os.path.basename(folder)
         name = "".join(filter(str.isprintable, manifest.get("name") or default_name))
-        parts = [("manifest", path), *self._parts(folder, path, manifest), ("programs", f"{folder}/bin")]
+        parts = dict.fromkeys(self._parts(folder, path, manifest))
         config = as_mapping(self._configs.get(key or f"{name}@inline") or self._configs.get(name))
-        options = self._options(
-            path, as_mapping(manifest.get("userConfig")), as_mapping(config.get("options"))
-        )
-        owner = Owner(folder, plugin=name, options=tuple(options))
-        return [Place(kind, place, owner, f"plugin {name}") for kind, place in dict.fromkeys(parts)]
+        declared, given = as_mapping(manifest.get("userConfig")), as_mapping(config.get("options"))
+        owner = Owner(folder, plugin=name, options=tuple(self._options(path, declared, given)))
+        return [Place(kind, place, owner, f"plugin {name}") for kind, place in parts]
 
-    def _parts(self, folder: str, path: str, manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    def _parts(self, folder: str, path: str, manifest: Mapping[str, Any]) -> Iterator[tuple[Kind, str]]:
         """Yield the kind and the path of each part. Only ``agents`` in a manifest replaces a usual place."""
+        yield "manifest", path
         for kind, (key, usual) in _PARTS.items():
             named = manifest.get(key)
             if (kind != "agents" or named is None) and os.path.lexists(place := os.path.join(folder, usual)):
@@ -115,6 +111,7 @@ class Plugins:
                     yield kind, place
                 else:
                     self._files.skip(path, f"the {kind} path {entry!r} is outside the plugin")
+        yield "programs", f"{folder}/bin"
 
     def _options(self, path: str, declared: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Option]:
         for key in declared:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from anvil.core.values import Value
 
 MAX_HOOKS = 200
 MAX_CAVEATS = 20
+
+Kind = Literal["agents", "skills", "commands", "settings", "manifest", "hooks", "servers", "programs"]
 
 _EVENT_NAMES = "SessionStart UserPromptSubmit PreToolUse PostToolUse Stop SubagentStop SessionEnd"
 _EVENTS = {canonical(event): event for event in _EVENT_NAMES.split()}
@@ -97,9 +99,9 @@ class Owner(Value, frozen=True):
 
 
 class Place(Value, frozen=True):
-    """A file or a folder to read. ``kind`` is ``agents``, ``skills``, ``commands`` or a team file's."""
+    """A file or a folder for a scan to read."""
 
-    kind: str
+    kind: Kind
     path: str
     owner: Owner = Owner("", is_user=True)
     source: str = ""  # As a listing of agents shows it.
@@ -115,7 +117,7 @@ class TeamFile(Value, frozen=True):
 
 
 def load_team_files(files: Files, places: Iterable[Place]) -> Iterator[TeamFile]:
-    """Read the places that are team files. A broken file that may hold a guard still stops what it might."""
+    """Read those places that are team files. Broken settings or hooks stay, since they may hold a guard."""
     for place in places:
         kind, path, owner = place.kind, place.path, place.owner
         if kind == "programs" and os.path.isdir(path) and os.pathsep not in path:
@@ -126,9 +128,8 @@ def load_team_files(files: Files, places: Iterable[Place]) -> Iterator[TeamFile]
             files.warn(path, *contents.caveats)
             yield TeamFile(path, owner, contents)
         elif kind == "settings":
-            yield TeamFile(
-                path, owner, Contents(fault=files.diagnostics[-1].message.removeprefix("skipped: "))
-            )
+            cause = files.diagnostics[-1].message.removeprefix("skipped: ")
+            yield TeamFile(path, owner, Contents(fault=cause))
         elif kind == "hooks":
             guard = Hook("PreToolUse", os.path.basename(path), fault="its file cannot be read")
             yield TeamFile(path, owner, Contents(hooks=(guard,)))
@@ -320,7 +321,7 @@ def _hooks_and_servers(hooks: dict[str, Any], servers: dict[str, Any]) -> Conten
     return reader.done(hooks=found, servers=reader.servers(_get(servers, "mcpservers", servers)))
 
 
-_PARSERS: dict[str, Parser[Contents]] = {
+_PARSERS: dict[Kind, Parser[Contents]] = {
     "settings": _parse_settings,
     "manifest": _parse_manifest,
     "hooks": lambda path, text: _hooks_and_servers(parse_object(with_option_variables(text)), {}),
@@ -329,6 +330,7 @@ _PARSERS: dict[str, Parser[Contents]] = {
 
 
 def _get(document: dict[str, Any], name: str, default: object) -> object:
+    """Look up a key, however it is spelt."""
     return next((value for key, value in document.items() if canonical(key) == name), default)
 
 

@@ -113,9 +113,8 @@ class StopHooks(msgspec.Struct):
         if not (reasons := [text for reply in replies for text in (reply.block, reply.context) if text]):
             return Review()
         if self._sent_back == MAX_SEND_BACKS:
-            self.runner.tell_user(
-                f"A {self.event} hook still objects after {MAX_SEND_BACKS} tries: {reasons[0]}"
-            )
+            objection = f"A {self.event} hook still objects after {MAX_SEND_BACKS} tries: {reasons[0]}"
+            self.runner.tell_user(objection)
             return Review()
         self._sent_back += 1
         return Review("A hook says that you are not done:\n" + "\n".join(reasons))

@@ -110,10 +110,9 @@ class JudgedCommand:
         def is_covered(part: Part) -> bool:
             text = _text(part)
             # What ``python`` does depends on what it is fed, so its exact approval is for it alone.
-            usable = approvals if is_alone or len(part) > 1 or not runs_its_arguments(text) else ()
-            return part[0].known and bool(
-                rules.commands.match(text) or any(rule.covers(text, folder) for rule in usable)
-            )
+            usable = approvals if is_alone or len(part) > 1 or not runs_its_arguments(part[0]) else ()
+            is_approved = any(each.covers(text, folder) for each in usable)
+            return part[0].known and (is_approved or bool(rules.commands.match(text)))
 
         is_fed_a_file = any(name.value != "/dev/null" for name in script.reads)  # A filter could print it.
         faults = []
@@ -166,7 +165,7 @@ def _is_literal(name: Word) -> bool:
 
 
 def _own_options(git: Part) -> Part:
-    """What stands between ``git`` and its subcommand."""
+    """Return the words between ``git`` and its subcommand."""
     index = 1
     while index < len(git) and git[index].value.startswith("-"):
         index += 2 if git[index].value in ("-C", "-c", "--work-tree", "--namespace", "--config-env") else 1

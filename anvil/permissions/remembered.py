@@ -19,7 +19,6 @@ from anvil.permissions.rules import NO_RULES, Approval, Rules
 if TYPE_CHECKING:
     from anvil.permissions.command_judge import Disk
 
-
 logger = logging.getLogger("anvil")
 
 

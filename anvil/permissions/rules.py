@@ -1,10 +1,9 @@
-"""Which calls a rule covers, and which an approval that a user's answer left behind. Pure."""
+"""Which calls are covered by a written rule, or by an approval that the user has given. Pure."""
 
 from __future__ import annotations
 
 import functools
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -15,7 +14,56 @@ from anvil.core.globs import Glob
 from anvil.core.held import is_held, unheld
 from anvil.core.tool import Arguments, Label, RuleEffect
 from anvil.core.values import Value
-from anvil.permissions.shell_parser import Part, plain_words, program
+from anvil.permissions.shell_parser import Part, Word, plain_words, program, word
+
+Kind = Literal["tool", "read", "edit", "command", "domain", "agent", "skill"]
+
+_HARD_TO_READ = r"[$`{\\]|\b(?:\w{0,2}sh|eval)\b"
+# Programs for which one more argument can be any code at all.
+_WRAPPERS = """
+    sh bash zsh dash ash ksh mksh csh tcsh fish pwsh powershell busybox . source eval exec command builtin
+    trap alias let declare typeset local export readonly read mapfile printf test [ [[ ! { time coproc
+    python pypy ipython node nodejs deno bun tsx ts-node perl ruby php lua luajit tclsh expect r rscript
+    osascript julia java awk gawk mawk sed find fd sqlite psql gdb vi vim nvim emacs
+    env sudo doas su gosu wsl runuser pkexec xargs parallel nohup nice ionice chrt taskset timeout
+    stdbuf setsid flock watch script strace ltrace chroot nsenter unshare caffeinate ssh tmux screen
+    docker podman npx pnpx bunx uv uvx pipx poetry pipenv pdm hatch conda mamba micromamba bundle direnv
+"""
+
+
+class Origin(Value, frozen=True):
+    """Where rules were written. ``name`` is for people.
+
+    In a settings file, ``/path`` starts from ``top``, and ``path`` from ``folder``. Where one is empty, the
+    session's directory stands in. Only a settings file has a ``top``.
+    """
+
+    name: str
+    top: str = ""
+    folder: str = ""
+
+
+class WrittenRule(Value, frozen=True):
+    """One rule. ``value`` is a tool's name for the kind ``tool``, and else what stood in the parentheses."""
+
+    effect: RuleEffect
+    text: str
+    origin: Origin
+    kind: Kind
+    value: str
+
+    @property
+    def widens(self) -> bool:
+        """Whether it could approve anything. What only reads runs unasked as it is."""
+        if self.effect != "allow":
+            return False
+        if self.kind != "tool":
+            return self.kind in ("edit", "command")
+        tools = set(tool_names.expand(self.value))
+        return not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.origin.name})"
 
 
 class PathPattern(Value, frozen=True):
@@ -85,9 +133,8 @@ def _covers(pattern: PathPattern, path: str) -> bool:
 
 @functools.lru_cache(4096)
 def _compiled(pattern: PathPattern) -> tuple[str, list[Glob], Glob | None]:
-    folder, glob, name = (
-        _fold(text) if pattern.loose else text for text in (pattern.folder, pattern.glob, pattern.name)
-    )
+    fold = _fold if pattern.loose else str
+    folder, glob, name = fold(pattern.folder), fold(pattern.glob), fold(pattern.name)
     globs = [Glob(glob), Glob(f"{glob}/**")] if glob else []
     return f"{folder.rstrip('/')}/", globs, Glob(name) if name else None
 
@@ -158,47 +205,6 @@ def _pieces(text: str) -> list[str]:
 def _spellings(call: Part) -> set[str]:
     arguments = "".join(f" {each.value}" for each in call[1:])
     return {call[0].value + arguments, program(call[0]) + arguments}
-
-
-_HARD_TO_READ = r"[$`{\\]|\b(?:\w{0,2}sh|eval)\b"
-
-
-Kind = Literal["tool", "read", "edit", "command", "domain", "agent", "skill"]
-
-
-class Origin(Value, frozen=True):
-    """Where rules were written. ``name`` is for people.
-
-    In a settings file, ``/path`` starts from ``top``, and ``path`` from ``folder``. Where one is empty, the
-    session's directory stands in. Only a settings file has a ``top``.
-    """
-
-    name: str
-    top: str = ""
-    folder: str = ""
-
-
-class WrittenRule(Value, frozen=True):
-    """One rule. ``value`` is a tool's name for the kind ``tool``, and else what stood in the parentheses."""
-
-    effect: RuleEffect
-    text: str
-    origin: Origin
-    kind: Kind
-    value: str
-
-    @property
-    def widens(self) -> bool:
-        """Whether it could approve anything. What only reads runs unasked as it is."""
-        if self.effect != "allow":
-            return False
-        if self.kind != "tool":
-            return self.kind in ("edit", "command")
-        tools = set(tool_names.expand(self.value))
-        return not tools or bool(tools & {"edit", "write_file", "run_shell_command"})
-
-    def __str__(self) -> str:
-        return f"{self.text} ({self.origin.name})"
 
 
 class RuleSet(Value, frozen=True):
@@ -278,18 +284,6 @@ def match_name(patterns: Mapping[str, str], name: str) -> str | None:
     return None
 
 
-# Programs for which one more argument can be any code at all.
-_WRAPPERS = """
-    sh bash zsh dash ash ksh mksh csh tcsh fish pwsh powershell busybox . source eval exec command builtin
-    trap alias let declare typeset local export readonly read mapfile printf test [ [[ ! { time coproc
-    python pypy ipython node nodejs deno bun tsx ts-node perl ruby php lua luajit tclsh expect r rscript
-    osascript julia java awk gawk mawk sed find fd sqlite psql gdb vi vim nvim emacs
-    env sudo doas su gosu wsl runuser pkexec xargs parallel nohup nice ionice chrt taskset timeout
-    stdbuf setsid flock watch script strace ltrace chroot nsenter unshare caffeinate ssh tmux screen
-    docker podman npx pnpx bunx uv uvx pipx poetry pipenv pdm hatch conda mamba micromamba bundle direnv
-"""
-
-
 class Approval(Value, frozen=True):
     """What the user has allowed: every edit, one tool, one command, or a command with any arguments."""
 
@@ -318,16 +312,15 @@ class Approval(Value, frozen=True):
 def approval_for(command: str) -> Approval:
     """What "always" approves for this command."""
     words = plain_words(command)
-    if words and not runs_its_arguments(words[0]):
+    if words and not runs_its_arguments(word(words[0])):
         return Approval("prefix", " ".join(words))
     return Approval("command", command.strip())
 
 
-def runs_its_arguments(word: str) -> bool:
-    if re.search(r"[=*?{\[]", word):  # An assignment, or a name that the shell has yet to expand.
+def runs_its_arguments(name: Word) -> bool:
+    if re.search(r"[=*?{\[]", name.text):  # An assignment, or a name that the shell has yet to expand.
         return True
-    program = shlex.split(word)[0].rpartition("/")[2].lower()
-    unversioned = re.sub(r"(?<=[a-z])-?\d[\d.]*[a-z]?$", "", program.removesuffix(".exe"))
+    unversioned = re.sub(r"(?<=[a-z])-?\d[\d.]*[a-z]?$", "", program(name).removesuffix(".exe"))
     return unversioned in _WRAPPERS.split()
 
 
@@ -350,9 +343,7 @@ def fits_host(pattern: str, host: str) -> bool:
     wanted, labels = pattern.split("."), host.split(".")
     if wanted[0] == "*" and len(labels) > len(wanted):
         labels = labels[-len(wanted) :]
-    return len(wanted) == len(labels) and all(
-        fits(want.split("*"), label) for want, label in zip(wanted, labels, strict=True)
-    )
+    return len(wanted) == len(labels) and all(map(fits, (each.split("*") for each in wanted), labels))
 
 
 def plain_host(host: str) -> str:

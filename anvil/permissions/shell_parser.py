@@ -16,6 +16,9 @@ import msgspec
 
 from anvil.core.values import Value
 
+if TYPE_CHECKING:
+    from tree_sitter import Language, Node
+
 MAX_COMMAND_LENGTH = 32_000  # On some nonsense the grammar takes quadratic time: a second at this length.
 MAX_DEPTH = 200
 
@@ -87,10 +90,6 @@ def _unquoted(quoted: re.Match[str]) -> str:
     if quoted[3] is not None:
         return re.sub(r'\\\n|\\([$`"\\])', r"\1", quoted[3])
     return quoted[2] if quoted[1] is None else quoted[1].strip("\n")
-
-
-if TYPE_CHECKING:
-    from tree_sitter import Language, Node
 
 
 def parse(command: str) -> Script:

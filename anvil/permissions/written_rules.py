@@ -10,7 +10,7 @@ from anvil.catalog import tool_names
 from anvil.catalog.tool_names import KnownTool, tool_list
 from anvil.core.errors import ToolError
 from anvil.core.globs import alternatives
-from anvil.core.tool import RULE_EFFECTS, RuleEffect
+from anvil.core.tool import RuleEffect
 from anvil.core.values import Value
 from anvil.permissions.rules import (
     CommandPattern,
@@ -27,7 +27,6 @@ from anvil.permissions.rules import (
 from anvil.permissions.shell_parser import plain_words, word
 
 MAX_RULE_LENGTH = 10_000
-
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("read_file", "grep_search", "glob", "list_directory"), "read"),
@@ -55,7 +54,7 @@ def parse_rules(effect: RuleEffect, entry: str, origin: Origin) -> list[WrittenR
     return [WrittenRule(effect, text, origin, *_meaning(effect, text)) for text in texts]
 
 
-def command_and_end(value: str) -> tuple[str, bool]:
+def _command_and_end(value: str) -> tuple[str, bool]:
     """The command of a rule, and whether any arguments may follow it."""
     return (value[:-2].strip(), True) if value.endswith((":*", " *")) else (value, False)
 
@@ -76,7 +75,7 @@ def _meaning(effect: RuleEffect, text: str) -> tuple[Kind, str]:
         raise ValueError(f"{text!r} has nothing in its parentheses")
     if kind == "command":
         value = value.replace("\xa0", " ")  # As pasted from a web page.
-        command, is_open = command_and_end(value)
+        command, is_open = _command_and_end(value)
         if not command or (effect == "allow" and is_open and not plain_words(command)):
             raise ValueError(f"in {text!r}, only plain words may come before the star")
     elif kind == "domain":
@@ -104,32 +103,29 @@ class Places(Value, frozen=True):
 
 
 def compile_rules(written: Sequence[WrittenRule], tools: Sequence[KnownTool], places: Places) -> Rules:
-    deny, ask, allow = (_rule_set(effect, written, tools, places) for effect in RULE_EFFECTS)
-    return Rules(deny, ask, allow, written)
+    def of(effect: RuleEffect, kind: Kind) -> list[WrittenRule]:
+        return [rule for rule in written if rule.effect == effect and rule.kind == kind]
+
+    def rule_set(effect: RuleEffect) -> RuleSet:
+        reads = [pattern for rule in of(effect, "read") for pattern in _paths(rule, places)]
+        edits = [pattern for rule in of(effect, "edit") for pattern in _paths(rule, places)]
+        return RuleSet(
+            {name: str(rule) for rule in of(effect, "tool") for name in _tools_of(rule, tools)},
+            PathPatterns(reads),
+            PathPatterns(edits + reads if effect == "deny" else edits),
+            CommandPatterns(map(_command, of(effect, "command"))),
+            {rule.value: str(rule) for rule in of(effect, "domain")},
+            {rule.value.casefold(): str(rule) for rule in of(effect, "agent")},
+            {_command_and_end(rule.value)[0].casefold(): str(rule) for rule in of(effect, "skill")},
+        )
+
+    return Rules(rule_set("deny"), rule_set("ask"), rule_set("allow"), written)
 
 
 def unknown_tools(written: Sequence[WrittenRule], tools: Sequence[KnownTool]) -> list[WrittenRule]:
-    """The rules that name no tool at hand."""
+    """List the rules that name no tool at hand."""
     named = (rule for rule in written if rule.kind == "tool")
     return [rule for rule in named if not _tools_of(rule, tools) and not tool_names.expand(rule.value)]
-
-
-def _rule_set(
-    effect: str, written: Sequence[WrittenRule], tools: Sequence[KnownTool], places: Places
-) -> RuleSet:
-    def of(kind: Kind) -> list[WrittenRule]:
-        return [rule for rule in written if rule.effect == effect and rule.kind == kind]
-
-    reads, edits = ([each for rule in of(kind) for each in _paths(rule, places)] for kind in ("read", "edit"))
-    return RuleSet(
-        {name: str(rule) for rule in of("tool") for name in _tools_of(rule, tools)},
-        PathPatterns(reads),
-        PathPatterns(edits + reads if effect == "deny" else edits),
-        CommandPatterns(map(_command, of("command"))),
-        {rule.value: str(rule) for rule in of("domain")},
-        {rule.value.casefold(): str(rule) for rule in of("agent")},
-        {command_and_end(rule.value)[0].casefold(): str(rule) for rule in of("skill")},
-    )
 
 
 def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
@@ -145,7 +141,7 @@ def _tools_of(rule: WrittenRule, tools: Sequence[KnownTool]) -> list[str]:
 
 def _command(rule: WrittenRule) -> CommandPattern:
     """Compile a command's rule. Deny and ask rules ignore quotes, and allow rules do not."""
-    text, is_open = command_and_end(rule.value)
+    text, is_open = _command_and_end(rule.value)
     words = plain_words(text)
     if rule.effect == "allow":
         return CommandPattern(str(rule), " ".join(words) or text, is_open)
