@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import anvil
@@ -29,7 +29,8 @@ Branches = dict[tuple[str, str], BranchNotes]  # By the repository and the name 
 
 def find_branches(ledger: Ledger) -> Branches:
     """Match the file's branches with those of earlier runs, and line up done jobs that have a new one."""
-    by_place, found = {(notes.repo, notes.name): notes for notes in ledger.branches()}, Branches()
+    by_place = {(notes.repo, notes.name): notes for notes in ledger.branches()}
+    found: Branches = {}
     for repo, name in ledger.planned_branches():
         if notes := by_place.pop((without_secrets(repo), name), None):
             found[repo, name] = notes
@@ -100,39 +101,33 @@ class Branch:
             return []
         with self._index_of(base) as env:
             self.git.run("apply", "--cached", "--whitespace=nowarn", stdin=patch, env=env)
-            return self.store.diff(base, self.git.run("write-tree", "--missing-ok", env=env).decode().strip())
+            return self.store.diff(base, self._object("write-tree", "--missing-ok", env=env))
 
     def merge(self, edits: Sequence[Edit], parent: str, *, may_guess: bool) -> Merged:
         """Merge a change with the commit ``parent``. In the result, large files are pointers."""
-        folders = {
-            folder for edit in edits for folder in edit.path.parents if folder.is_relative_to(self.folder)
-        }
-        rule_files = {folder / ".gitattributes" for folder in folders}
+        above = {folder for edit in edits for folder in edit.path.parents}
+        rule_files = {folder / ".gitattributes" for folder in above if folder.is_relative_to(self.folder)}
         paths = [*rule_files, *(edit.path for edit in edits)]
         ahead = dict(zip(paths, self.store.read(parent, [*map(self.store.name_of, paths)]), strict=True))
         blocked = self._blocked([edit for edit in edits if edit.new and not ahead[edit.path]], edits, parent)
         rest = {edit.path: edit for edit in edits if edit.path not in blocked}
         new_rules = [edit for edit in rest.values() if edit.path in rule_files]
         rules = [*map(ahead.get, rule_files), *(edit.new for edit in new_rules)]
-        if any(each and b"filter=lfs" in each.data for each in rules):
-            for path in self._tracked_by_lfs(rest, parent, new_rules):
-                edit, now = rest.pop(path), ahead[path]
-                pointing = self.large_files.with_pointer(edit)
-                if (now and now.data) in [side and side.data for side in (edit.old, pointing.new)]:
-                    rest[path] = pointing
-                else:
-                    blocked[path] = Conflict(edit, "it was changed meanwhile, and Git LFS cannot merge it.")
+        uses_lfs = any(each and b"filter=lfs" in each.data for each in rules)
+        for path in self._tracked_by_lfs(rest, parent, new_rules) if uses_lfs else ():
+            edit, now = rest.pop(path), ahead[path]
+            pointing = self.large_files.with_pointer(edit)
+            if (now and now.data) in [side and side.data for side in (edit.old, pointing.new)]:
+                rest[path] = pointing
+            else:  # Merging the lines of two pointers would lose the content of one.
+                blocked[path] = Conflict(edit, "it was changed meanwhile, and Git LFS cannot merge it.")
         merged = merge(self.workspace, [*rest.values()], self.folder, may_guess=may_guess, ahead=ahead)
         return Merged(merged.edits, [*merged.conflicts, *blocked.values()], merged.guesses)
 
     def commit(self, parent: str, edits: Sequence[Edit], subject: str, body: str = "") -> str:
         message = f"{subject}\n\n{body.replace(chr(0), '').strip()}".strip() + "\n"
-        command = ("commit-tree", self._tree(parent, edits), "-p", parent)
-        return (
-            self.git.run(*command, stdin=message.encode(errors="replace"), env=self._identity)
-            .decode()
-            .strip()
-        )
+        tree = self._tree(parent, edits)
+        return self._object("commit-tree", tree, "-p", parent, stdin=message, env=self._identity)
 
     def subjects(self, since: str, limit: int, path: Path | None = None) -> list[str]:
         """List the latest commits of the branch after ``since``, or those that changed ``path``."""
@@ -141,8 +136,11 @@ class Branch:
         return listed.decode(errors="replace").splitlines()
 
     def _tree(self, parent: str, edits: Sequence[Edit]) -> str:
-        tree = self.git.run("rev-parse", f"{parent}^{{tree}}").decode().strip()
-        return self.store.with_edits(tree, edits, self._token)
+        return self.store.with_edits(self._object("rev-parse", f"{parent}^{{tree}}"), edits, self._token)
+
+    def _object(self, *command: str, stdin: str = "", env: Mapping[str, str] = {}) -> str:
+        """Run a command that prints the id of an object."""
+        return self.git.run(*command, stdin=stdin.encode(errors="replace"), env=env).decode().strip()
 
     @contextlib.contextmanager
     def _index_of(self, tree: str) -> Iterator[dict[str, str]]:
@@ -167,8 +165,7 @@ class Branch:
         if not new:
             return {}
         leaving = {self.store.name_of(edit.path) for edit in edits if edit.new is None}
-        listed = os.fsdecode(self.git.run("ls-tree", "-r", "-z", "--name-only", parent)).split("\0")
-        files = set(listed) - leaving
+        files = set(self.git.names("ls-tree", "-r", "-z", "--name-only", parent)) - leaving
         folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
         return {
             edit.path: Conflict(edit, "a file and a folder would have the same name.")

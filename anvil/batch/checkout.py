@@ -23,12 +23,13 @@ from anvil.batch.git import (
     project_name,
     submodules_of,
 )
-from anvil.batch.messages import Change, Submodule
+from anvil.batch.messages import Change, Repair, Submodule
 from anvil.changes.apply import write_edits
 from anvil.changes.snapshots import Snapshotter
 from anvil.changes.stamps import statuses
 from anvil.changes.store import ChangeStore
 from anvil.processes.runner import ProcessRunner
+from anvil.workspace.atomic_write import Content
 from anvil.workspace.git import Git
 from anvil.workspace.removal import remove, remove_all_but_held
 
@@ -66,13 +67,9 @@ class Checkout:
         name = re.sub(r"[^\w.-]", "_", project_name(repo), flags=re.A)
         return checkouts / session / (name.strip(".")[:100] or "repo")
 
-    def is_ready(self, repair: int = 0) -> bool:
-        """Tell whether it is set up for the job's first prompt, or for the repair with this number."""
-        return self._start.exists() and self._notes.repair == repair
-
-    @property
-    def attempt(self) -> str | None:
-        return self._notes.attempt
+    def is_ready(self, repair: Repair | None) -> bool:
+        """Tell whether it is set up for this repair, or else for the job's first prompt."""
+        return self._start.exists() and self.notes.repair == (repair.number if repair else 0)
 
     def create(self, source: Path, commit: str, *, hide_later: bool, more: Path | None = None) -> None:
         """Check out a commit, whose objects are in ``source`` and ``more``.
@@ -101,19 +98,19 @@ class Checkout:
                 self._git(folder).run("checkout", "--quiet", "--force", "--detach", each.commit, "--")
                 self._git().run("config", "submodule.active", ".")
 
-    def mark_ready(self, commit: str, draft: str | None = None, repair: int = 0) -> None:
-        """Take the files as they are now for the start. What the commit ``draft`` changes is then work."""
+    def mark_ready(self, commit: str, repair: Repair | None = None) -> None:
+        """Take the files as they are now for the start, and then write a repair's draft over them."""
         start, in_submodules = self._snapshot(commit), self._work_in_submodules(commit)
-        if draft and (names := self._store.differing(commit, draft)):
+        if repair and (names := self._store.differing(commit, repair.draft)):
             options = ("--staged", "--worktree", "--pathspec-from-file=-", "--pathspec-file-nul")
             literally = {"GIT_LITERAL_PATHSPECS": "1"}
-            self._git().run("restore", f"--source={draft}", *options, stdin=nul_ended(names), env=literally)
-        self._save(_Notes(commit, start, in_submodules, uuid.uuid4().hex, repair))
+            self._git().run("restore", "-s", repair.draft, *options, stdin=nul_ended(names), env=literally)
+        self._save(_Notes(commit, start, in_submodules, uuid.uuid4().hex, repair.number if repair else 0))
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         """Keep what is written meanwhile out of the patch. The files stay, so the model can read a log."""
-        notes = self._notes
+        notes = self.notes
         notes.work, notes.seen = self._work(notes, self._snapshot(notes.commit)), None
         self._save(notes)
         try:
@@ -123,7 +120,7 @@ class Checkout:
 
     def end_check(self) -> None:
         """Note the end of a check, if one has begun. After a kill, call it before the session goes on."""
-        if (notes := self._notes).work and not notes.seen:
+        if (notes := self.notes).work and not notes.seen:
             notes.seen = self._snapshot(notes.commit)
             self._save(notes)
 
@@ -132,7 +129,7 @@ class Checkout:
 
         A change that adds one of the ``secrets`` is refused: a patch reaches the database and the report.
         """
-        notes = self._notes
+        notes = self.notes
         commit, start = notes.commit, notes.start
         if self._work_in_submodules(commit) != notes.in_submodules:
             raise anvil.ToolError("it cannot hold what was changed inside a submodule")
@@ -140,16 +137,17 @@ class Checkout:
         submodules = tuple(f"{name}/" for name in self._submodules(commit))
         names = [name for name in self._store.differing(start, end) if not f"{name}/".startswith(submodules)]
         caches = [name for name in names if "/__pycache__/" in f"/{name}"]
-        new_caches = {
-            name for name, old in zip(caches, self._store.read(start, caches), strict=True) if not old
-        }
+        were_there = self._store.read(start, caches)
+        new_caches = {name for name, old in zip(caches, were_there, strict=True) if not old}
         if not (names := [name for name in names if name not in new_caches]):
             return b"", Change(commit, [], 0, 0)
         if end != now:
             write_edits(self.tree, self.tree, self._store.diff(now, end))
         patch, change = self._diff(commit, names)
-        if secrets and (leaks := list(self._files_that_gain(secrets, start, end, names))):
-            raise anvil.ToolError(f"Its change adds a secret to {', '.join(leaks[:10])}.")
+        if secrets:
+            sides = zip(names, self._store.read(start, names), self._store.read(end, names), strict=True)
+            if leaks := [name for name, old, new in sides if _gains(secrets, old, new)]:
+                raise anvil.ToolError(f"Its change adds a secret to {', '.join(leaks[:10])}.")
         return patch, change
 
     def discard(self) -> None:
@@ -177,16 +175,8 @@ class Checkout:
         added, removed = (sum(int(row[side]) for row in rows if row[side] != "-") for side in (0, 1))
         return bytes(patch), Change(commit, [row[2] for row in rows], added, removed)
 
-    def _files_that_gain(
-        self, secrets: Sequence[bytes], start: str, end: str, names: list[str]
-    ) -> Iterator[str]:
-        sides = zip(names, self._store.read(start, names), self._store.read(end, names), strict=True)
-        for name, old, new in sides:
-            if new and any(new.data.count(each) > (old.data.count(each) if old else 0) for each in secrets):
-                yield name
-
     @property
-    def _notes(self) -> _Notes:
+    def notes(self) -> _Notes:
         if (text := self._start.read_text()).startswith("{"):
             return msgspec.json.decode(text, type=_Notes)
         commit, start, in_submodules = text.split()  # As 0.1 wrote them.
@@ -231,3 +221,8 @@ class Checkout:
         top = submodule or self.tree
         env |= {"GIT_DIR": str(top / ".git"), "GIT_WORK_TREE": str(top)}
         return Git(top, self._runner, self._token, env, timeout=GIT_SECS)
+
+
+def _gains(secrets: Sequence[bytes], old: Content | None, new: Content | None) -> bool:
+    before, after = (side.data if side else b"" for side in (old, new))
+    return any(after.count(secret) > before.count(secret) for secret in secrets)

@@ -71,8 +71,8 @@ class Coordinator:
         self._tables, self._queues = BatchTables(database, ledger.id), Workflows(database, ledger.id)
         self._sources = Sources(ledger.out.sources, self._tables, token)
         self._landing = Landing(ledger, self._sources, pool.options.settings, branches, token)
-        # A check or a repair must not wait behind many jobs.
-        self._ahead = 0 if database.is_shared else self._own.jobs // 4 if ledger.planned_branches() else AHEAD
+        ahead = self._own.jobs // 4 if ledger.planned_branches() else AHEAD  # Checks must not wait long.
+        self._ahead = 0 if database.is_shared else ahead
         self._halt: str | None = None  # Why no more jobs start.
         self._others: dict[str, PoolInfo] = {}
         self._mismatched: set[str] = set()
@@ -83,7 +83,7 @@ class Coordinator:
         self._survey_at = self._trust_until = 0.0
 
     def run(self, show: Callable[[int], object]) -> str | None:
-        """Returns why it stopped, if that was early. ``show`` is often told how many jobs are running."""
+        """Run the jobs, telling ``show`` how many are running. Returns why it stopped, if that was early."""
         pool = self._pool
         self._token.on_cancel(pool.news.set)
         self._tables.publish(self._terms, self._ledger.spent)
@@ -143,13 +143,12 @@ class Coordinator:
             session, queue = session_of(workflow), workflow.queue_name or ""
             if (key := self._ledger.key_of(session, unfinished=True)) is None:
                 strays.append(session)
-                continue
-            if not self._ledger.entry(key):  # Its outcome stays, in case its line returns to the file.
+            elif not self._ledger.entry(key):  # Its outcome stays, in case its line returns to the file.
                 unplanned.append(session)
-                continue
-            self._sent[session] = _Sent(key, queue)
-            if queue not in living or workflow.status == "CANCELLED" or not self._ledger.is_chosen(key):
-                lost.append(session)
+            else:
+                self._sent[session] = _Sent(key, queue)
+                if queue not in living or workflow.status == "CANCELLED" or not self._ledger.is_chosen(key):
+                    lost.append(session)
         self._queues.delete(strays)
         self._queues.cancel(unplanned)
         self._take_back(lost)
@@ -229,7 +228,7 @@ class Coordinator:
             self._ledger.finish(entry, outcome.status)
 
     def _keep_transcript(self, entry: Entry, session: str, cwd: str, data: bytes) -> None:
-        """Keep it for a repair, which any worker may make, and for ``anvil show`` on this machine."""
+        """Keep a session for a repair, which any worker may make, and for ``anvil show`` here."""
         if entry.job.branch:
             self._ledger.keep_transcript(entry.key, data)
         if self._terms.keeps_sessions and entry.machine != self._own.machine:
@@ -287,9 +286,8 @@ class Coordinator:
         is_here = pool.machine == self._own.machine
         # An interrupted job waits for a pool that has its session, while there is one.
         elsewhere = {other.machine for other in self._pools if other.jobs} - {pool.machine}
-        entries = self._ledger.ready(room, with_cwd=is_here, not_begun_on=elsewhere)
         started = time.monotonic()
-        for entry in entries:
+        for entry in self._ledger.ready(room, with_cwd=is_here, not_begun_on=elsewhere):
             assignments += self._assign(entry, pool)
             if time.monotonic() > started + SURVEY_SECS:  # Let workers start while more is cloned.
                 break

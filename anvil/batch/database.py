@@ -62,9 +62,8 @@ _metadata = sa.MetaData(schema=SCHEMA)
 
 
 def _table(table: str, key: Collection[str], **columns: type[sa.types.TypeEngine[Any]]) -> sa.Table:
-    return sa.Table(
-        table, _metadata, *(sa.Column(n, kind, primary_key=n in key) for n, kind in columns.items())
-    )
+    made = (sa.Column(name, kind, primary_key=name in key) for name, kind in columns.items())
+    return sa.Table(table, _metadata, *made)
 
 
 _batches = _table(
@@ -104,9 +103,8 @@ class Database:
             # With one connection, threads wait in line for it. SQLite would have them sleep and try again.
             self.engine = sa.create_engine(self._url, pool_size=1, max_overflow=0, pool_timeout=120)
             sa.event.listen(self.engine, "connect", _set_up_sqlite)
-        self.own = self.engine.execution_options(
-            schema_translate_map={} if self.is_shared else {SCHEMA: None}
-        )
+        schemas = {} if self.is_shared else {SCHEMA: None}  # SQLite has none.
+        self.own = self.engine.execution_options(schema_translate_map=schemas)  # For the tables above.
         self.now = sa.literal_column(f"({_NOW[self.engine.name]})", sa.Double)
 
     @functools.cached_property
@@ -170,12 +168,10 @@ class Database:
     def announce(self, pool: PoolInfo) -> bool:
         """Say that a pool lives. Returns whether that is news."""
         row = {**msgspec.structs.asdict(pool), "version": anvil.__version__, "seen": self.now}
-        if self.run(
-            _pools.update().where(_pools.c.queue == pool.queue).values(row).returning(_pools.c.queue)
-        ):
-            return False
-        self.run(_pools.insert().values(row))
-        return True
+        this = _pools.c.queue == pool.queue
+        if is_news := not self.run(_pools.update().where(this).values(row).returning(_pools.c.queue)):
+            self.run(_pools.insert().values(row))
+        return is_news
 
     def pools(self) -> list[tuple[PoolInfo, str, bool]]:
         """List each pool with its version of Anvil, and whether it is alive."""
@@ -206,10 +202,9 @@ class BatchTables:
 
     def publish(self, terms: Terms, spent: float) -> None:
         """Begin a run. Workers that outlived an earlier one may have added to what was ``spent``."""
+        this = _batches.c.id == self._batch
         with self.database.own.begin() as sql:
-            known = sql.scalar(
-                _batches.delete().where(_batches.c.id == self._batch).returning(_batches.c.spent)
-            )
+            known = sql.scalar(_batches.delete().where(this).returning(_batches.c.spent))
             row = {"terms": msgspec.json.encode(terms), "spent": max(spent, known or 0), "last_request": 0}
             sql.execute(_batches.insert().values(id=self._batch, **row))
 
@@ -240,9 +235,8 @@ class BatchTables:
         with self.database.own.begin() as sql:
             sql.execute(self._drop_sources.where(_sources.c.name == name))
             for part, data in enumerate(parts):
-                sql.execute(
-                    _sources.insert(), {"batch": self._batch, "name": name, "part": part, "data": data}
-                )
+                row = {"batch": self._batch, "name": name, "part": part, "data": data}
+                sql.execute(_sources.insert(), row)
 
     def get_source(self, name: str) -> Iterator[bytes]:
         query = sa.select(_sources.c.data).where(_sources.c.batch == self._batch, _sources.c.name == name)

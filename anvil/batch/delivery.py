@@ -112,19 +112,16 @@ class Delivery:
         added = re.findall(r"(?m)^\+oid sha256:(\w+)", branch.git.run("log", *pointers).decode("latin-1"))
         if wanted := kept.intersection(added):
             if branch.git.run("diff-tree", notes.base, notes.tip, "--", ".lfsconfig"):
-                raise anvil.ToolError(
-                    "A job has changed .lfsconfig, which says where its large files would go."
-                )
+                raise anvil.ToolError("A job has changed .lfsconfig, which says where large files go.")
             branch.show_tip()
             remote.upload(wanted, branch.folder)
 
     @functools.cached_property
     def _redact(self) -> Redactor:
-        """It also knows what each ``api_key_command`` prints, which so far only workers have run."""
+        """A redactor that also knows the key of each ``api_key_command``, which only workers have run."""
         redact, config = self._options.redact, AppDirs.find(os.environ).config
-        for command in filter(
-            None, {each.api_key_command for each in self._options.settings.providers.values()}
-        ):
+        commands = {provider.api_key_command for provider in self._options.settings.providers.values()}
+        for command in filter(None, commands):
             argv, cwd = shell_argv(command, self._runner.environ), config if config.is_dir() else Path("/")
             done = self._runner.run(argv, cwd=cwd, token=self._token, timeout=KEY_SECS)
             redact.learn([done.stdout.decode("utf-8-sig", "replace").strip()])

@@ -165,9 +165,8 @@ class LargeFiles:
 
     def link_into(self, git_folder: Path) -> None:
         if self._objects.exists():
-            shutil.copytree(
-                self._objects, git_folder / "lfs/objects", copy_function=os.link, dirs_exist_ok=True
-            )
+            target = git_folder / "lfs/objects"
+            shutil.copytree(self._objects, target, copy_function=os.link, dirs_exist_ok=True)
 
     def with_pointer(self, edit: Edit) -> Edit:
         """Keep what an edit writes, and have it write a pointer. As in Git LFS, an empty file stays empty."""

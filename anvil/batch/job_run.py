@@ -99,7 +99,7 @@ class JobRun:
             self._reported = used
 
     def clean_up(self) -> None:
-        """Call it once an outcome other than pending is safe in the database."""
+        """Remove what an ended job no longer needs. Its outcome must be safe in the database first."""
         if self._checkout:
             self._checkout.discard()
         if not self._context.terms.keeps_sessions:
@@ -140,7 +140,7 @@ class JobRun:
     def _converse(self) -> anvil.Result:
         with self._reopen() or self._begin() as session:
             self._cancel.token.raise_if_cancelled()
-            self._attempt = (self._checkout and self._checkout.attempt) or self._session_id
+            self._attempt = (self._checkout and self._checkout.notes.attempt) or self._session_id
             self._used_before = session.usage if self._repair else anvil.Usage()
             self._session, self._reported = session, session.usage
             reply = self._resume_or_prompt(session)
@@ -185,7 +185,7 @@ class JobRun:
             session = self._load_when_free(self._folder)  # Its folder has moved, with the batch's.
         if self._job.repo:
             checkout = Checkout(session.cwd, self._runtime.environ)
-            if not checkout.is_ready(self._repair.number if self._repair else 0):
+            if not checkout.is_ready(self._repair):
                 session.close()
                 self._start_over()
                 return None
@@ -218,7 +218,7 @@ class JobRun:
             self._cancel.token.raise_if_cancelled()
 
     def _begin(self) -> anvil.Session:
-        runtime, cwd, repair = self._runtime, self._folder, self._repair
+        runtime, cwd = self._runtime, self._folder
         if self._job.repo:
             self._check_out()
         if not cwd.is_dir():
@@ -227,7 +227,7 @@ class JobRun:
         if transcript := self._assignment.transcript:
             transcripts.adopt(self._session_id, str(cwd), runtime.redact(self._job.prompt), transcript)
         if self._checkout:
-            self._checkout.mark_ready(self._commit, *((repair.draft, repair.number) if repair else ()))
+            self._checkout.mark_ready(self._commit, self._repair)
         if transcript:
             return runtime.load_session(self._session_id, **self._options())
         return runtime.new_session(cwd, id=self._session_id, **self._options())

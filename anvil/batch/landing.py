@@ -74,9 +74,9 @@ class Landing:
             pending = self._ledger.entries("repo = ? AND branch = ? AND status = 'pending'", *place)
             if not notes or (notes.tip == notes.base and not any(each.notes.start for each in pending)):
                 base = self._sources.commit(repo, revision)
-                folder = f"{file_name(f'{project_name(repo)[:40]}-{name}')}-{uuid.uuid4().hex[:8]}.git"
+                stem = file_name(f"{project_name(repo)[:40]}-{name}")
                 notes = BranchNotes(
-                    folder=notes.folder if notes else folder,
+                    folder=notes.folder if notes else f"{stem}-{uuid.uuid4().hex[:8]}.git",
                     repo=without_secrets(repo),
                     name=name,
                     revision=revision,
@@ -217,7 +217,7 @@ class Landing:
     def _turn_down(
         self, entry: Entry, branch: Branch, candidate: Candidate, check: anvil.CheckResult | None
     ) -> None:
-        """The job gets the branch as it is, with its change on top and markers in place of any guess."""
+        """Give a job the branch as it is, with its change on top and markers in place of any guess."""
         tip, workspace = branch.notes.tip, branch.workspace
         merged = branch.merge(self._edits(entry, branch), tip, may_guess=False)
         since = entry.notes.change.base if entry.notes.change else branch.notes.base

@@ -41,7 +41,7 @@ class PoolOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def pool_options(flags: Mapping[str, Any]) -> PoolOptions:
-    """Raises ``UsageError`` and ``ConfigError``."""
+    """Check the flags and this machine. Raises ``UsageError`` and ``ConfigError``."""
     if not all(map(importlib.util.find_spec, ("dbos", "psutil"))):
         raise anvil.UsageError(
             f"`anvil {flags['command']}` needs the extra `batch`. In Anvil's clone: pip install '.[batch]'"
@@ -85,7 +85,7 @@ def number(flags: Mapping[str, Any], name: str, kind: type[N], least: int) -> N 
 
 
 def checked_url(url: str) -> str:
-    """No error quotes the URL. ``PGPASSWORD`` moves into it, so that no job's command inherits that."""
+    """Check a URL without quoting it. ``PGPASSWORD`` moves into it, so that no job's command inherits it."""
     scheme, _, rest = url.strip().partition("://")
     if scheme.lower() not in ("postgresql", "postgres", "postgresql+psycopg"):
         raise anvil.UsageError(f"--database takes a URL of the form {_FORM}.")

@@ -77,12 +77,13 @@ class Row(msgspec.Struct):
     def cells(self) -> tuple[str, ...]:
         """Return a text for each of the headings, with nothing in it that could act on a terminal."""
         name, has_patch = one_line(str(self.id)), bool(self.patch and self.base)
+        verdict = self.check.status if self.check else "-"
         return (
             name if len(name) <= ID_LENGTH else f"{name[: ID_LENGTH - 1]}…",
             one_line(self.state),
             f"{len(self.files):,}" if has_patch else "-",
             changed_lines([self]) if has_patch else "-",
-            "-" if not self.check else "flaky" if self.check.flaky else self.check.status,
+            "flaky" if self.check and self.check.flaky else verdict,
             str(self.repairs or "-"),
             dollars([self]),
             "-" if self.duration_secs is None else duration(round(self.duration_secs, 1) or 0.1),
@@ -132,19 +133,9 @@ def changed_lines(rows: Sequence[Row]) -> str:
 
 def print_table(out: OutFolder) -> None:
     rows = read_rows(out)
-    files, repairs = sum(len(row.files) for row in rows), sum(row.repairs for row in rows)
+    files, repairs = f"{sum(len(row.files) for row in rows):,}", str(sum(row.repairs for row in rows) or "-")
     states = ", ".join(f"{count:,} {state}" for state, count in counted(rows).items())
-    total = (
-        "total",
-        "",
-        f"{files:,}",
-        changed_lines(rows),
-        "",
-        str(repairs or "-"),
-        dollars(rows),
-        "",
-        states,
-    )
+    total = ("total", "", files, changed_lines(rows), "", repairs, dollars(rows), "", states)
     lines = [(*HEADINGS, "cause"), *((*row.cells(), row.cause) for row in rows), total]
     widths = [max(len(line[column]) for line in lines) for column in range(len(HEADINGS))]
     for *cells, cause in lines:

@@ -235,12 +235,11 @@ def main() -> None:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return
     spec = msgspec.json.decode(line, type=WorkerSpec)
-    lock = (
-        file_lock(OutFolder(Path(spec.out)).workers_lock, shared=True)
-        if spec.out
-        else contextlib.nullcontext()
-    )
-    with lock, marked_as_worker(), exporting_spans():
+    with contextlib.ExitStack() as held:
+        if spec.out:
+            held.enter_context(file_lock(OutFolder(Path(spec.out)).workers_lock, shared=True))
+        held.enter_context(marked_as_worker())
+        held.enter_context(exporting_spans())
         worker = Worker(spec)
         stop_on_signals(worker.stopping.set)
         threading.Thread(target=_listen, args=(worker,), name="anvil-batch-input", daemon=True).start()
