@@ -87,7 +87,7 @@ class Mailbox:
         if not self._is_asleep:
             return
         if threading.current_thread() is threading.main_thread():
-            self.wake()  # Ctrl-C can strike this thread anywhere, and must not cost another actor its turn.
+            self.wake()  # Ctrl-C can strike this thread anywhere, and must leave no other actor asleep.
         else:
             self._line.join(self, in_front=is_urgent)
 

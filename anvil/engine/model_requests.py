@@ -16,7 +16,7 @@ from anvil.engine import hints
 from anvil.engine.compaction import Compaction, Cut, carried, summary_requests
 from anvil.engine.conversation import Ask, Conversation, Exchange, Flow
 from anvil.engine.hints import Recovery
-from anvil.engine.prompt_config import Change, CompactNow, PromptConfig
+from anvil.engine.prompt_config import BriefingChange, CompactNow, PromptConfig
 from anvil.engine.tool_index import all_found
 from anvil.engine.transcript import images_of, ways_to_drop, without_images, without_leftovers
 
@@ -92,7 +92,7 @@ class ModelRequests:
         for change in (*config.changes, *config.news()):
             if isinstance(change, Hint):
                 yield from self._conversation.record(hints.hint(change.text))
-            elif isinstance(change, Change):
+            elif isinstance(change, BriefingChange):
                 told = self._transcript.latest_hint(change.heading)
                 if told != (text := f"{change.heading}\n{change.text}") and (told or not change.is_in_prefix):
                     yield from self._conversation.record(hints.hint(text))

@@ -90,7 +90,7 @@ class Retooling(Value, frozen=True):
     apply: Callable[[PromptConfig], PromptConfig]
 
 
-class Change(Value, frozen=True):
+class BriefingChange(Value, frozen=True):
     """The current ``text`` of a part of the briefing, and the ``heading`` of a message that tells of it."""
 
     heading: str
@@ -99,7 +99,7 @@ class Change(Value, frozen=True):
 
 
 # What has happened since the last request: for the model or, as a notice, for the user. It does no I/O.
-News = Callable[[], Iterable[Change | Hint | Notice]]
+News = Callable[[], Iterable[BriefingChange | Hint | Notice]]
 
 
 class PromptConfig(Value, frozen=True):
@@ -127,7 +127,7 @@ class PromptConfig(Value, frozen=True):
     retooling: Retooling | None = None
     out_of_scope: Collection[str] = ()  # The tools that a lane's mode keeps from it. A call to one is denied.
     on_demand: Mapping[str, ToolSpec] = {}  # The tools that join its requests once ``find_tools`` finds them.
-    changes: Sequence[Change] = ()
+    changes: Sequence[BriefingChange] = ()
     news: News = tuple
     cache_key: str = ""
     inherited_specs: Sequence[ToolSpec] | None = None  # A forked lane is told of its parent's tools.

@@ -44,7 +44,7 @@ _MODES = {
 }
 
 
-class TaskCall(msgspec.Struct, frozen=True):
+class TaskArguments(msgspec.Struct, frozen=True):
     subagent_type: str
     description: Annotated[str, Param("A title")]
     prompt: Annotated[str, Param("The whole job")]
@@ -62,11 +62,11 @@ def listing_of(catalog: Catalog) -> str:
     return describe([(found.agent.name, found.agent.description) for found in catalog.agents], LISTING_BYTES)
 
 
-class TaskTool(BuiltinTool[TaskCall]):
+class TaskTool(BuiltinTool[TaskArguments]):
     """Starts a lane. Its ``permission_mode`` decides whether the call is safe or serial."""
 
     name = TASK
-    call_type = TaskCall
+    call_type = TaskArguments
 
     def __init__(self, lanes: LaneBuilder, listing: str) -> None:
         super().__init__(lanes.toolbox.context)
@@ -97,7 +97,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         title = f"{agent}: {shown(arguments, 'description')}"
         return Label(title, "other", agent=agent, lanes=lanes, resumes=resumes)
 
-    def action(self, call: TaskCall, token: CancelToken) -> Action:
+    def action(self, call: TaskArguments, token: CancelToken) -> Action:
         agent = self._checked_agent(call)
         names = self._tool_names(call, agent)
         self._require_a_tool(call, agent, names)
@@ -113,7 +113,7 @@ class TaskTool(BuiltinTool[TaskCall]):
             raise ToolError("attempts needs a check, to choose among them.")
         return Action(lambda: Attempts(call.attempts, start), intent)
 
-    def _fork(self, call: TaskCall) -> Fork | None:
+    def _fork(self, call: TaskArguments) -> Fork | None:
         """Find the conversation that a lane forks. A resumed one keeps its own, whatever the call says."""
         if call.fork and self._parent is None:
             raise ToolError("fork needs --worktree-lanes or --lane-controls. Put all it needs in prompt.")
@@ -121,7 +121,7 @@ class TaskTool(BuiltinTool[TaskCall]):
             return None
         return replace(self._parent, earlier=self._forks.get(call.resume))
 
-    def _earlier(self, call: TaskCall, agent: Agent) -> StoredLane | None:
+    def _earlier(self, call: TaskArguments, agent: Agent) -> StoredLane | None:
         """Find the lane that a call resumes."""
         if not call.resume:
             return None
@@ -136,7 +136,7 @@ class TaskTool(BuiltinTool[TaskCall]):
             raise ToolError(f"Lane {call.resume} is a lane of {lane.agent}. Give that as subagent_type.")
         return lane
 
-    def _require_a_tool(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
+    def _require_a_tool(self, call: TaskArguments, agent: Agent, names: list[str]) -> None:
         """Refuse an agent that was meant to have tools and has none, since it could only guess."""
         listed = agent.tools or (self._settings.lane_controls and call.tools)
         if not listed:
@@ -150,7 +150,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         wanted = ", ".join(tool_list("tools", listed))
         raise ToolError(f"{agent.name} was not started. Its tools are {wanted:.300}, and {why}.")
 
-    def _require_a_shell(self, call: TaskCall, agent: Agent, names: list[str]) -> None:
+    def _require_a_shell(self, call: TaskArguments, agent: Agent, names: list[str]) -> None:
         """Refuse a check or attempts to a lane that could not run a command itself."""
         if not (self.context.sandbox and call.permission_mode == "worktree") or agent.read_only:
             raise ToolError(
@@ -161,7 +161,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         if call.check.strip() and not may_run:
             raise DeniedError(f"{agent.name} may not run commands, so it cannot be given a check.")
 
-    def _checked_agent(self, call: TaskCall) -> Agent:
+    def _checked_agent(self, call: TaskArguments) -> Agent:
         if call.permission_mode not in self._modes:
             raise ToolError(f"permission_mode must be one of: {', '.join(self._modes)}.")
         if not call.prompt.strip():
@@ -171,7 +171,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         valid = ", ".join(self._names)
         raise ToolError(f"There is no agent {call.subagent_type!r:.100}. Valid names: {valid}.")
 
-    def _tool_names(self, call: TaskCall, agent: Agent) -> list[str]:
+    def _tool_names(self, call: TaskArguments, agent: Agent) -> list[str]:
         known = self._lanes.toolbox.known
         names = tool_names.select(known, agent.tools, agent.disallowed_tools)
         if self._settings.lane_controls and call.tools is not None:
@@ -194,7 +194,7 @@ class TaskTool(BuiltinTool[TaskCall]):
                 ". Split such work by files so that each part passes alone, and leave shared files, "
                 "like a changelog, to one lane or yourself"
             )
-        schema = schema_of(TaskCall)
+        schema = schema_of(TaskArguments)
         properties = dict(schema["properties"])
         properties["permission_mode"] = properties["permission_mode"] | {"enum": self._modes}
         if len(self._names) <= MAX_ENUM:
@@ -208,7 +208,7 @@ class TaskTool(BuiltinTool[TaskCall]):
         return ToolSpec(self.name, f"{about}. Agents:\n{listing}", schema | {"properties": properties})
 
 
-def _scope(call: TaskCall, agent: Agent) -> Scope:
+def _scope(call: TaskArguments, agent: Agent) -> Scope:
     return Scope.READ_ONLY if agent.read_only else _MODES[call.permission_mode][1]
 
 

@@ -19,7 +19,7 @@ from anvil.core.records import Briefing
 from anvil.core.results import storable
 from anvil.core.tool import Arguments
 from anvil.core.values import Card, Hint, Outcome
-from anvil.engine.prompt_config import CallHooks, Change, News, Screened, StepNotes
+from anvil.engine.prompt_config import BriefingChange, CallHooks, News, Screened, StepNotes
 from anvil.tools.background import BackgroundCommands
 from anvil.tools.registry import TASK
 from anvil.tools.skills import ActivateSkill
@@ -44,13 +44,13 @@ def kept_briefing(earlier: Briefing | None, now: Briefing) -> Briefing:
     return earlier
 
 
-def changes_since(kept: Briefing, now: Briefing, tools: Collection[str]) -> list[Change]:
+def changes_since(kept: Briefing, now: Briefing, tools: Collection[str]) -> list[BriefingChange]:
     parts = [(_INSTRUCTIONS, kept.instructions, now.instructions)]
     if TASK in tools:
         parts.append((_AGENTS, kept.agents, now.agents))
     if ActivateSkill.name in tools:
         parts.append((_SKILLS, kept.skills, now.skills))
-    return [Change(heading, new or "There are none now.", new == old) for heading, old, new in parts]
+    return [BriefingChange(heading, new or "There are none now.", new == old) for heading, old, new in parts]
 
 
 def mode_line(mode: str) -> str:
@@ -60,9 +60,9 @@ def mode_line(mode: str) -> str:
 def news(commands: BackgroundCommands, first_mode: str = "", mode: Callable[[], str] = str) -> News:
     """Return a ``PromptConfig.news``. The system prompt keeps ``first_mode``, so that it stays cached."""
 
-    def since() -> Iterator[Change | Hint | Notice]:
+    def since() -> Iterator[BriefingChange | Hint | Notice]:
         if now := mode():
-            yield Change(_MODE, mode_line(now), now == first_mode)
+            yield BriefingChange(_MODE, mode_line(now), now == first_mode)
         for line, text in commands.take_ended():
             yield Notice("info", storable(line))
             yield Hint(storable(text))
