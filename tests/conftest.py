@@ -18,10 +18,11 @@ settings.register_profile(
 settings.load_profile("anvil")
 
 
-# Most of their tests start real processes, sandboxes, servers or models.
+# Most of their tests start real processes, sandboxes, servers or models, or wait for a timeout.
 SLOW = (
     *("acp/", "batch/", "benchmarks/", "chat/", "cli/", "mcp_tools/", "sandbox/", "store/"),
-    *("providers/local/", "providers/test_ollama.py", "test_packaging.py", "test_starter.py"),
+    *("providers/local/", "providers/test_clocks.py", "providers/test_live_server.py"),
+    *("providers/test_ollama.py", "test_packaging.py", "test_starter.py"),
 )
 
 

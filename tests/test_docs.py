@@ -215,3 +215,10 @@ def test_the_rules_that_the_guarantees_name_exist():
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"<docs/{page.name}>" not in PAGES[0].read_text()] == []
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    named = re.findall(r"``([\w/]+(?:\.py|/))``", (ROOT / "docs/architecture.rst").read_text())
+    folders = (ROOT, ROOT / "anvil", ROOT / "anvil/cli")
+    assert len(named) > 50
+    assert [name for name in named if not any((folder / name).exists() for folder in folders)] == []
