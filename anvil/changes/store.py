@@ -130,7 +130,7 @@ class ChangeStore:
         stream.writelines(_command(name, edit.new) for name, edit in named.items() if edit.new)
         stream.write(b"\nget-mark :1")
         commit = self._import(stream)
-        (self.folder / "refs/changes" / commit).write_text(f"{commit}\n")
+        self.hold(commit)
         return commit
 
     def load(self, commit: str) -> list[Edit]:
@@ -145,6 +145,12 @@ class ChangeStore:
     def patch(self, commit: str) -> bytes:
         """Return a change in the form that ``git apply`` takes."""
         return self._run("diff-tree", "-r", "--patch", "--binary", "--no-renames", f"{commit}^", commit)
+
+    def hold(self, commit: str) -> None:
+        """Keep a commit from being pruned. Equal changes are one commit, which one ``release`` lets go."""
+        ref = self.folder / "refs/changes" / commit
+        if not (ref.exists() and ref.stat().st_size):  # On a full disk, writing it again would empty it.
+            ref.write_text(f"{commit}\n")
 
     def release(self, commit: str) -> None:
         (self.folder / "refs/changes" / commit).unlink(missing_ok=True)

@@ -39,16 +39,24 @@ class KeptChange:
     """Makes one lane's change safe, and gives up the lane's copy only once it is."""
 
     def __init__(self, changes: SessionChanges, copy: LaneCopy) -> None:
-        self.commit = self.as_merged = self.copy_note = ""
+        self.commit = self.as_merged = ""
         self.report: ChangeReport | None = None
         self._changes, self._copy, self._origin = changes, copy, changes.workspace
+        self._kept_folder: Path | None = None  # Where the copy is, once it stands in for a commit or a patch.
         self._bundles: list[str] = []
         self._left_commits_in: list[Path] = []
         self._aside: dict[Path, tuple[Edit, str | None]] = {}  # What could not be merged, and its patch.
 
     @property
     def has_the_copy(self) -> bool:
-        return bool(self.copy_note)
+        return self._kept_folder is not None
+
+    @property
+    def copy_note(self) -> str:
+        if self._kept_folder is None:
+            return ""
+        cwd = self._kept_folder / self._origin.cwd.relative_to(self._origin.root)
+        return f" Its whole copy is kept at {escape(cwd)}"
 
     def save(self, edits: Sequence[Edit], *, has_failed: bool = False) -> str:
         """Store a change in place of the last one. Returns a note on earlier work that it lacks.
@@ -138,21 +146,24 @@ class KeptChange:
         if self._copy.sandbox:
             self._copy.sandbox.stop()
         self.report = self.report or ChangeReport("kept", ())
-        folder = self._copy.copy.folder
+        self._kept_folder = folder = self._copy.copy.folder
         with contextlib.suppress(OSError):
-            folder = folder.rename(self._changes.dirs.cache / f"kept-{folder.name}")
-        cwd = folder / self._origin.cwd.relative_to(self._origin.root)
-        self.copy_note = f" Its whole copy is kept at {escape(cwd)}"
+            self._kept_folder = folder.rename(self._changes.dirs.cache / f"kept-{folder.name}")
 
     def close(self, state: State) -> ChangeReport | None:
         """Give up the copy, and all that is no longer needed. Returns what became of the change."""
+        is_done_with = state in (State.LANDED, State.DROPPED)
+        if self._kept_folder and is_done_with:
+            remove(self._kept_folder)
         if not self.has_the_copy:
             self._changes.give_back(self._copy)
         elif not self._copy.copy.folder.exists():
             self._changes.discard(self._copy)
         with contextlib.suppress(OSError):
             self._release_as_merged()
-            if self.report and state in (State.LANDED, State.DROPPED):
+            if self.commit and state is State.KEPT:  # A lost attempt with the same change has released it.
+                self._changes.store.hold(self.commit)
+            elif self.report and is_done_with:
                 self._changes.store.release(self.commit)
                 if self.report.patch:
                     remove(Path(unescape(self.report.patch)))

@@ -108,7 +108,8 @@ def recover(
         with contextlib.suppress(OSError, ToolError):  # The kill may have come just before that record.
             if isinstance(last, LandingBegan):
                 has_landed = is_current(workspace, [edit.reversed for edit in store.load(last.commit)])
-                store.release(last.commit)
+                if has_landed or last.commit != proposed.commit:  # A kept change needs its commit to resume.
+                    store.release(last.commit)
         if has_landed:
             change = replace(proposed.change, status="landed", patch=None)
             text = f"{proposed.answer}\n\n[Applied its changes to {listed(change.files, MAX_NAMED)}.]"

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from anvil.core.errors import CancelledError
+from anvil.core.values import Outcome
+from anvil.engine.lane_life import State
 from anvil.lanes.scratch import Scratch
 from tests.support.waiting import eventually
 
@@ -68,3 +70,27 @@ def test_an_unusable_cache_fails_the_lane_and_not_the_start(repo):
     repo.open()
     with pytest.raises(FileExistsError):
         repo.lane()
+
+
+@pytest.mark.parametrize("state", [State.LANDED, State.DROPPED, State.KEPT])
+def test_a_copy_that_stood_in_for_a_patch_stays_only_if_its_change_is_kept(repo, state):
+    lane = repo.lane().write("new", "x")
+    repo.changes.patches.parent.write_text("in the way")
+    proposal = lane.worktree.propose(Outcome("Done."))
+    (copy,) = repo.places.cache.glob("kept-*")
+    text = lane.worktree.close(state, proposal.outcome).text
+    repo.close()
+    assert copy.exists() == (state is State.KEPT)
+    assert state is not State.KEPT or str(copy) in text
+
+
+def test_an_attempt_that_lost_leaves_the_winner_its_commit_when_both_made_the_same_change(repo):
+    winner, loser = (repo.lane().write("new", "same").worktree for _ in range(2))
+    proposal = winner.propose(Outcome("Done."))
+    loser.close(State.DROPPED, loser.propose(Outcome("Done.")).outcome)
+    winner.close(State.KEPT, proposal.outcome)
+    repo.close()
+    repo.open()
+    resumed = repo.lane()
+    resumed.worktree.resume(proposal.commit)
+    assert (resumed.cwd / "new").read_text() == "same"
