@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
 import re
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from anvil.core.cancel_token import CancelToken
 from anvil.core.values import Value
 from anvil.undo.baseline import BYTECODE, Baseline, Pack, Scan, identity_of
-from anvil.undo.changes import Change, Keep, Read, State, between, has_content, is_folder, state_at
+from anvil.undo.changes import Change, Keep, Read, State, between, has_content, state_at
 from anvil.workspace.workspace import Workspace
 
 _BARE = r"[\w./*?,:=@%+~^-]"
@@ -124,17 +125,19 @@ def _moves_of_ignored(before: Scan, after: Scan, seen: Sequence[Change], keep: K
     gone = {
         identity: path
         for path, identity in before.skipped.items()
-        if identity and path not in after.skipped and not os.path.lexists(path) and path[-5:] != "/.git"
+        if identity and path not in after.skipped and not os.path.lexists(path) and not path.endswith("/.git")
     }
     if not gone:
         return
     arrived = {change.path: change.after for change in seen if change.after}
+    names = sorted(arrived)
     for path in sorted(arrived.keys() | (after.skipped.keys() - before.skipped.keys())):
         if not (identity := identity_of(path)) or not (source := gone.pop(identity, None)):
             continue
         if path in arrived:
-            inside = (each for each in arrived if each.startswith(f"{path}/"))
-            for each in (path, *inside) if is_folder(arrived[path]) else (path,):
+            # What lies in a folder is one run of the sorted names, which ends at "0", the next after "/".
+            inside = names[bisect.bisect_left(names, f"{path}/") : bisect.bisect_left(names, f"{path}0")]
+            for each in (path, *inside):
                 yield Change(source + each.removeprefix(path), arrived[each], None, is_own=False)
         elif has_content(state := state_at(path, keep)):
             yield from (Change(source, state, None, False), Change(path, None, state, False))

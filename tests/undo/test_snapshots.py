@@ -3,12 +3,13 @@
 import errno
 import os
 import shutil
+import sys
 
 import pytest
 
 import anvil
 from anvil.testing import Call
-from anvil.undo import baseline, snapshot_files
+from anvil.undo import baseline, snapshot_files, watching
 from anvil.undo.watching import only_reads
 from anvil.workspace import git
 from tests.undo.conftest import sh, tree, write
@@ -62,6 +63,32 @@ def test_a_listing_that_times_out_is_not_tried_again(desk, monkeypatch):
     (notice,) = desk.notices
     assert "too many files" in notice
     assert len(tries) == 1
+
+
+@pytest.mark.parametrize("make", ["echo $n > $n.log", "mkdir $n.log; echo $n > $n.log/inner"])
+def test_the_work_of_following_renamed_ignored_paths_grows_with_their_number(desk, monkeypatch, make):
+    finish, calls = watching.TreeWatch.finish, []
+
+    def counted(watch):
+        calls.append(0)
+
+        def count(*_):
+            calls[-1] += 1
+
+        sys.setprofile(count)
+        try:
+            return finish(watch)
+        finally:
+            sys.setprofile(None)
+
+    monkeypatch.setattr(watching.TreeWatch, "finish", counted)
+    for number in (100, 400):
+        desk.user(f"rm -rf *.log; echo '*.log' > .gitignore; for n in $(seq {number}); do {make}; done")
+        before = tree(desk.repo)
+        desk.do(sh("for name in *.log; do mv $name $name.old; done"))
+        desk.session.undo(all=True)
+        assert tree(desk.repo) == before
+    assert calls[1] < 5 * calls[0]
 
 
 def test_a_command_that_changes_nothing_stores_nothing(desk):
