@@ -105,7 +105,9 @@ class RunningLanes:
     def __init__(self, emit: Callable[[events.Event, str | None], object]) -> None:
         self._emit = emit
         self._lanes: dict[str | None, RunningLane] = {}
-        self.get = self._lanes.get
+
+    def get(self, lane: str | None) -> RunningLane | None:
+        return self._lanes.get(lane)
 
     def start(self, order: StartLane, root: CallContext, meter: UsageMeter) -> None:
         services, lane, delegation = root.services, order.run.id, order.run.delegation

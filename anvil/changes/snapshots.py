@@ -68,7 +68,7 @@ class Snapshotter:
         self._last_began = 0
 
     def take(self, token: CancelToken) -> Snapshot:
-        """Raises ``OSError``, ``ToolError`` and ``CancelledError``."""
+        """Snapshot the folder as it is now. Raises ``OSError``, ``ToolError`` and ``CancelledError``."""
         asked = time.monotonic_ns()
         with acquired(self._lock, token):
             if self._last is None or self._last_began <= asked:  # Lanes that start together share one.

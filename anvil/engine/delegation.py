@@ -1,4 +1,4 @@
-"""What a ``task`` call hands to the engine: a lane that is ready to start, and the keeper of its change."""
+"""What a ``task`` call hands to ``actors/task_call.py``: a lane to start, and the keeper of its change."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Landing(Value, frozen=True):
 class Worktree(Protocol):
     """Keeps the change of one lane that writes in a private copy. Its methods run on a worker, and may block.
 
-    They follow the states in ``lane_life.py``, and ``lanes/worktree.py`` implements them.
+    They follow the states in ``lane_life.py``, and ``LaneWorktree`` in ``lanes/worktree.py`` implements them.
     """
 
     def propose(self, outcome: Outcome) -> Proposal:

@@ -209,8 +209,9 @@ class Transcript:
 
     def _summarize(self, summary: Summarized) -> None:
         cut, request = len(self.entries) - summary.keep, self.request_index
-        is_pinned = summary.keep_request and request is not None and request < cut
-        pinned = [self.entries[request or 0]] if is_pinned else []
+        pinned = []
+        if summary.keep_request and request is not None and request < cut:
+            pinned.append(self.entries[request])
         text = "\n\n".join(filter(None, (SUMMARY_HEADING + summary.text, summary.carried)))
         self._replace([*pinned, UserMessage((Hint(text),)), *self.entries[cut:]])
         self.rewritten = len(self.entries)

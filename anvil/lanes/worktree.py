@@ -24,7 +24,7 @@ from anvil.engine.delegation import Clash, Landing, OnCheck, Proposal, Trial, Wo
 from anvil.engine.lane_life import State
 from anvil.file_names import escape
 from anvil.lanes import clashes
-from anvil.lanes.checks import CheckReviewer, Checks
+from anvil.lanes.checks import CheckReviewer, Checks, Work
 from anvil.lanes.copies import left_out_by
 from anvil.lanes.kept_change import KeptChange
 from anvil.lanes.landing import MAX_NAMED, Landings, intent_of, kept_at, left_alone, not_landed
@@ -37,8 +37,8 @@ logger = logging.getLogger("anvil")
 _NOTE_BYTES = 20_000  # Well inside either end of a result, which is what a cut keeps.
 
 
-class LaneWorktree:
-    """Implements ``Worktree``, and ``Work`` for the lane's own check.
+class LaneWorktree(Worktree, Work):
+    """Takes one lane's change through its states, and is the work that the lane's own check judges.
 
     Without ``notes``, a success holds the lane's answer and nothing else, and what stays behind is logged.
     """

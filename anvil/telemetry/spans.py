@@ -39,7 +39,7 @@ def has_provider() -> bool:
 
 
 class PromptSpans:
-    """The spans of one prompt. Make it in the caller's context; then any thread may add records."""
+    """The spans of one prompt. Make it in the caller's context; then any thread may add facts."""
 
     def __init__(self, session_id: str, redact: Redactor) -> None:
         self._tracer = trace.get_tracer(SCOPE, VERSION)
@@ -113,10 +113,8 @@ class PromptSpans:
         self._set(span, {**facts, "anvil.request.purpose": ask.purpose})
         self._set(self._agents[lane], facts)
         if self._captures:
-            system, history = (
-                [{"type": "text", "content": ask.request.system}],
-                [*_history(ask.request.entries)],
-            )
+            system = [{"type": "text", "content": ask.request.system}]
+            history = list(_history(ask.request.entries))
             self._set_content(span, {"gen_ai.system_instructions": system, "gen_ai.input.messages": history})
 
     def _end_request(self, lane: str | None, exchange: Exchange) -> None:
