@@ -124,13 +124,13 @@ class ChangeStore:
         named = {self.name_of(edit.path): edit for edit in edits}
         modes = {name: [side and side.mode for side in (edit.old, edit.new)] for name, edit in named.items()}
         stream = io.BytesIO()
-        stream.write(_commit(b""))
+        stream.write(_commit(os.urandom(8).hex().encode()))  # So two lanes never share a commit.
         stream.writelines(_command(name, edit.old) for name, edit in named.items() if edit.old)
         stream.write(_commit(json.dumps(modes).encode()) + b"deleteall\n")
         stream.writelines(_command(name, edit.new) for name, edit in named.items() if edit.new)
         stream.write(b"\nget-mark :1")
         commit = self._import(stream)
-        self.hold(commit)
+        (self.folder / "refs/changes" / commit).write_text(f"{commit}\n")
         return commit
 
     def load(self, commit: str) -> list[Edit]:
@@ -145,12 +145,6 @@ class ChangeStore:
     def patch(self, commit: str) -> bytes:
         """Return a change in the form that ``git apply`` takes."""
         return self._run("diff-tree", "-r", "--patch", "--binary", "--no-renames", f"{commit}^", commit)
-
-    def hold(self, commit: str) -> None:
-        """Keep a commit from being pruned. Equal changes are one commit, which one ``release`` lets go."""
-        ref = self.folder / "refs/changes" / commit
-        if not (ref.exists() and ref.stat().st_size):  # On a full disk, writing it again would empty it.
-            ref.write_text(f"{commit}\n")
 
     def release(self, commit: str) -> None:
         (self.folder / "refs/changes" / commit).unlink(missing_ok=True)

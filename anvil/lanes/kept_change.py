@@ -81,7 +81,7 @@ class KeptChange:
             return ""
         changed = {edit.path for edit in edits}
         self._aside = {path: each for path, each in self._aside.items() if path not in changed}
-        if commit not in ("", self.commit):
+        if commit:
             store.release(commit)
         if earlier and earlier.patch and all(patch != earlier.patch for _, patch in self._aside.values()):
             remove(Path(unescape(earlier.patch)))
@@ -161,9 +161,7 @@ class KeptChange:
             self._changes.discard(self._copy)
         with contextlib.suppress(OSError):
             self._release_as_merged()
-            if self.commit and state is State.KEPT:  # A lost attempt with the same change has released it.
-                self._changes.store.hold(self.commit)
-            elif self.report and is_done_with:
+            if self.report and is_done_with:
                 self._changes.store.release(self.commit)
                 if self.report.patch:
                     remove(Path(unescape(self.report.patch)))
@@ -173,7 +171,7 @@ class KeptChange:
         return replace(report, status="landed", patch=None) if state is State.LANDED else report
 
     def _release_as_merged(self) -> None:
-        if self.as_merged not in ("", self.commit):
+        if self.as_merged:
             self._changes.store.release(self.as_merged)
 
     def _write(self, kind: str, data: bytes) -> str:

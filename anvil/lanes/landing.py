@@ -108,8 +108,10 @@ def recover(
         with contextlib.suppress(OSError, ToolError):  # The kill may have come just before that record.
             if isinstance(last, LandingBegan):
                 has_landed = is_current(workspace, [edit.reversed for edit in store.load(last.commit)])
-                if has_landed or last.commit != proposed.commit:  # A kept change needs its commit to resume.
+                if last.commit != proposed.commit:  # Stored records may name one commit for both.
                     store.release(last.commit)
+            if has_landed:
+                store.release(proposed.commit)
         if has_landed:
             change = replace(proposed.change, status="landed", patch=None)
             text = f"{proposed.answer}\n\n[Applied its changes to {listed(change.files, MAX_NAMED)}.]"

@@ -84,11 +84,12 @@ def test_a_copy_that_stood_in_for_a_patch_stays_only_if_its_change_is_kept(repo,
     assert state is not State.KEPT or str(copy) in text
 
 
-def test_an_attempt_that_lost_leaves_the_winner_its_commit_when_both_made_the_same_change(repo):
-    winner, loser = (repo.lane().write("new", "same").worktree for _ in range(2))
-    proposal = winner.propose(Outcome("Done."))
-    loser.close(State.DROPPED, loser.propose(Outcome("Done.")).outcome)
-    winner.close(State.KEPT, proposal.outcome)
+@pytest.mark.parametrize("state", [State.LANDED, State.DROPPED])
+def test_a_kept_change_can_be_resumed_after_another_lane_is_done_with_the_same_change(repo, state):
+    kept, other = (repo.lane().write("new", "same").worktree for _ in range(2))
+    proposal = kept.propose(Outcome("Done."))
+    kept.close(State.KEPT, proposal.outcome)
+    other.close(state, other.propose(Outcome("Done.")).outcome)
     repo.close()
     repo.open()
     resumed = repo.lane()
