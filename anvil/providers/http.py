@@ -267,6 +267,7 @@ class ConnectionPool:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         room = 1 << 20 if limit == resource.RLIM_INFINITY else max(limit - SPARE_DESCRIPTORS, limit // 8)
         self._room = asyncio.Semaphore(room)
+        self._waiting = 0  # Requests that wait for room. While any does, no connection is left idle.
         self._open: set[HttpConnection] = set()
         self._idle: dict[Origin, dict[HttpConnection, float]] = {}  # With the time at which each expires.
         self._users = 0
@@ -312,7 +313,7 @@ class ConnectionPool:
         return None
 
     async def _give_back(self, origin: Origin, connection: HttpConnection) -> None:
-        if connection.finish() and self._users and not self._room.locked():
+        if connection.finish() and self._users and not self._waiting:
             self._idle.setdefault(origin, {})[connection] = asyncio.get_running_loop().time() + IDLE_SECS
         else:
             connection.close()
@@ -320,7 +321,11 @@ class ConnectionPool:
     async def _connect(self, origin: Origin) -> HttpConnection:
         if self._room.locked():
             self._close_an_idle_one()
-        await self._room.acquire()
+        self._waiting += 1
+        try:
+            await self._room.acquire()
+        finally:
+            self._waiting -= 1
         try:
             connection = await self._dial(*origin)
         except BaseException:

@@ -7,6 +7,7 @@ import pytest
 
 from anvil.providers import http
 from anvil.providers.http import MAX_HEAD_BYTES, Request, TransportError, Url
+from tests.support.waiting import PATIENCE
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -72,6 +73,37 @@ def test_requests_past_the_limit_on_open_files_wait_their_turn(monkeypatch):
 
     assert asyncio.run(run()) == [b"ok"] * 20
     assert max(open_at_once) <= 2
+
+
+def test_a_full_pool_keeps_its_connections_while_no_request_waits(monkeypatch):
+    monkeypatch.setattr(http.resource, "getrlimit", lambda _: (16, 16))  # Room for two.
+
+    async def run():
+        async with serving(OK) as (fetch, accepted):
+            for _ in range(5):
+                await asyncio.gather(fetch(), fetch())
+            return len(accepted)
+
+    assert asyncio.run(run()) == 2
+
+
+@pytest.mark.parametrize("passes", range(1, 16))
+def test_cancelled_requests_give_their_room_back(monkeypatch, passes):
+    """After so many passes of the loop, a request may wait, have been let in, dial or read."""
+    monkeypatch.setattr(http.resource, "getrlimit", lambda _: (8, 8))  # Room for one.
+
+    async def run():
+        async with serving(OK) as (fetch, accepted), asyncio.timeout(PATIENCE):
+            *cancelled, last = (asyncio.create_task(fetch()) for _ in range(4))
+            for request in cancelled:
+                for _ in range(passes):
+                    await asyncio.sleep(0)
+                request.cancel()
+            assert await last == b"ok"
+            before = len(accepted)
+            assert (await fetch(), len(accepted)) == (b"ok", before)
+
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize(
