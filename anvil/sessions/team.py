@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,7 +63,7 @@ class SessionTeam:
         written = list(session.rules)
         if setup:
             others = {each.path for each in catalog.commands if each is not command}
-            for path in sorted(setup.faults.keys() - others):
+            if path := min(setup.faults.keys() - others, default=None):
                 cause = f"since it may hold rules: {setup.faults[path]}"
                 raise ConfigError(storable(f"No prompt runs until {path} is mended, {cause}."))
             written += (*setup.rules, *(setup.command_rules[command.path] if command else ()))
@@ -141,7 +140,7 @@ class PromptInstructions:
     def __init__(self, runtime: RuntimeServices, workspace: Workspace) -> None:
         self._runtime = runtime
         self._workspace = workspace
-        self._of_folder = functools.cache(self._read_folder)
+        self._by_folder: dict[Path, list[InstructionFile]] = {}
         self.passed_over: Sequence[str] = ()
         self.files, self.problems = runtime.discovery.read_instructions(
             self._read_all, workspace.cwd, self._refusal
@@ -156,6 +155,11 @@ class PromptInstructions:
         folders = self._runtime.discovery.project_folders(self._workspace.cwd)
         self.passed_over = reader.passed_over
         return [*reader.of_user(), *(file for folder in folders for file in reader.of_folder(folder))]
+
+    def _of_folder(self, folder: Path) -> list[InstructionFile]:
+        if folder not in self._by_folder:  # A cached method would keep each prompt's text in a cycle.
+            self._by_folder[folder] = self._read_folder(folder)
+        return self._by_folder[folder]
 
     def _read_folder(self, folder: Path) -> list[InstructionFile]:
         if self._runtime.settings.no_project_files:

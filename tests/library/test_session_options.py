@@ -1,5 +1,6 @@
 """What a bot sets for one session: instructions, tools, deny rules and the environment."""
 
+import gc
 import json
 import shlex
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 import anvil
+from anvil.sessions.team import PromptInstructions
 from anvil.testing import Call, ScriptedModel
 
 
@@ -112,3 +114,21 @@ def test_the_transcript_of_hooks_goes_on_after_a_check_between_prompts(repo):
         assert session.check().status == "passed"
         session.run("afterwards")
     assert "afterwards" in (repo / "copy").read_text()
+
+
+
+
+def test_the_instructions_of_earlier_prompts_are_freed_without_the_collector(open_session):
+    def count():
+        return sum(type(each) is PromptInstructions for each in gc.get_objects())
+
+    session = open_session(ScriptedModel(lambda request: "done"))
+    gc.collect()
+    before = count()
+    gc.disable()
+    try:
+        for _ in range(10):
+            session.run("go")
+        assert count() - before < 5
+    finally:
+        gc.enable()
