@@ -204,7 +204,7 @@ class Report:
 
 
 def _or_why_not(findings: Iterable[Finding]) -> list[Finding]:
-    """A section that fails says why, so that the others go on."""
+    """Return a section's findings or, if it fails, one that says why, so that the other sections go on."""
     try:
         return list(findings)
     except AnvilError as error:
@@ -212,7 +212,7 @@ def _or_why_not(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _address(server: McpServer) -> str:
-    """People paste this report, and a secret can stand in any argument or in all of a URL but its host."""
+    """Return a server's program or host alone. People paste the report, and the rest can hold a secret."""
     try:
         return encodable(server.command or urlsplit(server.url or "").hostname or "")
     except ValueError:

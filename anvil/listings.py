@@ -40,7 +40,7 @@ class AgentListing(msgspec.Struct, frozen=True):
 
 
 def list_agents(runtime: RuntimeServices, catalog: Catalog) -> AgentListing:
-    """No server is started for a listing, so an entry that names one is taken on trust."""
+    """Describe a catalog's agents. No server is started, so an entry that names one is taken on trust."""
     names = dict.fromkeys((*(name for name in BUILT_IN if name != TASK), *runtime.tools().host_names))
     local = [KnownTool(name) for name in names]
     agents = [found.agent for found in catalog.agents]

@@ -101,8 +101,9 @@ class MessagesReader(Reader):
     def _tally(self, usage: _Usage | None) -> None:
         """Take in counts. They are running totals, and an event leaves out those that have not changed."""
         self._tokens |= {name: n for name, n in msgspec.structs.asdict(usage or _Usage()).items() if n}
-        uncached, stored, cached, written = (self._tokens.get(name, 0) for name in _Usage.__struct_fields__)
-        self._count(uncached + stored + cached, written, cached, stored)
+        total = _Usage(**self._tokens)
+        cached, stored = total.cache_read_input_tokens or 0, total.cache_creation_input_tokens or 0
+        self._count((total.input_tokens or 0) + cached + stored, total.output_tokens, cached, stored)
 
     def _end(self, delta: _Delta) -> None:
         reason, details = delta.stop_reason, delta.stop_details or {}

@@ -103,6 +103,7 @@ class RequestError(Exception):
         self,
         cause: str,
         quoted: str = "",
+        *,
         kind: FailureKind = "other",
         advice: Advice | None = None,
         transient: bool = False,
@@ -265,7 +266,8 @@ def _error_for(cause: str, message: str, text: str, status: int) -> RequestError
     if status == 404 or re.search(r"(?i)(valid|unknown) model|model.{0,80}not.(exist|found)", text):
         return RequestError(cause, message, advice="model")
     if status in (400, 415, 422):
-        return RequestError(cause, message, "rejected", advice="api" if "/v1/responses" in text else None)
+        advice: Advice | None = "api" if "/v1/responses" in text else None
+        return RequestError(cause, message, kind="rejected", advice=advice)
     return RequestError(cause, message, advice="address" if 300 <= status < 400 or status == 405 else None)
 
 

@@ -290,9 +290,8 @@ class ModelSelection:
 
     def for_lane(self, choice: ModelChoice, agent: str | None, alias: str | None) -> Model:
         """Open a lane's model. A lane that attempts the whole prompt has no ``agent``."""
-        if isinstance(choice.model, str) and (
-            target := self._providers.aliases.get((alias or "").casefold())
-        ):
+        target = self._providers.aliases.get((alias or "").casefold())
+        if target and isinstance(choice.model, str):
             choice = ModelChoice(self._providers.qualify(target), None)
         return self._open(choice, agent)
 

@@ -20,7 +20,7 @@ from anvil.sessions.session_tracer import SessionTracer
 
 
 def open_session(session: SessionResources, cwd: Path | None, *, is_new: bool) -> SupervisedActor:
-    """If it fails, it leaves nothing open."""
+    """Open the session's parts, and return its root actor. A failure leaves nothing open."""
     try:
         history = session.open(cwd, is_new=is_new)
         return session.runtime.actors.spawn(lambda me: _root(session, history, me))

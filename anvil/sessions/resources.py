@@ -141,7 +141,7 @@ class SessionResources:
         return storable(str(cwd)), [storable(str(each)) for each in self.options["additional_directories"]]
 
     def _select_model(self) -> ModelSelection:
-        """The caller's model and effort are stored. Without them, stored ones win over the settings."""
+        """Choose model and effort: the caller's (and store them), else stored ones, else the settings."""
         providers, model = self.runtime.providers, self.options["model"]
         if isinstance(model, str):
             self.journal.choose(model=model)
@@ -155,7 +155,7 @@ class SessionResources:
         return ModelSelection(providers, model, effort)
 
     def _mode(self) -> PermissionMode:
-        """A runtime that was started read-only does not let a stored choice widen that."""
+        """Choose the permission mode. A stored choice cannot widen a runtime that was started read-only."""
         configured = self.settings.permission_mode
         stored = None if configured in READ_ONLY_MODES else self.journal.choices.permission_mode
         return self.options["permission_mode"] or stored or configured or "default"
@@ -207,7 +207,8 @@ class SessionResources:
         runtime = self.runtime
         if not runtime.stores or self.settings.no_undo or not self.options.get("undo", True):
             return None
-        folder, self.workspace.has_undo = runtime.dirs.snapshots(self.id), True
+        self.workspace.has_undo = True
+        folder = runtime.dirs.snapshots(self.id)
         snapshots = SessionSnapshots(folder, self.workspace, self.journal, runtime.baselines)
         self.on_close.callback(snapshots.close)
         return snapshots

@@ -205,7 +205,7 @@ class RuntimeServices:
         return TrustStore(self.dirs.trust)
 
     def open_sandbox(self, workspace: Workspace, confirm: Confirm) -> SessionSandbox:
-        """Raises ``ConfigError`` if none starts, so that no model is paid before its first command fails."""
+        """Open a sandbox, or raise ``ConfigError``, so that no model is paid before a command fails."""
         from anvil.sandbox.bans import secret_places
         from anvil.sandbox.sandbox import SessionSandbox
 

@@ -117,7 +117,7 @@ def scrub(database: sqlite3.Connection) -> None:
 
 
 def _refuse_truncated(path: Path) -> None:
-    """SQLite takes a file of under two bytes for a new one, and deletes the log that lies beside it."""
+    """Refuse a file that was cut to under two bytes. SQLite would take it for new, and delete its log."""
     with contextlib.suppress(FileNotFoundError):
         size = path.stat().st_size
         if size == 1 or (size == 0 and os.path.getsize(f"{path}-wal")):

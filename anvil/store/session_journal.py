@@ -58,7 +58,7 @@ class SessionJournal:
         self.choices = msgspec.structs.replace(self.choices, **changes)
 
     def choose_mode(self, mode: PermissionMode) -> None:
-        """Bypassing is not kept: nobody should find a session unguarded by a choice made days ago."""
+        """Store the mode, unless it bypasses: no session should be unguarded by a choice made days ago."""
         self.choose(permission_mode=None if mode == "bypassPermissions" else mode)
 
     def close(self) -> None:

@@ -241,7 +241,10 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def _is_damage(error: Exception) -> bool:
-    """SQLite's plain error code means a missing table or column, and no code a text that is not UTF-8."""
+    """Whether an error shows a damaged index.
+
+    SQLite's plain error code means a missing table or column, and no code a text that is not UTF-8.
+    """
     if isinstance(error, sqlite3.OperationalError):
         return getattr(error, "sqlite_errorcode", None) in (None, sqlite3.SQLITE_ERROR)
     return not isinstance(error, OSError)

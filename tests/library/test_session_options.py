@@ -116,8 +116,6 @@ def test_the_transcript_of_hooks_goes_on_after_a_check_between_prompts(repo):
     assert "afterwards" in (repo / "copy").read_text()
 
 
-
-
 def test_the_instructions_of_earlier_prompts_are_freed_without_the_collector(open_session):
     def count():
         return sum(type(each) is PromptInstructions for each in gc.get_objects())
