@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from anvil.config.app_dirs import AppDirs
 from anvil.core.errors import StoreError, ToolError, UnknownSessionError
 from anvil.core.events import CallFinished, Event, PromptStarted
-from anvil.core.records import CallEnded, ChangeProposed, ModelRequested, Replied, StoredRecord
+from anvil.core.records import CallEnded, ChangeProposed, LandingBegan, ModelRequested, Replied, StoredRecord
 from anvil.core.values import Usage
 from anvil.engine.history import open_changes, replay, start_of_last_prompt, usage_of
 from anvil.file_names import escape
@@ -65,27 +65,28 @@ def copy_session(runtime: RuntimeServices, source: str, fork: str) -> None:
     if is_open and open_changes(stored):  # Those changes are the source's to land.
         stored = stored[: start_of_last_prompt(stored)]
     try:
-        _copy_changes(dirs.changes(source), dirs.changes(fork), runtime.environ)
+        commits = _copy_changes(dirs.changes(source), dirs.changes(fork), runtime.environ)
         for folder_of in dirs.snapshots, dirs.patches, dirs.outputs:
             _copy_files(folder_of(source), folder_of(fork))
     except (OSError, ToolError) as error:
         raise StoreError(f"The files of the session {source} cannot be copied: {error}") from None
     with store.explained():
-        store.journal_file(fork).fill(_moved(stored, source, fork, dirs))
+        store.journal_file(fork).fill(_moved(stored, source, fork, dirs, commits))
     store.query(lambda index: index.look_up(source))  # It may have been deleted while it was copied.
     store.query(lambda index: index.choose(fork, index.choices(source)))
     if title := info.title:
         store.query(lambda index: index.rename(fork, title))
 
 
-def _copy_changes(source: Path, target: Path, environ: Mapping[str, str]) -> None:
-    """Copy the changes that have not landed. A commit's id depends only on the change, so it stays."""
+def _copy_changes(source: Path, target: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Copy the changes that have not landed. Returns the commit of each copy, by that of its original."""
     from anvil.changes.store import ChangeStore
 
     old, new = (ChangeStore(folder, Path("/"), environ) for folder in (source, target))
-    for commit in (source / "refs/changes").glob("*"):
+    commits = [ref.name for ref in (source / "refs/changes").glob("*")]
+    if commits:
         new.create()
-        new.save(old.load(commit.name))
+    return {commit: new.save(old.load(commit)) for commit in commits}
 
 
 def _copy_files(source: Path, target: Path) -> None:
@@ -96,8 +97,10 @@ def _copy_files(source: Path, target: Path) -> None:
                 shutil.copy2(path, target)
 
 
-def _moved(stored: Sequence[StoredRecord], source: str, fork: str, dirs: AppDirs) -> list[StoredRecord]:
-    """Give the records the fork's ids of lanes and its folders. A reply stays, since it may be signed."""
+def _moved(
+    stored: Sequence[StoredRecord], source: str, fork: str, dirs: AppDirs, commits: Mapping[str, str]
+) -> list[StoredRecord]:
+    """Give the records the fork's lanes, commits and folders. A reply stays, since it may be signed."""
     paths = {
         msgspec.json.encode(escape(form(of(source))))[1:-1]: msgspec.json.encode(escape(form(of(fork))))[1:-1]
         for of in (dirs.patches, dirs.outputs)
@@ -108,6 +111,8 @@ def _moved(stored: Sequence[StoredRecord], source: str, fork: str, dirs: AppDirs
         record = each.record
         if isinstance(record, ChangeProposed):
             record = replace(record, lane=fork + record.lane.removeprefix(source))
+        if isinstance(record, ChangeProposed | LandingBegan):
+            record = replace(record, commit=commits.get(record.commit, record.commit))
         if not isinstance(record, Replied):
             data = msgspec.json.encode(record)
             for old, new in paths.items():
