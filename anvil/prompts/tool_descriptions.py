@@ -182,8 +182,7 @@ def _paths(calls: Sequence[ToolCall], tool: str) -> list[str]:
     paths = []
     for call in calls:
         if call.name == tool:
-            with contextlib.suppress(
-                msgspec.DecodeError, RecursionError, UnicodeError
-            ):  # The call will fail.
+            # A call that cannot be read fails later, with the reason.
+            with contextlib.suppress(msgspec.DecodeError, RecursionError, UnicodeError):
                 paths.append(os.path.normpath(msgspec.json.decode(call.arguments, type=_FileCall).file_path))
     return paths

@@ -266,7 +266,9 @@ def after_edit(seen: FileSeen | None, old: bytes, new: bytes) -> FileSeen | None
     head, tail = shared_ends(old, new) if seen.unread else (0, 0)
 
     def moved(spot: int, if_inside: int) -> int:
-        return spot + len(new) - len(old) if spot >= len(old) - tail else spot if spot <= head else if_inside
+        if spot >= len(old) - tail:
+            return spot + len(new) - len(old)
+        return spot if spot <= head else if_inside
 
     unread = spans((moved(start, head), moved(end, len(new) - tail)) for start, end in seen.unread)
     return msgspec.structs.replace(seen, digest=digest(new), unread=unread)
