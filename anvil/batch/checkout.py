@@ -27,7 +27,7 @@ from anvil.batch.messages import Change, Repair, Submodule
 from anvil.changes.apply import write_edits
 from anvil.changes.snapshots import Snapshotter
 from anvil.changes.stamps import statuses
-from anvil.changes.store import ChangeStore
+from anvil.changes.store import ChangeStore, Edit
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.atomic_write import Content
 from anvil.workspace.git import Git
@@ -141,6 +141,7 @@ class Checkout:
         new_caches = {name for name, old in zip(caches, were_there, strict=True) if not old}
         if not (names := [name for name in names if name not in new_caches]):
             return b"", Change(commit, [], 0, 0)
+        end = self._with_large_files(commit, end, names)
         if end != now:
             write_edits(self.tree, self.tree, self._store.diff(now, end))
         patch, change = self._diff(commit, names)
@@ -192,6 +193,16 @@ class Checkout:
             return now
         since = self._store.diff(notes.seen, now) if notes.seen else []
         return self._store.with_edits(notes.work, since, self._token)
+
+    def _with_large_files(self, commit: str, end: str, names: Sequence[str]) -> str:
+        """Return ``end`` with content in place of new pointers, since only this checkout may have it."""
+        large_files = LargeFiles(self.tree / ".git")
+        if not large_files.names():
+            return end
+        sides = self._store.read(commit, names), self._store.read(end, names)
+        edits = map(Edit, map(self.tree.joinpath, names), *sides)
+        filled = [whole for edit in edits if (whole := large_files.with_content(edit)) is not edit]
+        return self._store.with_edits(end, filled, self._token) if filled else end
 
     def _snapshot(self, commit: str) -> str:
         """Take one into a store that borrows the checkout's objects, and so holds only what differs."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,15 +14,13 @@ import anvil
 from anvil.batch.branch import Branch, Branches
 from anvil.batch.git import GIT_SECS, Remote, copy_repository
 from anvil.batch.ledger import BranchNotes, Ledger
-from anvil.batch.options import PoolOptions, environ_without
+from anvil.batch.options import PoolOptions, command_keys, environ_without
 from anvil.cli.terminal import complain
-from anvil.config.app_dirs import AppDirs
 from anvil.core.redaction import Redactor
 from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 from anvil.workspace.git import Git
 from anvil.workspace.removal import remove
 
-KEY_SECS = 120
 _AGAIN = "--retry-after-push runs it again."
 
 
@@ -119,13 +116,8 @@ class Delivery:
     @functools.cached_property
     def _redact(self) -> Redactor:
         """A redactor that also knows the key of each ``api_key_command``, which only workers have run."""
-        redact, config = self._options.redact, AppDirs.find(os.environ).config
-        commands = {provider.api_key_command for provider in self._options.settings.providers.values()}
-        for command in filter(None, commands):
-            argv, cwd = shell_argv(command, self._runner.environ), config if config.is_dir() else Path("/")
-            done = self._runner.run(argv, cwd=cwd, token=self._token, timeout=KEY_SECS)
-            redact.learn([done.stdout.decode("utf-8-sig", "replace").strip()])
-        return redact
+        self._options.redact.learn(command_keys(self._options.settings, self._runner, self._token))
+        return self._options.redact
 
     def _run_command(self, repo: str, branch: Branch) -> None:
         notes, folder = branch.notes, self._out.checkouts / "after-push"

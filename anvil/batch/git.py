@@ -170,14 +170,19 @@ class LargeFiles:
 
     def with_pointer(self, edit: Edit) -> Edit:
         """Keep what an edit writes, and have it write a pointer. As in Git LFS, an empty file stays empty."""
-        if not (new := edit.new) or new.is_link or not new.data or re.fullmatch(_POINTER, new.data):
+        if not (new := edit.new) or new.is_link or not new.data:
+            return edit
+        if found := re.fullmatch(_POINTER, new.data):
+            if edit.old and hashlib.sha256(edit.old.data).hexdigest() == found[1].decode():
+                self.keep(edit.old.data)  # The job has moved this file into Git LFS.
             return edit
         pointer = _LFS_VERSION + f"oid sha256:{self.keep(new.data)}\nsize {len(new.data)}\n".encode()
         return replace(edit, new=replace(new, data=pointer))
 
     def with_content(self, edit: Edit) -> Edit:
-        """Undo ``with_pointer``."""
+        """Undo ``with_pointer``. An edit that only moves a file into Git LFS keeps its pointer."""
         found = re.fullmatch(_POINTER, edit.new.data) if edit.new else None
-        if edit.new and found and (path := self.path(found[1].decode())).exists():
-            return replace(edit, new=replace(edit.new, data=path.read_bytes()))
-        return edit
+        if not (edit.new and found and (path := self.path(found[1].decode())).exists()):
+            return edit
+        data = path.read_bytes()
+        return edit if edit.old and edit.old.data == data else replace(edit, new=replace(edit.new, data=data))

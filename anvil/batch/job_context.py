@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 import uuid
@@ -14,8 +15,11 @@ import anvil
 from anvil.batch.database import BatchTables, DatabaseError
 from anvil.batch.folders import OutFolder, worker_scratch
 from anvil.batch.messages import Terms, WorkerSpec
+from anvil.batch.options import command_keys
 from anvil.batch.sources import Downloads
 from anvil.cli.launch import settings_of
+from anvil.locks import acquired
+from anvil.processes.runner import ProcessRunner
 
 
 class BatchMeter:
@@ -73,7 +77,7 @@ class BatchMeter:
 
 
 class JobContext:
-    """Any thread may use it. The worker closes it once it has had no job for a while."""
+    """What the jobs of one run share, on any thread. The worker closes it once it has been idle a while."""
 
     def __init__(self, spec: WorkerSpec, tables: BatchTables, terms: Terms) -> None:
         self.tables, self.terms = tables, terms
@@ -85,12 +89,23 @@ class JobContext:
         self.meter: BatchMeter = BatchMeter(tables, terms, lambda: self.runtime.default_model())
         self.runtime = anvil.Runtime(store=True, request_meter=self.meter, **self._options)
         self._unstored: anvil.Runtime | None = None
+        self._keys: list[str] | None = None
         self._lock = threading.Lock()
 
-    def runtime_for_trials(self) -> anvil.Runtime:
+    def learn_keys(self, token: anvil.CancelToken) -> None:
+        """Redact the key of each ``api_key_command`` from now on, although no request may have run it yet."""
+        with acquired(self._lock, token):
+            if self._keys is None:
+                self._keys = command_keys(settings_of(self._options), ProcessRunner(os.environ), token)
+                self.runtime.redact.learn(self._keys)
+
+    def runtime_for_trials(self, token: anvil.CancelToken) -> anvil.Runtime:
         """Return a runtime that stores no sessions."""
+        self.learn_keys(token)
         with self._lock:
-            self._unstored = self._unstored or anvil.Runtime(**self._options)
+            if self._unstored is None:
+                self._unstored = anvil.Runtime(**self._options)
+                self._unstored.redact.learn(self._keys or ())
             return self._unstored
 
     def close(self) -> None:

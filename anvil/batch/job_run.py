@@ -32,7 +32,7 @@ from anvil.batch.git import with_config
 from anvil.batch.job_context import JobContext
 from anvil.batch.messages import Assignment, Origin, Outcome, without_a_result
 from anvil.batch.sources import source_name
-from anvil.cli.result_json import error_of, result_json
+from anvil.cli.result_json import error_of, kept_changes, result_json
 from anvil.cli.terminal import was_logged
 from anvil.core.cancel_token import CancelSource
 from anvil.core.redaction import secrets_in
@@ -133,12 +133,15 @@ class JobRun:
             self._set_up()
         except anvil.ToolError as error:  # The commit may have broken it.
             return anvil.CheckResult(str(self._job.setup), "failed", _printable(error))
-        runtime = self._context.runtime_for_trials()
+        runtime = self._context.runtime_for_trials(self._cancel.token)
         with runtime.new_session(self._folder, check=command, env=self._job.env or {}) as session:
             return session.check(self._cancel.token)
 
     def _converse(self) -> anvil.Result:
-        with self._reopen() or self._begin() as session:
+        reopened = self._reopen()
+        with reopened or self._begin() as session:
+            if reopened:  # It may run its check and give its patch without another request.
+                self._context.learn_keys(self._cancel.token)
             self._cancel.token.raise_if_cancelled()
             self._attempt = (self._checkout and self._checkout.notes.attempt) or self._session_id
             self._used_before = session.usage if self._repair else anvil.Usage()
@@ -259,6 +262,7 @@ class JobRun:
                 may_linger=True,
             )
         if done.code:
+            self._context.learn_keys(token)
             output, half = self._runtime.redact(done.stdout.decode(errors="replace")), OUTPUT_BYTES // 2
             output = output if len(output) <= OUTPUT_BYTES else f"{output[:half]}\n...\n{output[-half:]}"
             raise anvil.ToolError(f"The setup failed with exit code {done.code}.\n{output}".strip())
@@ -283,8 +287,8 @@ class JobRun:
             except (anvil.ToolError, OSError) as problem:
                 cause = _printable(f"No patch was made, and the work is in {self._checkout.tree}: {problem}")
                 error, self._checkout = f"{error} {cause}" if error else cause, None
-        if patch == b"" and not error and any(call.tool in ("write_file", "edit") for call in result.denied):
-            error = "It changed nothing, and its edits were denied. See --permission-mode and --allow."
+        if patch == b"" and not error:
+            error = _why_unchanged(result)
         report = result_json(result, self._session_id, error)
         return Outcome("failed" if error else "done", report, patch, change=change)
 
@@ -303,6 +307,13 @@ class JobRun:
             yield
         finally:
             timer.cancel()
+
+
+def _why_unchanged(result: anvil.Result) -> str | None:
+    """Say what kept a job's edits out of its empty patch, or return None if it tried none."""
+    if any(call.tool in ("write_file", "edit") for call in result.denied):
+        return "It changed nothing, and its edits were denied. See --permission-mode and --allow."
+    return next((f"It changed nothing. {line}" for line in kept_changes(result)), None)
 
 
 def _printable(problem: object) -> str:

@@ -1,4 +1,4 @@
-"""Checks the flags that ``anvil batch`` and ``anvil worker`` share, and hides the database's password."""
+"""Checks the flags that ``anvil batch`` and ``anvil worker`` share, and finds the secrets to hide."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -16,13 +17,16 @@ import msgspec
 
 import anvil
 from anvil.cli.launch import launch
+from anvil.config.app_dirs import AppDirs
 from anvil.config.settings import RUNTIME_OPTIONS, Settings
 from anvil.core.redaction import Redactor
+from anvil.processes.runner import ProcessRunner, shell_argv
 
 N = TypeVar("N", int, float)
 
 JOBS_FOR_A_PROCESS = 4
 MAX_JOBS = 10_000
+KEY_SECS = 120
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 
 # As in a Git hook, these would lead the Git of every job to the user's repository. DBOS__ leads to its cloud.
@@ -82,6 +86,16 @@ def number(flags: Mapping[str, Any], name: str, kind: type[N], least: int) -> N 
             return value
     wanted = "a whole number" if kind is int else "a number"
     raise anvil.UsageError(f"--{name.replace('_', '-')} takes {wanted} of at least {least:g}.")
+
+
+def command_keys(settings: Settings, runner: ProcessRunner, token: anvil.CancelToken) -> list[str]:
+    """Run each ``api_key_command``, so that its key can be redacted where no model request has run it."""
+    config, keys = AppDirs.find(os.environ).config, []
+    for command in filter(None, {provider.api_key_command for provider in settings.providers.values()}):
+        argv, cwd = shell_argv(command, runner.environ), config if config.is_dir() else Path("/")
+        done = runner.run(argv, cwd=cwd, token=token, timeout=KEY_SECS)
+        keys.append(done.stdout.decode("utf-8-sig", "replace").strip())
+    return keys
 
 
 def checked_url(url: str) -> str:

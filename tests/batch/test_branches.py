@@ -12,7 +12,7 @@ from tests.batch.test_checkout import sh
 from tests.batch.test_machines import REMOTE, worker_of
 from tests.support.bubblewrap import require_bubblewrap
 from tests.support.model_server import HOLD, Refusal, calls, says
-from tests.support.scripts import shell, write
+from tests.support.scripts import in_turn, shell, task, write
 
 pytestmark = pytest.mark.slow
 
@@ -263,6 +263,17 @@ def test_the_output_after_a_push_holds_no_key_of_any_source(batch, model, config
     assert (done.code, "work: keys [redacted] [redacted]" in done.output) == (0, True)
 
 
+def test_a_worker_that_has_made_no_request_redacts_the_key_of_a_command(batch, model, configure):
+    (batch.folder / "key").write_text("s3cret-from-a-command\n")
+    configure(f"no_bifrost: true\nproviders: {{openai: {{api_key_command: cat {batch.folder}/key}}}}")
+    model.script, leak = works(), f"cat {batch.folder}/key; false"
+    batch.write(job("a"), job("b", setup=leak))
+    batch.run("--only", "b")
+    batch.run()
+    batch.run("--branch", "work", "--check", leak, "--repairs", "0")  # Only the commit is checked.
+    assert [error.split()[-1] for error in column(batch, "error")] == ["[redacted]"] * 2
+
+
 TRACK = "git lfs install --skip-repo; git lfs track '*.bin'; echo 0 > x.bin; git add .; git commit -qm large"
 
 
@@ -288,6 +299,18 @@ def test_large_files_land_as_pointers_and_their_content_reaches_checks_and_the_r
     assert (repo / "x.bin").read_text() == "0\na\n"
 
 
+def test_the_content_of_a_pointer_that_a_job_made_does_not_go_with_its_checkout(batch, model, repo):
+    sh(repo, f"{TRACK}; echo old > old.psd; git add .; git commit -qm plain")
+    add = "echo new > new.psd; git add .; git commit -qm new"
+    track = "git lfs track '*.psd'; git commit -qm track .gitattributes"
+    model.script = works(a=[f"{add}; {track}; git lfs migrate import --yes --no-rewrite new.psd old.psd"])
+    batch.write(job("a"))
+    assert batch.run(*PUSH).code == 0
+    assert sh(repo, "git show work:new.psd work:old.psd").count("oid sha256:") == 2
+    sh(batch.folder, "git clone -q -b work file://$PWD/repo fresh")
+    assert sh(batch.folder / "fresh", "cat *.psd") == "new\nold\n"
+
+
 def test_large_files_are_not_sent_where_a_job_says(batch, model, repo):
     sh(repo, f"{TRACK}; git init -q --bare ../elsewhere")
     redirect = f"git config -f .lfsconfig lfs.url file://{batch.folder}/elsewhere"
@@ -306,6 +329,16 @@ def test_a_job_whose_edits_were_all_denied_fails_and_can_be_retried(batch, model
     )
     assert "edits were denied" in batch.results[0]["error"]
     assert (batch.run(*PUSH, "--retry-failed").code, subjects(repo)) == (0, ["a", "b"])
+
+
+def test_a_job_whose_only_change_is_one_that_a_lane_could_not_land_fails(batch, model):
+    model.script = in_turn(
+        calls(task("x", permission_mode="worktree")),
+        lanes=lambda _, request: says("ok") if request.turn else calls(write("new")),
+    )
+    batch.write(job("a"))
+    assert batch.run("--permission-mode", "default", "--worktree-lanes").code == 1
+    assert "is kept (new)" in batch.results[0]["error"]
 
 
 def test_a_push_does_not_bring_back_a_commit_that_someone_dropped(batch, model, repo):
