@@ -16,8 +16,6 @@ from anvil.cli.terminal import Lines, diff_lines, inert, one_line
 T = TypeVar("T")
 
 _AT_ONCE = 2000  # Characters that a terminal takes without making its writer wait.
-
-
 _KEYS = {"allow": ("y", "yes"), "allow_exact": ("e", "exact"), "allow_always": ("a", "always")}
 
 
@@ -73,7 +71,7 @@ def choices(request: anvil.PermissionRequested) -> Iterator[str]:
 
 
 def understand(request: anvil.PermissionRequested, line: str) -> tuple[str, str | None] | None:
-    """Returns the option and, for a rejection, any reason that followed it, as in ``n use make``."""
+    """Return the option that a line picks, if any, and the reason for a rejection, as in ``n use make``."""
     word, _, reason = line.partition(" ")
     if word.lower().rstrip(",:.") in ("", "n", "no"):
         return "reject", reason.strip() or None

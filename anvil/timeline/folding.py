@@ -13,6 +13,8 @@ import msgspec
 from anvil.core.values import Usage
 from anvil.timeline.chart import Chart, Kind, Row, Span, tokens
 
+UNFINISHED = "It has no end in the trace: it was killed, or is still running."
+
 # Any such time, less any such duration, is still a date.
 Timestamp = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -123,9 +125,6 @@ class Reader:
             return self._decoder.decode(text)
         except (msgspec.DecodeError, RecursionError):
             return None
-
-
-UNFINISHED = "It has no end in the trace: it was killed, or is still running."
 
 
 def fold(records: Iterable[Record]) -> list[Chart]:

@@ -21,11 +21,9 @@ OUTPUT_LINES = 5
 REACTION_SECS = 0.25  # A key that comes sooner after a question was not typed in answer to it.
 PAUSE_SECS = 0.5  # Nor was one that goes on from a run of typing.
 MAX_COMMAND_SECS = 24 * 3600
+FAINT = "ansibrightblack"
 
 Row = tuple[str, str]  # A style of prompt_toolkit's, and one line.
-
-
-FAINT = "ansibrightblack"
 
 
 class Activity:
@@ -70,10 +68,8 @@ class Activity:
             doing = "repairing" if call.repairs else "thinking"
             doing = one_line(lane.current.queued.title[:200]) if lane.current else doing
             counts = f"calls: {lane.calls}, tokens: {lane.tokens:,}"
-            yield (
-                "ansicyan",
-                f"{clock} {one_line(self._open.title(call.queued, most=50))} · {counts} · {doing}",
-            )
+            title = one_line(self._open.title(call.queued, most=50))
+            yield "ansicyan", f"{clock} {title} · {counts} · {doing}"
             yield from _output(lane.current.output if lane.current else "", 1)
         if not lanes:
             yield "ansicyan", f"{clock} {one_line(self._open.title(call.queued))}"

@@ -17,7 +17,7 @@ from prompt_toolkit.input.posix_utils import PosixStdinReader
 from prompt_toolkit.input.vt100 import Vt100Input
 
 import anvil
-from anvil.cli.chat.conversation import Conversation
+from anvil.cli.chat.chat import Chat
 from anvil.cli.chat.mentions import MENTION, FileFinder, escaped, unescaped
 from anvil.cli.terminal import one_line
 
@@ -45,7 +45,8 @@ class Pastes:
         if len(text) <= MAX_INLINE_CHARACTERS and lines <= MAX_INLINE_LINES:
             return text
         size = f"{lines:,} lines" if lines > 1 else f"{len(text):,} characters"
-        self._texts[label := f"[paste {len(self._texts) + 1}: {size}]"] = text
+        label = f"[paste {len(self._texts) + 1}: {size}]"
+        self._texts[label] = text
         return label
 
     def expanded(self, text: str) -> str:
@@ -80,26 +81,26 @@ def _said(event: anvil.Event) -> str:
 class Completions(Completer):
     """Completes a command at the start of the input, that command's argument, and a path after ``@``."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._files = FileFinder(conversation.sessions.runtime)
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._files = FileFinder(chat.sessions.runtime)
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         return itertools.islice(self._all(document.text_before_cursor), MAX_COMPLETIONS)
 
     def _all(self, typed: str) -> Iterator[Completion]:
-        conversation = self._conversation
+        chat = self._chat
         if re.fullmatch(r"/[^\s/]*", typed):
-            for command in conversation.commands():
+            for command in chat.commands():
                 if command.name.casefold().startswith(typed[1:].casefold()) and command.name.isprintable():
                     about = one_line(command.description)
                     yield Completion(f"/{command.name}", -len(typed), display_meta=about)
         elif mention := re.search(rf"{MENTION}\Z", typed[-1000:]):
-            for name in self._files.matches(conversation.session.cwd, unescaped(mention[1])):
+            for name in self._files.matches(chat.session.cwd, unescaped(mention[1])):
                 yield Completion(escaped(name), -len(mention[1]), name)
         elif begun := re.fullmatch(r"/(\w+) +(.*)", typed):
             with contextlib.suppress(anvil.AnvilError):
-                for value, label in conversation.arguments(begun[1].lower()):
+                for value, label in chat.arguments(begun[1].lower()):
                     if begun[2].casefold() in label.casefold() and value.isprintable():
                         yield Completion(value, -len(begun[2]), one_line(label))
 

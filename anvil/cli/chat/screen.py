@@ -36,7 +36,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 
 import anvil
 from anvil.cli.chat.activity import FAINT
-from anvil.cli.chat.conversation import CHOOSING, ChatSessions, Conversation
+from anvil.cli.chat.chat import CHOOSING, Chat, ChatSessions
 from anvil.cli.chat.draft import Completions, Keyboard, Pastes, StoredPrompts
 from anvil.cli.chat.mentions import as_mentions
 from anvil.cli.launch import launch
@@ -54,32 +54,32 @@ def run_chat(flags: Mapping[str, Any]) -> int:
         raise anvil.UsageError('`anvil chat` needs a terminal. Without one, use: anvil -p "PROMPT"')
     runtime, settings = launch(flags)
     with runtime:
-        conversation = Conversation(ChatSessions(runtime, flags, settings))
-        screen = Screen(conversation)
-        conversation.greet()
+        chat = Chat(ChatSessions(runtime, flags, settings))
+        screen = Screen(chat)
+        chat.greet()
         first = flags.get("prompt", "")
         if flags.get("resume", "") is None:  # The user is to choose a session.
-            first, conversation.opening = "/resume", first.strip()
+            first, chat.opening = "/resume", first.strip()
         code = asyncio.run(screen.run(first))
-        conversation.close()
+        chat.close()
     with contextlib.suppress(OSError):  # The terminal has hung up.
-        sys.stdout.write(conversation.scrollback.take())
+        sys.stdout.write(chat.scrollback.take())
     return code
 
 
 class Screen:
-    """Draws a conversation and gives it the user's lines."""
+    """Draws the chat and gives it the user's lines."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._questions = conversation.questions
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._questions = chat.questions
         self._pastes = Pastes()
         self._hint = ""  # Shown until the next key.
         self._display = _Display()
         self._input = Buffer(
-            completer=ThreadedCompleter(Completions(conversation)),
+            completer=ThreadedCompleter(Completions(chat)),
             complete_while_typing=True,
-            history=ThreadedHistory(StoredPrompts(conversation.sessions.runtime, conversation.session.cwd)),
+            history=ThreadedHistory(StoredPrompts(chat.sessions.runtime, chat.session.cwd)),
             multiline=True,
         )
         self._app = Application[int](
@@ -128,11 +128,11 @@ class Screen:
             self._app.exit(exception=context.get("exception") or RuntimeError(context["message"]))
 
     def _diagnose(self, text: str) -> None:
-        self._conversation.scrollback.note(text, "yellow")
+        self._chat.scrollback.note(text, "yellow")
         self._app.invalidate()
 
     async def _show_events(self, loop: asyncio.AbstractEventLoop) -> None:
-        sessions, arrived = self._conversation.sessions, asyncio.Event()
+        sessions, arrived = self._chat.sessions, asyncio.Event()
 
         def wake() -> None:
             if not arrived.is_set():
@@ -143,19 +143,19 @@ class Screen:
         while True:
             arrived.clear()
             for event in sessions.take(200):
-                self._conversation.show(event)
+                self._chat.show(event)
             self._app.invalidate()
             await asyncio.sleep(0)  # Keys and frames are served, however fast the events come.
             if not sessions.unshown:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(TICK_SECS if self._conversation.activity else None):
+                    async with asyncio.timeout(TICK_SECS if self._chat.activity else None):
                         await arrived.wait()
 
     # Drawing
 
     def _fit(self) -> None:
         size = self._display.get_size()
-        self._conversation.scrollback.console.size = (max(size.columns, 4), size.rows)
+        self._chat.scrollback.console.size = (max(size.columns, 4), size.rows)
 
     def _layout(self) -> Layout:
         def height() -> Dimension:
@@ -176,14 +176,14 @@ class Screen:
         return Layout(HSplit(windows), entry)
 
     def _above(self) -> ANSI:
-        row = self._conversation.scrollback.unfinished()
+        row = self._chat.scrollback.unfinished()
         return ANSI(f"{row}\n" if row else " ")
 
     def _prefix(self, line: int, wrap: int) -> StyleAndTextTuples:
         return [] if self._questions.has_keyboard else [("bold ansicyan", "  " if line or wrap else "> ")]
 
     def _below(self) -> StyleAndTextTuples:
-        activity, most = self._conversation.activity, max(self._display.get_size().rows // 2, 1)
+        activity, most = self._chat.activity, max(self._display.get_size().rows // 2, 1)
         rows = list(itertools.islice(activity.rows(self._questions.call_id), most)) if activity else []
         words = [("", choice) for choice in self._questions.choices]
         if self._questions.is_waiting and self._input.text:
@@ -200,16 +200,18 @@ class Screen:
         """Return the status line. A fact that does not fit starts a new row."""
         parts: StyleAndTextTuples = []
         used = 0
-        for fact in self._conversation.status():
-            gap = "" if not used else " · " if used + 3 + len(fact) <= width else "\n"
-            used = len(fact) + (used + 3 if gap == " · " else 0)
+        for fact in self._chat.status():
+            gap = " · " if used else ""
+            used += len(gap + fact)
+            if gap and used > width:
+                gap, used = "\n", len(fact)
             parts += [(FAINT, gap), (_MODE_STYLES.get(fact, FAINT), fact)]
         return parts
 
     def _print(self, _: object) -> None:
         self._fit()
         self._display.in_frame = True
-        if text := self._conversation.scrollback.take():
+        if text := self._chat.scrollback.take():
             self._app.renderer.erase()
             self._display.write_raw(text)
 
@@ -233,7 +235,7 @@ class Screen:
         is_alone = Condition(lambda: not self._app.key_processor.input_queue)
         keys.add("escape", filter=editing, eager=is_alone)(self._escape)
         has_choice = Condition(lambda: bool((menu := self._input.complete_state) and menu.current_completion))
-        keys.add("s-tab", filter=editing & ~has_choice)(lambda _: self._conversation.step_mode())
+        keys.add("s-tab", filter=editing & ~has_choice)(lambda _: self._chat.step_mode())
         keys.add(Keys.SIGINT)(self._interrupt)
         keys.add("c-d", filter=editing & Condition(lambda: not self._input.text))(lambda _: self._leave(0))
         keys.add("c-z")(lambda _: self._app.suspend_to_background())
@@ -255,7 +257,7 @@ class Screen:
             self._input.delete_before_cursor()
             self._input.insert_text("\n")
         elif self._questions.has_keyboard:
-            if self._questions.answer(self._conversation.session, self._pastes.expanded(self._input.text)):
+            if self._questions.answer(self._chat.session, self._pastes.expanded(self._input.text)):
                 self._input.reset()
             else:
                 self._hint = "That is no answer. To reject and say why, start with n and a space."
@@ -268,28 +270,28 @@ class Screen:
         if not (text := self._pastes.expanded(typed)).strip():
             return
         try:
-            following = self._conversation.send(text, typed)
+            following = self._chat.send(text, typed)
         except anvil.AnvilError as refusal:
             self._hint = one_line(str(refusal))
         else:
             self._input.reset(append_to_history=not following)
             self._input.insert_text(following)
-        if self._conversation.wants_to_leave:
+        if self._chat.wants_to_leave:
             self._leave(0)
 
     def _escape(self, _: KeyPressEvent) -> None:
         if self._input.text.startswith(CHOOSING):
             self._input.reset()
-            self._input.insert_text(self._conversation.opening)
-            self._conversation.opening = ""
+            self._input.insert_text(self._chat.opening)
+            self._chat.opening = ""
         elif self._input.complete_state:
             self._input.cancel_completion()
-        elif self._conversation.activity:
-            self._conversation.cancel()
+        elif self._chat.activity:
+            self._chat.cancel()
 
     def _interrupt(self, _: KeyPressEvent) -> None:
-        if self._conversation.activity:
-            self._conversation.cancel()
+        if self._chat.activity:
+            self._chat.cancel()
         elif self._input.text:
             self._input.reset()
         else:

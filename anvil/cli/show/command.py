@@ -15,7 +15,6 @@ from anvil.cli.terminal import PLAN_MARKS, Lines, attached, diff_lines, inert, j
 
 MAX_RESULT_LINES = 30
 
-
 _STATUS_STYLES = {"open": "cyan", "completed": "green", "passed": "green", "failed": "red"}
 
 

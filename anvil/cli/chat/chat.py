@@ -130,7 +130,7 @@ class ChatSessions:
             self.current, self.is_unused = session, is_unused
 
 
-class Conversation:
+class Chat:
     """The current session, as the chat runs it. ``commands`` and ``arguments`` may be used on any thread."""
 
     def __init__(self, sessions: ChatSessions) -> None:
@@ -156,7 +156,8 @@ class Conversation:
         """Return the session's commands, and those of the chat's own that they leave a name for."""
         if self._commands is None:
             self._commands = self.session.commands()
-        return [*self._commands, *(own for own in OWN_COMMANDS if not self._is_the_sessions(f"/{own.name}"))]
+        own = [each for each in OWN_COMMANDS if not self._is_session_command(f"/{each.name}")]
+        return [*self._commands, *own]
 
     def arguments(self, command: str) -> Iterator[tuple[str, str]]:
         """Yield what may follow a command, each with its label. It may ask the providers, and so block."""
@@ -227,13 +228,13 @@ class Conversation:
 
         Raises ``AnvilError`` if the message is not taken.
         """
-        if typed == CHOOSING and not self._is_the_sessions(typed) and self.sessions.others():
+        if typed == CHOOSING and not self._is_session_command(typed) and self.sessions.others():
             text = f"{CHOOSING}1"
         text, typed = text.rstrip(), typed.rstrip()
         own = re.fullmatch(rf"/({'|'.join(own.name for own in OWN_COMMANDS)})(\s.*)?", text, re.I | re.S)
-        if (self._is_the_sessions(text) or typed.startswith("!")) and self.activity:
+        if (self._is_session_command(text) or typed.startswith("!")) and self.activity:
             raise anvil.BusyError(_MUST_WAIT)
-        if own and not self._is_the_sessions(text):
+        if own and not self._is_session_command(text):
             return self._own_command(own[1].lower(), (own[2] or "").strip())
         if typed.startswith("!"):
             self._run(text[1:].strip())
@@ -265,9 +266,10 @@ class Conversation:
     def _go_on(self) -> None:
         self.activity, waiting, self._waiting = None, self._waiting, []
         if waiting:
-            self._prompt(text := "\n\n".join(waiting), text)
+            text = "\n\n".join(waiting)
+            self._prompt(text, typed=text)
 
-    def _is_the_sessions(self, text: str) -> bool:
+    def _is_session_command(self, text: str) -> bool:
         if not text.startswith("/"):
             return False
         names = (command.name for command in self._commands or self.session.commands())
@@ -286,7 +288,7 @@ class Conversation:
         files, problems = mentions.attach(typed, self.session.cwd)
         self.session.prompt([text, *files, *self._outputs])
         self.activity = Activity(self.scrollback.open_calls)
-        self._takes_steering = not self._is_the_sessions(text)
+        self._takes_steering = not self._is_session_command(text)
         self.scrollback.echo([typed, *files, *(self._outputs if self._takes_steering else ())])
         for each in problems:
             self.scrollback.note(each, "yellow")
