@@ -12,3 +12,11 @@ def test_a_plain_prompt_imports_nothing_heavy(model, repo, monkeypatch):
     assert done.stdout == "done\n"
     heavy = {"httpx", "httpx2", "email", "rich", "anvil.mcp.server", "anvil.sandbox", "anvil.changes"}
     assert {"asyncio", *heavy} & imported == {"asyncio"}
+
+
+def test_a_new_session_over_acp_imports_nothing_that_only_a_prompt_needs(launch, monkeypatch):
+    monkeypatch.setenv("PYTHONVERBOSE", "1")
+    editor = launch()
+    editor.quit()
+    imported = {line.split("'")[1] for line in editor.stderr.splitlines() if line.startswith("import '")}
+    assert {"msgspec", "asyncio", "json", "rich"} & imported == {"msgspec"}
