@@ -22,13 +22,13 @@ from anvil.core.elicitation import ElicitationHandler, ElicitationMode
 from anvil.core.errors import ClosedError, ConfigError
 from anvil.core.tool import Arguments, ProgressFeed
 from anvil.mcp.context import Caller, ServerContext
-from anvil.mcp.tool import McpTool
 from anvil.permissions.rules import PathPatterns
 
 if TYPE_CHECKING:
     from anvil.event_loop import EventLoopThread
     from anvil.mcp.listing import Listing
     from anvil.mcp.server import Server
+    from anvil.mcp.tool import McpTool
 
 logger = logging.getLogger("anvil")
 
@@ -165,6 +165,8 @@ class Attachment:
 
         ``warn`` hears once of each trouble with a server.
         """
+        from anvil.mcp.tool import McpTool
+
         self._tell(warn, [server for server in self._servers if server.listing.tools])
         for server in self._servers:
             server.revive()

@@ -60,36 +60,37 @@ class ActiveHook(Value, frozen=True):
         return next((path for path, digest in self.scripts.items() if script_digest(path) != digest), None)
 
 
-class TeamSetup(msgspec.Struct):
+class TeamSetup:
     """Sorts the ``files`` and ``commands`` of one scan, for a project at ``root``, into what is in force."""
 
-    files: Sequence[TeamFile]
-    commands: Sequence[CommandFile]
-    root: str
-    environ: Mapping[str, str]  # Fills in the servers' variables.
-    trusts: Callable[[str, str], bool]  # Takes a path and a digest.
-
-    rules: list[WrittenRule] = []
-    hooks: list[ActiveHook] = []
-    servers: dict[str, tuple[McpServer, str]] = {}  # With the path of each one's file.
-    command_rules: dict[str, list[WrittenRule]] = {}  # By the command's path.
-    scripts: set[str] = set()  # Those that trusted hooks and servers run.
-    program_folders: list[str] = []  # The ``bin`` folders of plugins.
-    grants: list[Grant] = []
-    problems: list[Diagnostic] = []
-    switched_off: list[Diagnostic] = []
-    faults: dict[str, str] = {}  # By path: why that file's deny and ask rules cannot all be read.
-
-    def __post_init__(self) -> None:
-        hooks_off = [file.owner for file in self.files if file.contents.disables_hooks]
-        servers_off = {name for file in self.files for name in file.contents.disabled_servers}
-        for file in self.files:
+    def __init__(
+        self,
+        files: Sequence[TeamFile],
+        commands: Sequence[CommandFile],
+        root: str,
+        environ: Mapping[str, str],  # Fills in the servers' variables.
+        trusts: Callable[[str, str], bool],  # Takes a path and a digest.
+    ) -> None:
+        self._root, self._environ, self._trusts = root, environ, trusts
+        self.rules: list[WrittenRule] = []
+        self.hooks: list[ActiveHook] = []
+        self.servers: dict[str, tuple[McpServer, str]] = {}  # With the path of each one's file.
+        self.command_rules: dict[str, list[WrittenRule]] = {}  # By the command's path.
+        self.scripts: set[str] = set()  # Those that trusted hooks and servers run.
+        self.program_folders: list[str] = []  # The ``bin`` folders of plugins.
+        self.grants: list[Grant] = []
+        self.problems: list[Diagnostic] = []
+        self.switched_off: list[Diagnostic] = []
+        self.faults: dict[str, str] = {}  # By path: why that file's deny and ask rules cannot all be read.
+        hooks_off = [file.owner for file in files if file.contents.disables_hooks]
+        servers_off = {name for file in files for name in file.contents.disabled_servers}
+        for file in files:
             self._add_file(file, hooks_off, servers_off)
-        for command in self.commands:
+        for command in commands:
             self._add_command(command)
 
     def _add_file(self, file: TeamFile, hooks_off: list[Owner], servers_off: set[str]) -> None:
-        origin, contents = origin_of(file.path, file.owner, self.root), file.contents
+        origin, contents = origin_of(file.path, file.owner, self._root), file.contents
         if contents.fault:
             self.faults[file.path] = contents.fault
         rules = self._parse(contents.rules, origin, file.path, contents.source)
@@ -118,9 +119,9 @@ class TeamSetup(msgspec.Struct):
             self.servers |= {name: (self._expanded(s, file), file.path) for name, s in servers.items()}
 
     def _add_command(self, command: CommandFile) -> None:
-        origin, path = Origin(f"/{command.name}", self.root), command.path
+        origin, path = Origin(f"/{command.name}", self._root), command.path
         self.command_rules[path] = self._parse((("deny", text) for text in command.denied), origin, path)
-        filled = (command.owner.fill(text, self.root) for text in command.allowed)
+        filled = (command.owner.fill(text, self._root) for text in command.allowed)
         # A read needs no approval, so a file that lists only those has nothing to be trusted with.
         allowed = [r for r in self._parse((("allow", text) for text in filled), origin, path) if r.widens]
         items = [f"allow {rule.text} while /{command.name} runs" for rule in allowed]
@@ -131,7 +132,7 @@ class TeamSetup(msgspec.Struct):
         """Note what a file would be trusted with, and tell whether it is."""
         path, shown = encodable(path), tuple(map(encodable, items))
         digest = hashlib.sha256(msgspec.json.encode((shown, content))).hexdigest()
-        self.grants.append(Grant(path, shown, digest, self.trusts(path, digest)))
+        self.grants.append(Grant(path, shown, digest, self._trusts(path, digest)))
         return self.grants[-1].trusted
 
     def _parse(
@@ -175,13 +176,13 @@ class TeamSetup(msgspec.Struct):
                 yield f"plugin_{file.owner.plugin}_{name}" if file.owner.plugin else name, server
 
     def _pinned(self, command: str, owner: Owner) -> dict[str, str]:
-        variables = {"HOME": self.environ.get("HOME", "~"), **owner.variables(self.root)}
-        cwd, top = (owner.folder, self.root) if owner.is_project else ("/nonexistent", owner.folder)
+        variables = {"HOME": self._environ.get("HOME", "~"), **owner.variables(self._root)}
+        cwd, top = (owner.folder, self._root) if owner.is_project else ("/nonexistent", owner.folder)
         return pinned_scripts(command, variables, cwd, top)
 
     def _expanded(self, server: McpServer, file: TeamFile) -> McpServer:
-        own = file.owner.variables(self.root, secrets=True)
-        variables = {**self.environ, **own}
+        own = file.owner.variables(self._root, secrets=True)
+        variables = {**self._environ, **own}
 
         def value(found: re.Match[str]) -> str:
             if found[1] not in variables and found[2] is None:

@@ -22,6 +22,7 @@ from anvil.core.cancel_token import CancelToken
 from anvil.config.app_dirs import AppDirs
 from anvil.config.settings import Settings
 from anvil.mcp.hub import McpHub
+assert "anvil.mcp.tool" not in sys.modules  # Every start would pay for it.
 hub = McpHub(Settings(no_bifrost=True), {}, AppDirs.find({"ANVIL_HOME": "unused"}), None, None, {})
 print(hub.attach(pathlib.Path.cwd(), {}).tools(CancelToken(), ()), threading.active_count())
 hub.close()

@@ -6,6 +6,7 @@ import pytest
 
 import anvil
 from anvil.catalog import discovery
+from anvil.permissions.trust import TeamSetup
 from tests.team.conftest import hook, read, shell
 
 OPTIONS = {"place": {"default": "HERE"}, "api-token": {"sensitive": True}}
@@ -110,3 +111,8 @@ def test_the_doctor_names_every_key_that_is_ignored(team, plugin):
         ("c.md", "hooks"),
         ("plugin.json", "lspServers"),
     ]
+
+
+def test_the_setup_does_not_print_the_environment():
+    setup = TeamSetup((), (), "/project", {"API_KEY": "hush"}, lambda path, digest: False)
+    assert "hush" not in repr(setup)
