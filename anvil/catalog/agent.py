@@ -95,8 +95,10 @@ def describe(items: Sequence[tuple[str, str]], budget: int) -> str:
     """
     tails = [f": {' '.join(description.split())}".encode() for _, description in items]
     room = budget - sum(len(f"- {name}\n".encode()) for name, _ in items)
+    share = room
     for index, size in enumerate(sorted(map(len, tails))):
-        if size > (share := room // (len(tails) - index)):
+        share = room // (len(tails) - index)
+        if size > share:
             break
         room -= size
 

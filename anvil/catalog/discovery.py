@@ -110,7 +110,7 @@ class Discovery:
     def read_instructions(
         self, read: Callable[[InstructionReader], T], cwd: Path, refusal: Callable[[str], str | None]
     ) -> tuple[T, list[Diagnostic]]:
-        """Give ``read`` a reader. A scan cannot read instructions: rules decide what they may import."""
+        """Read instructions with ``read``. A scan cannot do that, since rules decide what they may import."""
         with self._lock:
             self._files.diagnostics = []
             reader = InstructionReader(self._files, git_root(cwd) or cwd, self._home, refusal)
@@ -167,8 +167,9 @@ class Discovery:
 
 def _distinct(places: list[Place], kind: Kind) -> list[Place]:
     """Pick the places of a kind. One that is reached twice, as through a link, counts where it comes last."""
-    last = {(os.path.realpath(p.path), p.owner.plugin): at for at, p in enumerate(places) if p.kind == kind}
-    return [places[at] for at in sorted(last.values())]
+    places = [place for place in places if place.kind == kind]
+    last = {(os.path.realpath(place.path), place.owner.plugin): index for index, place in enumerate(places)}
+    return [places[index] for index in sorted(last.values())]
 
 
 def _rank_agents(found: Iterable[FoundAgent]) -> tuple[tuple[FoundAgent, ...], tuple[FoundAgent, ...]]:

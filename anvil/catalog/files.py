@@ -92,7 +92,10 @@ class Files:
             return []
 
     def walk(self, top: str, enters: Callable[[str], bool] = lambda folder: True) -> Iterator[str]:
-        """Yield the paths below a folder, nearest first and through links, less the folders it ``enters``."""
+        """Yield the paths below a folder, nearest first and through links.
+
+        A subfolder that ``enters`` accepts is searched instead of yielded.
+        """
         folders, seen = [(top, 0)], {os.path.realpath(top)}
         for folder, depth in folders:
             for entry in self.entries(folder):

@@ -133,7 +133,8 @@ def _nearest(records: list[object], cwd: Path) -> _Install | None:
 
 
 def _parse_manifest(path: str, text: str) -> dict[str, Any]:
-    msgspec.convert(manifest := parse_object(text), _Manifest)
+    manifest = parse_object(text)
+    msgspec.convert(manifest, _Manifest)  # Only to check it.
     return manifest
 
 

@@ -26,8 +26,9 @@ class Shell(Value, frozen=True):
 
 @dataclass
 class Template:
-    """One use of a command file or a skill. ``variables`` fill ``${NAME}``; ``names`` are the arguments'.
+    """Fills in a command file or a skill for one use.
 
+    ``variables`` stand for ``${NAME}``, and ``names`` for the arguments in turn.
     ``$0`` is the first argument: in prose if ``numbers_in_prose``, and in code too if ``numbers_in_code``.
     """
 

@@ -101,7 +101,7 @@ def _output_text(output: object) -> str:
     return msgspec.json.encode(output).decode()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)  # Its hooks hold the secret options of plugins.
 class HookRunner:
     """Runs the trusted hooks of one prompt."""
 
@@ -188,7 +188,7 @@ class HookRunner:
 
     @contextlib.contextmanager
     def _variables(self, active: ActiveHook, token: CancelToken) -> Iterator[dict[str, str]]:
-        """Yield the variables of one run. Few hooks use their paths, so it runs even if those fail."""
+        """Yield a hook's variables. Few hooks use the paths among them, so one that fails is no error."""
         variables = active.owner.variables(str(self.workspace.root), secrets=True)
         if active.owner.plugin:
             variables["CLAUDE_PLUGIN_DATA"] = str(data := self.dirs.plugin_data(active.owner.plugin))

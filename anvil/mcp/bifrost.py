@@ -143,7 +143,10 @@ class Bifrost(Server):
         }
 
     def _refuse_forbidden_paths(self, value: Any, caller: Caller) -> None:
-        """Check the paths in arguments or in a result, which names its files. Bifrost follows symlinks."""
+        """Refuse arguments, or a result, that name a path which the session may not read.
+
+        Bifrost refuses ``..`` but follows symlinks. Each result names the files that it was read from.
+        """
         own = [place.resolve() for place in (self._dirs.config, self._dirs.data)]
         private = [place for place in own if not self.cwd.is_relative_to(place)]
         private.append(self._dirs.config_file.resolve())

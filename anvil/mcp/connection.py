@@ -210,7 +210,7 @@ class Connection:
         return wire.ElicitResult(action="accept", content=None if question.url else dict(values))
 
     def _only_candidate(self) -> RunningCall | None:
-        """Find the call for an older revision's question, but only if all calls are one session's."""
+        """Guess the call of a question that names none. One session's question must never reach another."""
         calls = [call for call in self._calls if not call.open_questions] or self._calls
         return calls[-1] if len({id(call.caller.session) for call in calls}) == 1 else None
 

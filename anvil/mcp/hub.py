@@ -105,7 +105,7 @@ class McpHub:
             server.join(deadline)
 
     def _use(self, server: Server, *, may_share: bool) -> Server:
-        """Start a server, or return the like one that a session with the same folders already has."""
+        """Start a server, unless it may be shared and a session with the same folders already has it."""
         if may_share:
             key = type(server), server.name, server.context.roots, server.context.elicitation_modes
             server = self._shared.setdefault(key, server)
@@ -185,11 +185,13 @@ class Attachment:
             finally:
                 self._tell(warn, [server])
 
-        tools, names = [], Counter(server.name for server in self._servers)
+        tools = []
         for server, listing in self._offered.items():
+            has_namesake = any(other is not server and other.name == server.name for other in self._servers)
             for spec in listing.tools:
-                named = replace(spec, name=server.name_of(spec.name, taken, names[server.name] > 1))
-                is_safe, call = spec.name in server.safe_tools, functools.partial(send, server, spec.name)
+                named = replace(spec, name=server.name_of(spec.name, taken, has_namesake))
+                is_safe = spec.name in server.safe_tools
+                call = functools.partial(send, server, spec.name)
                 tools.append(McpTool(named, server.name, spec.name, is_safe, listing.instructions, call))
         return tools
 

@@ -110,7 +110,10 @@ def _takes_tokens(config: McpServer) -> bool:
 def _user_auth(
     config: McpServer, environ: Mapping[str, str], store: OAuthStore, login: ServerLogin | None = None
 ) -> UserAuth:
-    """Make the OAuth client. Only for a ``login`` does it open a browser, and ask for the scopes demanded."""
+    """Make the OAuth client, which sends and refreshes tokens.
+
+    Only one that renews a ``login`` opens a browser. It also asks for the scopes that the server demanded.
+    """
     url, oauth = config.url or "", config.oauth or OAuthSettings()
     secret, client = environ.get(oauth.client_secret_env or "", "").strip() or None, None
     if oauth.client_id and oauth.issuer:
@@ -193,7 +196,8 @@ async def _new_tokens(
     key = StoreKey(kind="tokens", context=AuthContext(server_url=url, user_id=USER))
     if saved.tokens:
         await store.compare_and_set(key, None, saved.tokens, None)
-    auth, demand = _user_auth(config, environ, store, saved), None
+    auth = _user_auth(config, environ, store, saved)
+    demand = None
     try:  # Find out what the server demands of a client that has no token.
         await connect(_user_auth(config, environ, InMemoryOAuthStore()), ANSWER_SECS)
     except LoginNeededError as error:

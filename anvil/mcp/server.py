@@ -182,7 +182,8 @@ class Server:
             from anvil.mcp.oauth import saved_auth
             from anvil.mcp.transport import HttpTransport, StdioTransport
 
-            run.began, config, context = time.monotonic(), self.config, self.context
+            run.began = time.monotonic()
+            config, context = self.config, self.context
             transport = (
                 StdioTransport(config, context.roots[0], self._environment(self._stop.token))
                 if config.command

@@ -75,7 +75,8 @@ class StdioTransport:
     leaves the children of one that exits.
     """
 
-    is_probed, ending = False, ""
+    is_probed = False
+    ending = ""
 
     def __init__(self, config: McpServer, cwd: Path, environ: Mapping[str, str]) -> None:
         self._command = [os.path.expanduser(config.command or ""), *config.args]
@@ -156,7 +157,8 @@ class HttpTransport:
         self._headers = {name: value.strip() for name, value in config.headers.items()}
         self._auth = auth
         self._certificates = httpx2.create_ssl_context()
-        self.is_probed, self.ending = not self._is_sse, ""
+        self.is_probed = not self._is_sse
+        self.ending = ""
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Streams]:
@@ -199,7 +201,10 @@ class HttpTransport:
             raise httpx2.ProtocolError(f"HTTP {response.status_code} {response.reason_phrase}")
 
     def _is_understood(self, response: httpx2.Response) -> bool:
-        """Tell whether the package handles a failure. Else it hides the status, or leaks the URL's key."""
+        """Tell whether the package handles this failure.
+
+        Of any other it would hide the status, or quote a URL that may hold a secret.
+        """
         if self._auth and Challenge.from_response(response, self._url):
             return True
         if self._is_sse:
@@ -216,7 +221,7 @@ async def _prepare(request: httpx2.Request) -> None:
 
 @dataclasses.dataclass(eq=False)
 class _Body(httpx2.AsyncByteStream):
-    """A response's body within the limit. A stream of events may be endless, since each has its own."""
+    """A response's body, bounded in size. A stream of events may be endless, since each event is bounded."""
 
     inner: httpx2.AsyncByteStream
     endless: bool

@@ -202,6 +202,5 @@ def _question(check: PermissionCheck, why: str) -> AskUser:
     if command := check.intent.command:
         exact = Approval("command", command.strip(), check.intent.paths[-1] if check.intent.paths else "")
         return AskUser(approval_for(command), exact, why)
-    return AskUser(
-        Approval("edits") if check.access is Access.EDIT else Approval("tool", check.tool), None, why
-    )
+    always = Approval("edits") if check.access is Access.EDIT else Approval("tool", check.tool)
+    return AskUser(always, None, why)

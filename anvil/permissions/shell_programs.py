@@ -77,7 +77,7 @@ _HARMLESS = rf"""({"|".join(_VARIABLES.split())})=(["']?)[\w.,+-]*\2"""  # No va
 
 
 def flattened(script: Script) -> Script:
-    """Give a script a part for every program that it would start, and add the files that those name.
+    """Return a script with a part for every program that this one would start, and the files that they name.
 
     It looks through assignments, launchers such as ``sudo``, and the scripts that shells are given.
     """

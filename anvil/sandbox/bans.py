@@ -107,7 +107,10 @@ def secret_places(environ: Mapping[str, str]) -> list[Path]:
 
 
 class Bans:
-    """The bans of one session, for any thread. What a rule asks about is banned, since a mount cannot ask."""
+    """What the commands of one session may not read or write. Any thread may use it.
+
+    A path that a rule would ask about is banned too, since a mount cannot ask.
+    """
 
     def __init__(self, workspace: Workspace, write: Sequence[Path], hide: Sequence[Path]) -> None:
         self.workspace, self._write = workspace, write

@@ -28,7 +28,10 @@ _Serve = Callable[[socket.socket], object]
 
 
 class Networked(Container):
-    """A running sandbox with its proxy, for any thread. Its ``ports`` to publish are None if it never can."""
+    """A running sandbox with its proxy. Any thread may use it.
+
+    ``ports`` are those to publish, or None for a sandbox to which ``--sandbox-port`` does not apply.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Networked(Container):
 
     @contextlib.contextmanager
     def asking(self, ask: Ask) -> Iterator[None]:
-        """Publish the ports, and ask the user about other hosts until the block and its last question end."""
+        """Publish the ports, and put unlisted hosts to the user. The block ends once no question is open."""
         for port in self._unbound.copy():
             try:
                 self._listen(socket.socket(), Host("127.0.0.1", port), functools.partial(self._pass_in, port))

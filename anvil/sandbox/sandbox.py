@@ -224,7 +224,8 @@ class SessionSandbox(Sandbox):
         tools = Toolchains(workspace, has_overlays=bwrap.has_overlays, is_online=bool(hosts.allowed))
         bans = Bans(workspace, write, list(map(Path, settings.sandbox_hide)))
         super().__init__(bwrap, bans, hosts, Views(workspace, write, tools, blank), tmp)
-        self.ports, workspace.tmp = settings.sandbox_port, tmp
+        self.ports = settings.sandbox_port
+        workspace.tmp = tmp
         self.watch = Watch(bans, self._writable, confirm)
         self._data, self._confirm = data, confirm
 
@@ -341,7 +342,7 @@ def _needing_a_folder() -> Iterator[None]:
 
 
 def obstacle(output: str, *, may_leave: bool) -> str | None:
-    """Guess from a command's output what blocked it. The kernel tells only the command, as a usual error."""
+    """Guess from a failed command's output whether the sandbox blocked it, since only the command is told."""
     printed = output.lower()
     limits = [limit for limit, signs in _SIGNS.items() if any(sign in printed for sign in signs.split(", "))]
     if not limits:
