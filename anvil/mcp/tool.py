@@ -8,6 +8,7 @@ the same one: a pair that cannot be written plainly gets a digest, which a plain
 from __future__ import annotations
 
 import binascii
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -51,8 +52,6 @@ class McpTool(Value, frozen=True, eq=False):
         return Access.READ if self.is_safe else Access.EXTERNAL
 
     def label(self, arguments: Arguments) -> Label:
-        import json  # Here and below, since every start imports this module.
-
         name = self.spec.name
         title = f"{name} {json.dumps(arguments, ensure_ascii=False)}" if arguments else name
         if len(title) > MAX_TITLE_LENGTH:
@@ -179,8 +178,6 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def _says(text: str, value: Any) -> bool:
-    import json
-
     try:
         return bool(text == value or json.loads(text) == value)
     except (ValueError, RecursionError):
@@ -188,6 +185,4 @@ def _says(text: str, value: Any) -> bool:
 
 
 def as_json(value: Any) -> str:
-    import json
-
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
