@@ -10,18 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import anvil
-from anvil.batch.git import (
-    LargeFiles,
-    Remote,
-    link_objects,
-    nul_ended,
-    object_format,
-    private_git,
-    without_secrets,
-)
+from anvil.batch.git import LargeFiles, Remote, link_objects, object_format, private_git, without_secrets
 from anvil.batch.ledger import BranchNotes, Ledger
 from anvil.changes.merge import Conflict, Merged, merge
 from anvil.changes.store import ChangeStore, Edit
+from anvil.workspace.git import nul_ended
 from anvil.workspace.workspace import Workspace
 
 Branches = dict[tuple[str, str], BranchNotes]  # By the repository and the name that the file of jobs gives.

@@ -18,7 +18,6 @@ from anvil.batch.git import (
     LargeFiles,
     copy_repository,
     link_objects,
-    nul_ended,
     object_format,
     project_name,
     submodules_of,
@@ -30,7 +29,7 @@ from anvil.changes.stamps import statuses
 from anvil.changes.store import ChangeStore, Edit
 from anvil.processes.runner import ProcessRunner
 from anvil.workspace.atomic_write import Content
-from anvil.workspace.git import Git
+from anvil.workspace.git import Git, nul_ended
 from anvil.workspace.removal import remove, remove_all_but_held
 
 MAX_PATCH_BYTES = 64 * 1024 * 1024

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
@@ -19,7 +18,7 @@ from anvil.cli.terminal import complain
 from anvil.core.redaction import Redactor
 from anvil.processes.runner import UNATTENDED, ProcessRunner, shell_argv
 from anvil.workspace.git import Git
-from anvil.workspace.removal import remove
+from anvil.workspace.removal import remove, remove_if_empty
 
 _AGAIN = "--retry-after-push runs it again."
 
@@ -51,8 +50,7 @@ class Delivery:
             complain("Stopped before every branch was delivered. The same command goes on from here.")
             return False
         finally:
-            with contextlib.suppress(OSError):
-                self._out.checkouts.rmdir()
+            remove_if_empty(self._out.checkouts)
 
     def _deliver(self, repo: str, notes: BranchNotes) -> bool:
         branch, name = Branch(self._out.branches, notes, self._token), f"{notes.name} to {notes.repo}"

@@ -64,10 +64,6 @@ def project_name(repo: str) -> str:
     return re.sub(r"/?\.git$", "", repo.rstrip("/")).rpartition("/")[2]
 
 
-def nul_ended(names: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(f"{name}\0") for name in names)
-
-
 def with_config(environ: Mapping[str, str], config: Mapping[str, str]) -> dict[str, str]:
     """Return an environment in which every Git also has these settings."""
     given = environ.get("GIT_CONFIG_COUNT", "")

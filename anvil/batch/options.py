@@ -9,7 +9,6 @@ import os
 import re
 import sqlite3
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -20,13 +19,12 @@ from anvil.cli.launch import launch
 from anvil.config.app_dirs import AppDirs
 from anvil.config.settings import RUNTIME_OPTIONS, Settings
 from anvil.core.redaction import Redactor
-from anvil.processes.runner import ProcessRunner, shell_argv
+from anvil.processes.runner import ProcessRunner, run_key_command
 
 N = TypeVar("N", int, float)
 
 JOBS_FOR_A_PROCESS = 4
 MAX_JOBS = 10_000
-KEY_SECS = 120
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 
 # As in a Git hook, these would lead the Git of every job to the user's repository. DBOS__ leads to its cloud.
@@ -90,12 +88,9 @@ def number(flags: Mapping[str, Any], name: str, kind: type[N], least: int) -> N 
 
 def command_keys(settings: Settings, runner: ProcessRunner, token: anvil.CancelToken) -> list[str]:
     """Run each ``api_key_command``, so that its key can be redacted where no model request has run it."""
-    config, keys = AppDirs.find(os.environ).config, []
-    for command in filter(None, {provider.api_key_command for provider in settings.providers.values()}):
-        argv, cwd = shell_argv(command, runner.environ), config if config.is_dir() else Path("/")
-        done = runner.run(argv, cwd=cwd, token=token, timeout=KEY_SECS)
-        keys.append(done.stdout.decode("utf-8-sig", "replace").strip())
-    return keys
+    config = AppDirs.find(os.environ).config
+    commands = filter(None, {provider.api_key_command for provider in settings.providers.values()})
+    return [run_key_command(command, runner, config, token)[0] for command in commands]
 
 
 def checked_url(url: str) -> str:

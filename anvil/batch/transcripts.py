@@ -10,9 +10,8 @@ import zlib
 import anvil
 from anvil.config.app_dirs import AppDirs
 from anvil.store.journal_file import journal_path
+from anvil.store.session_journal import TITLE_LENGTH
 from anvil.store.store import SessionIndex, explained
-
-TITLE_LENGTH = 80
 
 
 def export(session: str) -> bytes | None:

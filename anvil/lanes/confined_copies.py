@@ -120,8 +120,10 @@ class ConfinedCopy(LaneCopy):
         for top in snapshot.tops:
             start = max(top, origin.cwd)
             git = self._git(start, token)
-            listing = git.run("ls-files", "-z", "--others", "--exclude-standard", "--ignored", "--directory")
-            names = [name for name in os.fsdecode(listing).split("\0")[:-1] if not _never_lands(name)]
+            listing = git.names(
+                "ls-files", "-z", "--others", "--exclude-standard", "--ignored", "--directory"
+            )
+            names = [name for name in listing if not _never_lands(name)]
             # Git also names a folder that holds only ignored files, where a new file would not be ignored.
             named = [f"{start}/{name[:-1]}" for name in names if name[-1] == "/" and name != "./"]
             folders += wholly_ignored(git, named)

@@ -133,8 +133,8 @@ class KeptChange:
         uncommitted = set()
         for top in self._left_commits_in:
             git = Git(top, self._origin.runner, CancelToken())
-            status = os.fsdecode(git.run("status", "--porcelain", "-z", "--no-renames", "-uall"))
-            uncommitted |= {top / line[3:] for line in status.split("\0")[:-1]}
+            status = git.names("status", "--porcelain", "-z", "--no-renames", "-uall")
+            uncommitted |= {top / line[3:] for line in status}
         names = listed([self._origin.show(edit.path) for edit in edits if edit.path in uncommitted], 10)
         cause = "It left a Git stash or a commit behind"
         return f"{cause}, which could have taken away the uncommitted work in {names}." if names else ""

@@ -34,6 +34,7 @@ TO_START = 10  # The descriptors that starting one child can take.
 RESERVE = 40  # Left for what cannot wait: journals, the index, and files that tools read and write.
 PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 1)
 CHECK_SECS = 0.1
+KEY_COMMAND_SECS = 120
 _WINDOW = 256
 _SHORT = "File descriptors are short, so some calls wait their turn. Raise ulimit -n."
 
@@ -260,3 +261,15 @@ class Background:
                 child.close()
             if follower:
                 follower.ended(group.leader.poll())
+
+
+def run_key_command(
+    command: str, runner: ProcessRunner, config_folder: Path, token: CancelToken
+) -> tuple[str, Finished]:
+    """Run an ``api_key_command``, and return what it printed as its key, with how it ended.
+
+    It never runs in a workspace, whose files could then stand in for the user's program.
+    """
+    cwd = config_folder if config_folder.is_dir() else Path("/")
+    done = runner.run(shell_argv(command, runner.environ), cwd=cwd, token=token, timeout=KEY_COMMAND_SECS)
+    return done.stdout.decode("utf-8-sig", "replace").strip(), done

@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("anvil")
 
-KEY_COMMAND_SECS = 120
 _SHOWN_BYTES = 450  # Of the end of a key command's stderr, where a program names its error.
 _HEADERS = {"user-agent": f"anvil/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 
@@ -275,18 +274,12 @@ class KeyCommands:
 
     def _run(self, command: str) -> _Run:
         try:
-            from anvil.processes.runner import ProcessRunner, shell_argv
+            from anvil.processes.runner import KEY_COMMAND_SECS, ProcessRunner, run_key_command
 
-            # It never runs in a workspace, whose files could then stand in for the user's program.
-            finished = ProcessRunner(self._environ).run(
-                shell_argv(command, self._environ),
-                cwd=self._folder if self._folder.is_dir() else Path("/"),
-                token=self._closing.token,
-                timeout=KEY_COMMAND_SECS,
-            )
+            runner = ProcessRunner(self._environ)
+            key, finished = run_key_command(command, runner, self._folder, self._closing.token)
         except Exception as error:
             return _Run(0, problem=f"could not run: {explain(error)}")
-        key = finished.stdout.decode("utf-8-sig", "replace").strip()
         if is_a_key := re.fullmatch(r"[!-~]+", key):
             self._redact.learn([key])
         if finished.code is None:

@@ -34,6 +34,7 @@ from anvil.store.session_journal import SessionJournal, StoredJournal
 from anvil.tools.background import BackgroundCommands
 from anvil.undo.session_snapshots import SessionSnapshots
 from anvil.workspace.kept_outputs import KeptOutputs
+from anvil.workspace.removal import remove_if_empty
 from anvil.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -178,7 +179,7 @@ class SessionResources:
         workspace.runner.background.outlives = self.settings.keep_background and not self.settings.sandbox
         if not runtime.stores:
             self.on_close.callback(outputs.remove)
-        self.on_close.callback(_remove_if_empty, runtime.dirs.patches(self.id))
+        self.on_close.callback(remove_if_empty, runtime.dirs.patches(self.id))
         return workspace
 
     def _recovered(self, stored: Sequence[StoredRecord]) -> Sequence[StoredRecord]:
@@ -220,8 +221,3 @@ class SessionResources:
         return SessionChanges(
             self.workspace, self.sandbox, self.snapshots, runtime.dirs, self.id, runtime.scratch, spares
         )
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()

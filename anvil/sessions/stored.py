@@ -21,7 +21,7 @@ from anvil.file_names import escape
 from anvil.sessions.runtime_services import RuntimeServices
 from anvil.store.info import SessionInfo, unknown
 from anvil.store.session_journal import StoredJournal
-from anvil.workspace.removal import remove
+from anvil.workspace.removal import remove, remove_if_empty
 
 
 class StoredSession(msgspec.Struct, frozen=True):
@@ -135,6 +135,5 @@ def erase_session(runtime: RuntimeServices, session_id: str) -> None:
     for path in list(dirs.patches(session_id).glob("*")):
         if not path.name.startswith("blocked-"):  # Release 0.1 moved files of the user's there.
             remove(path)
-    with contextlib.suppress(OSError):
-        dirs.patches(session_id).rmdir()
+    remove_if_empty(dirs.patches(session_id))
     shutil.rmtree(dirs.outputs(session_id), ignore_errors=True)

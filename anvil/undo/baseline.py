@@ -284,11 +284,11 @@ def names_in(folder: str) -> list[str]:
 def ignored_paths(workspace: Workspace, folder: Path, token: CancelToken) -> set[str]:
     """Find the files and whole folders below a folder that a rule ignores, less what Git tracks anyway."""
     with walker(workspace, folder, token) as git:
-        status = git.run("status", "-z", "--untracked-files=all", "--ignored=matching", ".")
+        status = git.names("status", "-z", "--untracked-files=all", "--ignored=matching", ".")
         is_top = git_root(folder) in (None, folder)
         top = str(folder) if is_top else os.fsdecode(git.run("rev-parse", "--show-toplevel"))[:-1]
     ignored, inner = set[str](), set[str]()
-    for entry in os.fsdecode(status).split("\0")[:-1]:
+    for entry in status:
         if entry.startswith("!!"):
             ignored.add(os.path.join(top, entry[3:].removesuffix("/")))
         elif entry.endswith("/"):  # Git stops at a repository inside another.

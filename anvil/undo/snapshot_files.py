@@ -19,6 +19,7 @@ import msgspec
 
 from anvil.core.errors import UndoError
 from anvil.undo.changes import BLOCK_BYTES, Change, Read, has_content
+from anvil.workspace.removal import remove_if_empty
 
 MAX_TOTAL_BYTES = 1 << 30
 PRUNE_AFTER_BYTES = 16 << 20
@@ -100,8 +101,7 @@ def _prune(folder: Path) -> None:
     for _, size, path in sorted(files, reverse=True):
         if (room := room - size) < 0:
             path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()
+            remove_if_empty(path.parent)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from anvil.core.errors import ToolError
 from anvil.core.values import Value
 from anvil.file_names import escape
 from anvil.locks import locked, nearest_folder
+from anvil.workspace.removal import remove_if_empty
 
 # A draft must have a name for the instant before it replaces a file. Under the lock one name is enough, so
 # the next write in a folder clears what a kill in that instant left.
@@ -134,7 +135,7 @@ def _put(
         return
     for folder in reversed(list(itertools.takewhile(lambda above: not above.is_dir(), path.parents))):
         folder.mkdir()
-        undo.callback(_remove_if_empty, folder)
+        undo.callback(remove_if_empty, folder)
     if os.path.isdir(path) and not os.path.islink(path):
         for emptied, _, _ in os.walk(path, topdown=False):
             os.rmdir(emptied)
@@ -208,11 +209,6 @@ def _restore(rewrite: Rewrite, old: Content | Streamed | None) -> None:
     except OSError as error:
         name = escape(rewrite.name)
         raise ToolError(f"{name} was changed and could not be put back: {error.strerror}.") from None
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
 
 
 @contextlib.contextmanager

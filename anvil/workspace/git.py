@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from anvil.config.app_dirs import git_root
@@ -195,9 +195,14 @@ def wholly_ignored(git: Git, folders: Sequence[str]) -> list[str]:
     return [name.removesuffix(_ANY_FILE) for name in found]
 
 
+def nul_ended(names: Iterable[str]) -> bytes:
+    """Encode names for a Git command that reads them with ``-z``."""
+    return b"".join(os.fsencode(f"{name}\0") for name in names)
+
+
 def ignored_among(git: Git, paths: Sequence[str]) -> list[str]:
     """Return the paths that the rules ignore, whether or not they exist or are tracked."""
-    names = b"".join(os.fsencode(f"{path}\0") for path in paths)
+    names = nul_ended(paths)
     return git.names("check-ignore", "--no-index", "-z", "--stdin", stdin=names, ok=(0, 1)) if names else []
 
 

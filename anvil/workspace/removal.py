@@ -12,6 +12,11 @@ from anvil.core.errors import DESCRIPTORS, ToolError, shortage
 from anvil.core.held import is_held
 
 
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
 def remove(path: Path) -> None:
     """Delete a file or a tree, even with folders that a command or an overlay has closed to their owner."""
     import shutil
