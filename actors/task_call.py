@@ -119,7 +119,7 @@ class TaskCall:
             yield from path.record_first(LandingBegan(self._card.id, landing.commit, landing.is_watched))
             path.started = began = now()
             result = worktree.land(lambda check: self._note_check(check, now() - began))
-            status = "landed" if isinstance(result, Outcome) else "clashed" if result else "stale"
+            status = "landed" if isinstance(result, Outcome) else "clashed"
         finally:
             self._context.trace(LandingTimed(self._card.id, status, self._context.ms_since(asked)))
             self._context.root.tell(Release(self._card.id))

@@ -125,8 +125,10 @@ class SupervisedActor(pykka.ThreadingActor):
         created(self)
 
     def tell(self, message: object) -> None:
-        with contextlib.suppress(pykka.ActorDeadError):
+        try:
             self.actor_ref.tell(message)
+        except pykka.ActorDeadError:
+            return
 
     def ask(self, message: object) -> object:
         """Wait for the behavior's answer. Raises ``ActorDeadError``."""

@@ -43,8 +43,10 @@ class Worker(Behavior):
         if isinstance(message, RunCall | LandChange):
             self._work, message = self._serve(message), None
         assert self._work is not None
-        with contextlib.suppress(StopIteration):
+        try:
             self._work.send(message)
+        except StopIteration:
+            return
 
     def stopped(self) -> None:
         """Release the gate, which a call that was abandoned while it waited for a message may still hold."""

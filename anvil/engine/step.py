@@ -84,16 +84,16 @@ def _with_lanes(calls: Iterable[Call], transcript: Transcript) -> Iterator[Call]
     count, busy = transcript.lane_count, set[int]()
     for call in calls:
         if call.card.agent is not None:
-            number, problem = call.resumes, call.problem
+            number, refusal = call.resumes, None
             if number in busy:
-                problem = problem or f"Lane {number} is running in this step."
+                refusal = f"Lane {number} is running in this step."
             elif number is not None and number not in transcript.lanes:
                 known = listed(list(map(str, transcript.lanes)), 50) or "none"
-                problem = problem or f"Lane {number} does not exist. Earlier lanes: {known}."
-            if number is None or number in busy or number not in transcript.lanes:
+                refusal = f"Lane {number} does not exist. Earlier lanes: {known}."
+            if number is None or refusal:
                 number = count = count + 1
             busy.add(number)
-            call = replace(call, card=replace(call.card, lane_number=number), problem=problem)
+            call = replace(call, card=replace(call.card, lane_number=number), problem=call.problem or refusal)
         yield call
 
 
@@ -154,8 +154,18 @@ def _resolve(name: str, arguments: Arguments, problem: str | None, config: Promp
             problem, ignored = str(error), []
         label = tool.label(arguments)
         card, may_ask = labelled(Card("", name, ""), label), config.rules.may_ask(name, label, arguments)
-        call = Call(card, arguments, tool.access(arguments), tool, config.hooks, problem, may_ask)
-        return replace(call, ignored=ignored, lanes=label.lanes, resumes=label.resumes)
+        return Call(
+            card,
+            arguments,
+            tool.access(arguments),
+            tool,
+            config.hooks,
+            problem,
+            may_ask,
+            ignored=ignored,
+            lanes=label.lanes,
+            resumes=label.resumes,
+        )
     offered = ", ".join(spec.name for spec in config.specs if spec.name in config.tools) or "none"
     problem = f"The tool {name!r:.100} is not available here. Your tools: {offered}."
     card = labelled(Card("", name, ""), Label(name or "Unnamed tool"))

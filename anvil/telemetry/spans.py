@@ -125,7 +125,8 @@ class PromptSpans:
         if error is None:
             reason = "tool_call" if reply.calls and reply.stop == "end_turn" else _FINISH_REASONS[reply.stop]
             self._set(span, {"gen_ai.response.finish_reasons": [reason]})
-            self._set_content(span, _output(reply, reason))
+            if self._captures:
+                self._set_content(span, _output(reply, reason))
         self._end(span, error and ("model_error" if exchange.failure else "cancelled"), error)
 
     def _start_call(self, lane: str | None, call: Call) -> Span:
